@@ -1,0 +1,33 @@
+"""Gaussian processes that need no settings, with proven bounds on the evidence."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from occamgp import kernels
+    from occamgp.estimators.fixed import log_evidence
+    from occamgp.estimators.regressor import GPRegressor, load
+    from occamgp.evidence import Evidence
+
+__version__ = "0.1.0"
+__all__ = ["Evidence", "GPRegressor", "kernels", "load", "log_evidence"]
+
+# Imported on first use, so that `occamgp --help` need not wait for torch.
+_HOMES = {
+    "Evidence": "occamgp.evidence",
+    "GPRegressor": "occamgp.estimators.regressor",
+    "load": "occamgp.estimators.regressor",
+    "log_evidence": "occamgp.estimators.fixed",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "kernels":
+        return import_module("occamgp.kernels")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'occamgp' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

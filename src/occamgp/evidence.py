@@ -1,0 +1,47 @@
+"""What is known about a model's log marginal likelihood."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """Total nats for the targets in their own units, at one setting of the hyperparameters.
+
+    Attributes:
+        lower, upper: Proven bounds on the exact log marginal likelihood, up to rounding of
+            1e-6 (|evidence| + rows). Infinite where the method proves none.
+        estimate, stderr: The best guess at that number, and its standard error. `stderr` is 0
+            when the estimate is exact; both are NaN where nothing estimates it.
+        elbo, elbo_stderr: A variational bound computed by quadrature or sampling, and so not
+            proven. NaN where the method has none.
+        method: The inference method that gave these numbers.
+        rows: How many targets the evidence is of.
+        targets: A fingerprint of those targets, whatever their order.
+        measure: "density" for continuous targets, "probability" for discrete ones.
+    """
+
+    lower: float = -math.inf
+    upper: float = math.inf
+    estimate: float = math.nan
+    stderr: float = math.nan
+    elbo: float = math.nan
+    elbo_stderr: float = math.nan
+    method: str = ""
+    rows: int = 0
+    targets: str = ""
+    measure: str = "density"
+
+
+def as_json(evidence: Evidence) -> dict[str, Any]:
+    """The fields, with None for a number that is not finite."""
+    return {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in asdict(evidence).items()
+    }
+
+
+def from_json(fields: dict[str, Any]) -> Evidence:
+    """The inverse of `as_json`: each field's default is the value that None stands for."""
+    return Evidence(**{name: value for name, value in fields.items() if value is not None})
