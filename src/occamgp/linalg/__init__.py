@@ -1,0 +1,1 @@
+"""Dense, sparse and iterative linear algebra that knows nothing of kernels."""

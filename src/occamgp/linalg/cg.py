@@ -1,0 +1,50 @@
+"""Preconditioned conjugate gradients, stepped by the caller, who decides when to stop."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Operator = Callable[[Tensor], Tensor]
+
+
+class ConjugateGradients:
+    """Solves A x = right (N, R) column by column, with one product per step for all of them.
+
+    Attributes:
+        solution, residual: (N, R) x and right - A x, by recurrence.
+        energy: (R,) r'P r for the preconditioner P, which approximates A^-1.
+        healthy: (R,) False once rounding, or an exact solution, leaves no step to take.
+        coefficients: For each column, the (step length, momentum) pairs so far.
+    """
+
+    def __init__(self, multiply: Operator, precondition: Operator, right: Tensor) -> None:
+        self._multiply, self._precondition = multiply, precondition
+        self.solution = torch.zeros_like(right)
+        self.residual = right.clone()
+        self._direction = precondition(right)
+        self.energy = (right * self._direction).sum(0)
+        self.healthy = self.energy > 0
+        self.coefficients: list[list[tuple[float, float]]] = [[] for _ in range(right.shape[1])]
+
+    def step(self, wanted: Tensor) -> None:
+        """Advance the healthy columns for which `wanted` (R,) is true."""
+        columns = (wanted & self.healthy).nonzero()[:, 0]
+        direction, energy = self._direction[:, columns], self.energy[columns]
+        image = self._multiply(direction)
+        length = energy / (direction * image).sum(0)
+        sound = (length > 0) & length.isfinite()
+        length = torch.where(sound, length, 0.0)
+        residual = self.residual[:, columns] - length * image
+        steered = self._precondition(residual)
+        new_energy = (residual * steered).sum(0)
+        momentum = new_energy / energy
+
+        self.solution[:, columns] += length * direction
+        self.residual[:, columns] = residual
+        self._direction[:, columns] = steered + momentum * direction
+        self.energy[columns] = new_energy
+        self.healthy[columns] = sound & (new_energy > 0)
+        for column, a, b in zip(columns.tolist(), length.tolist(), momentum.tolist(), strict=True):
+            if a > 0:
+                self.coefficients[column].append((a, max(b, 0.0)))

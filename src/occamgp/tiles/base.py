@@ -1,0 +1,182 @@
+"""What inference may ask of a kernel, and the tiling that every implementation shares."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from occamgp.errors import NumericalError
+from occamgp.kernels import Kernel
+from occamgp.parameters import Vector, trainable
+from occamgp.rows import Job, Result, chunks, run
+
+Wanted = Literal[None, "logdet", "likelihood"]
+
+
+@dataclass(frozen=True)
+class Conditionals:
+    """Gaussian conditionals of n rows, each given its own neighbours.
+
+    Attributes:
+        rows: (n, m + 1) u = L^-T e_last for each block's Cholesky factor L. The conditional's
+            standard deviation is 1 / u_last.
+        residuals: (n,) u'y, each row's distance from its conditional mean in standard deviations.
+        scores: Gradients by the kernel's parameters and the log noise, which sum to the gradient
+            that was wanted. One line per row if `Tiles.scores_per_row`.
+    """
+
+    rows: Tensor
+    residuals: Tensor
+    scores: Vector
+
+
+class Tiles(ABC):
+    """A kernel's blocks, products and gradients, in memory that does not grow with N^2.
+
+    Methods take rows of `points(X)`. Gradients are flat, as in `occamgp.parameters`. An instance
+    is valid until the kernel's parameters change.
+    """
+
+    name: str
+    scores_per_row: bool
+    slowdown: float  # cost of a kernel entry relative to the compiled loops, for counting work
+
+    def __init__(self, kernel: Kernel, device: torch.device) -> None:
+        self.kernel = kernel
+        self.device = device
+        self.parameter_count = sum(parameter.numel() for parameter in trainable(kernel))
+
+    def run(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> Iterable[Result]:
+        return run(work, jobs, parallel=self.device.type == "cpu")
+
+    def block(self, a: Tensor, b: Tensor) -> Tensor:
+        """k(a, b), of shape (A, B)."""
+        out = a.new_empty(len(a), len(b))
+        for _ in self.run(lambda rows: self._block(a[rows], b, out[rows]), self._strips(a, b)):
+            pass
+        return out
+
+    def block_gradient(self, a: Tensor, b: Tensor, weights: Tensor) -> Vector:
+        """Gradient of sum(weights * k(a, b))."""
+        return self._sum(lambda rows: self._gradient(a[rows], b, weights[rows]), self._strips(a, b))
+
+    def cross_product(self, a: Tensor, b: Tensor, right: Tensor) -> Tensor:
+        """k(a, b) @ right, for right (B, R)."""
+        side = self._side(max(len(a), len(b)))
+        jobs = [(i, j) for i in chunks(len(a), side) for j in chunks(len(b), self._side(len(b)))]
+        out = a.new_zeros(len(a), right.shape[1])
+        shares = self.run(lambda job: self._product(a[job[0]], b[job[1]], right[job[1]])[0], jobs)
+        for (rows, _), share in zip(jobs, shares, strict=True):
+            out[rows] += share
+        return out
+
+    def product(self, x: Tensor, right: Tensor) -> Tensor:
+        """k(x, x) @ right, for right (N, R), evaluating each off-diagonal tile once."""
+
+        def work(i: slice, j: slice) -> tuple[Tensor, Tensor | None]:
+            return self._product(x[i], x[j], right[j], None if i == j else right[i])
+
+        return self._symmetric(x, work, right.shape[1])
+
+    def nearest(self, queries: Tensor, points: Tensor, limits: Tensor, count: int) -> Tensor:
+        """(Q, count) int32 rows of points[: limits[i]] nearest to query i; -1 where too few."""
+        jobs = chunks(len(queries), 128)
+        found = self.run(lambda i: self._nearest(queries[i], points, limits[i], count), jobs)
+        return torch.cat(list(found))
+
+    def condition(
+        self, points: Tensor, noise: Tensor, y: Tensor, index: Tensor, wanted: Wanted = None
+    ) -> Conditionals:
+        """Condition the last row in each line of `index` (n, m + 1) on the rest; -1 is absent.
+
+        `wanted` asks for the gradient of the summed log standard deviations ("logdet") or of
+        the summed negative log densities of y ("likelihood").
+        """
+        rows, residuals = points.new_empty(index.shape), points.new_empty(len(index))
+        jobs = chunks(len(index), self._blocks_per_job(index.shape[1], points.shape[1]))
+        scores = self.run(
+            lambda i: self._condition(points, noise, y, index[i], wanted, rows[i], residuals[i]),
+            jobs,
+        )
+        result = Conditionals(rows, residuals, np.concatenate(list(scores)))
+        if not np.isfinite(float(rows[:, -1].log().sum())):
+            raise NumericalError("a block of neighbours is not positive definite")
+        return result
+
+    def _strips(self, a: Tensor, b: Tensor) -> list[slice]:
+        return chunks(len(a), max(16, self._side(0) ** 2 // max(1, len(b))))
+
+    def _lower_triangle(self, x: Tensor) -> list[tuple[slice, slice]]:
+        spans = chunks(len(x), self._side(len(x)))
+        return [(rows, columns) for i, rows in enumerate(spans) for columns in spans[: i + 1]]
+
+    def _symmetric(
+        self, x: Tensor, work: Callable[[slice, slice], tuple[Tensor, Tensor | None]], width: int
+    ) -> Tensor:
+        """Sum what each tile (i, j) gives to rows i and, off the diagonal, to rows j."""
+        jobs, out = self._lower_triangle(x), x.new_zeros(len(x), width)
+        shares = self.run(lambda job: work(*job), jobs)
+        for (i, j), (share, mirrored) in zip(jobs, shares, strict=True):
+            out[i] += share
+            if mirrored is not None and i != j:
+                out[j] += mirrored
+        return out
+
+    def _sum(self, work: Callable[[Job], Vector], jobs: Sequence[Job]) -> Vector:
+        return sum(self.run(work, jobs), np.zeros(self.parameter_count))
+
+    @abstractmethod
+    def points(self, inputs: Tensor) -> Tensor:
+        """The inputs (N, D) in the form that the other methods take."""
+
+    @abstractmethod
+    def diag(self, a: Tensor) -> Tensor:
+        """k(a_i, a_i), of shape (A,)."""
+
+    @abstractmethod
+    def diag_gradient(self, a: Tensor, weights: Tensor) -> Vector:
+        """Gradient of sum(weights * diag(a))."""
+
+    @abstractmethod
+    def product_derivatives(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Vector, Tensor | None]:
+        """The gradient of u' k(x, x) v and, if they come at no extra cost, the (N, P) dk v."""
+
+    @abstractmethod
+    def _side(self, count: int) -> int:
+        """Rows and columns of one job in a matrix with `count` rows."""
+
+    @abstractmethod
+    def _blocks_per_job(self, size: int, dims: int) -> int: ...
+
+    @abstractmethod
+    def _block(self, a: Tensor, b: Tensor, out: Tensor) -> None: ...
+
+    @abstractmethod
+    def _product(
+        self, a: Tensor, b: Tensor, on_b: Tensor, on_a: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """k(a, b) @ on_b and, if on_a is given, k(b, a) @ on_a."""
+
+    @abstractmethod
+    def _gradient(self, a: Tensor, b: Tensor, weights: Tensor) -> Vector:
+        """Gradient of sum(weights * k(a, b))."""
+
+    @abstractmethod
+    def _nearest(self, queries: Tensor, points: Tensor, limits: Tensor, count: int) -> Tensor: ...
+
+    @abstractmethod
+    def _condition(
+        self,
+        points: Tensor,
+        noise: Tensor,
+        y: Tensor,
+        index: Tensor,
+        wanted: Wanted,
+        out: Tensor,
+        residuals: Tensor,
+    ) -> Vector:
+        """Write u into `out` and u'y into `residuals`; return the scores."""

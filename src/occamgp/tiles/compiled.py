@@ -1,0 +1,141 @@
+"""Tiles for the built-in stationary kernels on the CPU, on the loops in `tiles.loops`."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from occamgp.kernels import Matern12, Matern32, Matern52, SquaredExponential, Stationary
+from occamgp.kernels.stationary import check_columns
+from occamgp.linalg.simd import LANES
+from occamgp.linalg.sparse import pad_columns
+from occamgp.parameters import Vector
+from occamgp.tiles.base import Tiles, Wanted
+from occamgp.tiles.loops import blocks, conditionals, profiles, search
+
+PROFILES: dict[type, int] = {
+    SquaredExponential: profiles.SQUARED_EXPONENTIAL,
+    Matern12: profiles.MATERN12,
+    Matern32: profiles.MATERN32,
+    Matern52: profiles.MATERN52,
+}
+_GRADIENTS = {
+    None: conditionals.NO_GRADIENT,
+    "logdet": conditionals.LOGDET_GRADIENT,
+    "likelihood": conditionals.LIKELIHOOD_GRADIENT,
+}
+
+
+def _array(tensor: Tensor) -> Any:
+    return np.ascontiguousarray(tensor.numpy())
+
+
+class CompiledTiles(Tiles):
+    name = "compiled CPU tiles"
+    scores_per_row = True
+    slowdown = 1.0
+
+    def __init__(self, kernel: Stationary, centre: Tensor) -> None:
+        super().__init__(kernel, centre.device)
+        check_columns(kernel, len(centre))
+        self._kind = PROFILES[type(kernel)]
+        self._centre = centre
+        self._scale = torch.as_tensor(profiles.DISTANCE_FACTOR[self._kind] / kernel.lengthscale)
+        self._variance = kernel.variance
+        self._shared_lengthscale = kernel.log_lengthscale.numel() == 1
+        self._learns = (kernel.log_lengthscale.requires_grad, kernel.log_variance.requires_grad)
+
+    def points(self, inputs: Tensor) -> Tensor:
+        # The limit keeps squared distances finite, however far out a new row lies.
+        return ((inputs - self._centre) * self._scale).clamp_(-1e100, 1e100).contiguous()
+
+    def diag(self, a: Tensor) -> Tensor:
+        return a.new_full((len(a),), self._variance)
+
+    def diag_gradient(self, a: Tensor, weights: Tensor) -> Vector:
+        gradient = np.zeros(a.shape[1] + 1)
+        gradient[-1] = self._variance * float(weights.sum())
+        return self._trainable_part(gradient)
+
+    def product_derivatives(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Vector, Tensor | None]:
+        def work(i: slice, j: slice) -> tuple[Tensor, Tensor]:
+            a, b = _array(x[i]), _array(x[j])
+            out_a, out_b = (np.zeros((len(side), x.shape[1] + 1)) for side in (a, b))
+            on_a, on_b = _array(v[i, None]), _array(v[j, None])
+            blocks.derivative_products(self._kind, a, b, on_a, on_b, out_a, out_b)
+            return torch.from_numpy(out_a), torch.from_numpy(out_b)
+
+        products = self._symmetric(x, work, x.shape[1] + 1).numpy()
+        products = self._trainable_part(self._variance * products)
+        return u.numpy() @ products, torch.from_numpy(products)
+
+    def _trainable_part(self, gradient: Vector) -> Vector:
+        """From (..., D + 1) by each log lengthscale and the log variance, to the flat order."""
+        lengths, variance = gradient[..., :-1], gradient[..., -1:]
+        if self._shared_lengthscale:
+            lengths = lengths.sum(axis=-1, keepdims=True)
+        kept = [p for p, learns in zip((lengths, variance), self._learns, strict=True) if learns]
+        return np.concatenate([gradient[..., :0], *kept], axis=-1)
+
+    def _side(self, count: int) -> int:
+        # Diagonal tiles are evaluated whole and each job has a fixed cost; this balances the two.
+        return 128 * min(16, max(4, round(math.sqrt(count) / 16)))
+
+    def _blocks_per_job(self, size: int, dims: int) -> int:
+        return 8 * max(4, 2**22 // (size * size * (dims + 24)))
+
+    def _block(self, a: Tensor, b: Tensor, out: Tensor) -> None:
+        blocks.block(self._kind, _array(a), _array(b), self._variance, out.numpy())
+
+    def _product(
+        self, a: Tensor, b: Tensor, on_b: Tensor, on_a: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        width, mirror = on_b.shape[1], on_a is not None
+        loop, multiple = (
+            (blocks.vector_product, 1) if width == 1 else (blocks.matrix_product, LANES)
+        )
+        right = pad_columns(_array(on_b), multiple)
+        left = right if on_a is None else pad_columns(_array(on_a), multiple)
+        out_a = np.zeros((len(a) + 8, right.shape[1]))
+        out_b = np.zeros((len(b) + 8 if mirror else 0, right.shape[1]))
+        loop(self._kind, _array(a), _array(b), left, right, out_a, out_b, mirror)
+        share, mirrored = (
+            torch.from_numpy(self._variance * out[:-8, -width:]) for out in (out_a, out_b)
+        )
+        return share, mirrored if mirror else None
+
+    def _gradient(self, a: Tensor, b: Tensor, weights: Tensor) -> Vector:
+        out = np.empty(a.shape[1] + 1)
+        blocks.gradient(self._kind, _array(a), _array(b), _array(weights), out)
+        return self._trainable_part(self._variance * out)
+
+    def _nearest(self, queries: Tensor, points: Tensor, limits: Tensor, count: int) -> Tensor:
+        out = np.empty((len(queries), count), dtype=np.int32)
+        if count:
+            search.nearest(_array(queries), _array(points), _array(limits), out)
+        return torch.from_numpy(out)
+
+    def _condition(
+        self,
+        points: Tensor,
+        noise: Tensor,
+        y: Tensor,
+        index: Tensor,
+        wanted: Wanted,
+        out: Tensor,
+        residuals: Tensor,
+    ) -> Vector:
+        scores = np.empty((len(index) if wanted else 0, points.shape[1] + 2))
+        data = _array(points), _array(noise), _array(y), _array(index)
+        conditionals.condition(
+            self._kind,
+            *data,
+            self._variance,
+            _GRADIENTS[wanted],
+            out.numpy(),
+            residuals.numpy(),
+            scores,
+        )
+        return np.concatenate([self._trainable_part(scores[:, :-1]), scores[:, -1:]], axis=1)

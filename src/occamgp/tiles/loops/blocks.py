@@ -1,0 +1,221 @@
+"""Kernel blocks, products and gradients, one first-level-cache tile at a time.
+
+Distances come from differences, not from inner products: they are then exact for near-equal
+points, which a Matern kernel's square root would otherwise magnify, and on processors with
+separate adders the subtractions cost nothing.
+"""
+
+from typing import Any
+
+from occamgp.linalg.simd import (
+    LANES,
+    WIDE,
+    compiled,
+    fma,
+    load_narrow,
+    load_scalar,
+    load_wide,
+    scratch,
+    store,
+    total,
+    wide,
+)
+from occamgp.tiles.loops.profiles import profile
+
+ROWS, COLUMNS = 16, 128
+TILE = ROWS * COLUMNS
+
+
+@compiled
+def pack(source: Any, start: int, packed: Any) -> None:
+    """Transpose COLUMNS rows of `source` into `packed`, with zeros past the last row."""
+    count = min(COLUMNS, source.shape[0] - start)
+    for d in range(source.shape[1]):
+        for j in range(COLUMNS):
+            value = load_scalar(source, (start + j) * source.shape[1] + d) if j < count else 0.0
+            store(packed, d * COLUMNS + j, value)
+
+
+@compiled
+def squared_distances(a: Any, start: int, packed: Any, tile: Any) -> None:
+    """Fill `tile` for ROWS rows of `a`; the last row stands in for those past it."""
+    last, dims = a.shape[0] - 1, a.shape[1]
+    for i in range(0, ROWS, 2):
+        upper, lower = min(start + i, last) * dims, min(start + i + 1, last) * dims
+        for j in range(0, COLUMNS, WIDE):
+            first = second = wide(0.0)
+            for d in range(dims):
+                columns = load_wide(packed, d * COLUMNS + j)
+                step = columns - load_scalar(a, upper + d)
+                first = fma(step, step, first)
+                step = columns - load_scalar(a, lower + d)
+                second = fma(step, step, second)
+            store(tile, i * COLUMNS + j, first)
+            store(tile, (i + 1) * COLUMNS + j, second)
+
+
+@compiled
+def correlations(kind: int, a: Any, start: int, packed: Any, tile: Any) -> None:
+    squared_distances(a, start, packed, tile)
+    for at in range(0, min(ROWS, a.shape[0] - start) * COLUMNS, WIDE):
+        store(tile, at, profile(kind, load_wide(tile, at))[0])
+
+
+@compiled
+def block(kind: int, a: Any, b: Any, variance: float, out: Any) -> None:
+    """out (A, B) = variance * k(a, b)."""
+    packed, tile = scratch(b.shape[1] * COLUMNS), scratch(TILE)
+    for column in range(0, b.shape[0], COLUMNS):
+        pack(b, column, packed)
+        for row in range(0, a.shape[0], ROWS):
+            correlations(kind, a, row, packed, tile)
+            for i in range(min(ROWS, a.shape[0] - row)):
+                at = (row + i) * b.shape[0] + column
+                for j in range(min(COLUMNS, b.shape[0] - column)):
+                    store(out, at + j, variance * load_scalar(tile, i * COLUMNS + j))
+
+
+@compiled
+def vector_product(
+    kind: int, a: Any, b: Any, on_a: Any, on_b: Any, out_a: Any, out_b: Any, mirror: bool
+) -> None:
+    """out_a (A, 1) += k(a, b) on_b and, with `mirror`, out_b (B, 1) += k(b, a) on_a."""
+    packed, tile = scratch(b.shape[1] * COLUMNS), scratch(TILE)
+    weights, mirrored = scratch(COLUMNS), scratch(COLUMNS)
+    for column in range(0, b.shape[0], COLUMNS):
+        pack(b, column, packed)
+        pack(on_b, column, weights)
+        for j in range(COLUMNS):
+            mirrored[j] = 0.0
+        for row in range(0, a.shape[0], ROWS):
+            squared_distances(a, row, packed, tile)
+            for i in range(min(ROWS, a.shape[0] - row)):
+                weight = on_a[row + i, 0] if mirror else 0.0
+                summed = wide(0.0)
+                for j in range(0, COLUMNS, WIDE):
+                    value = profile(kind, load_wide(tile, i * COLUMNS + j))[0]
+                    summed = fma(value, load_wide(weights, j), summed)
+                    store(mirrored, j, fma(value, weight, load_wide(mirrored, j)))
+                out_a[row + i, 0] += total(summed)
+        if mirror:
+            for j in range(min(COLUMNS, b.shape[0] - column)):
+                out_b[column + j, 0] += mirrored[j]
+
+
+@compiled
+def _multiply(
+    tile: Any, across: int, along: int, outputs: int, terms: int, right: Any, out: Any
+) -> None:
+    """out[i] += sum_j tile[i * across + j * along] * right[j], eight values of i at a time."""
+    width = right.shape[1]
+    for lane in range(0, width, LANES):
+        for i in range(0, outputs, 8):
+            at = i * width + lane
+            s0, s1 = load_narrow(out, at), load_narrow(out, at + width)
+            s2, s3 = load_narrow(out, at + 2 * width), load_narrow(out, at + 3 * width)
+            s4, s5 = load_narrow(out, at + 4 * width), load_narrow(out, at + 5 * width)
+            s6, s7 = load_narrow(out, at + 6 * width), load_narrow(out, at + 7 * width)
+            for j in range(terms):
+                values, entry = load_narrow(right, j * width + lane), i * across + j * along
+                s0 = fma(values, load_scalar(tile, entry), s0)
+                s1 = fma(values, load_scalar(tile, entry + across), s1)
+                s2 = fma(values, load_scalar(tile, entry + 2 * across), s2)
+                s3 = fma(values, load_scalar(tile, entry + 3 * across), s3)
+                s4 = fma(values, load_scalar(tile, entry + 4 * across), s4)
+                s5 = fma(values, load_scalar(tile, entry + 5 * across), s5)
+                s6 = fma(values, load_scalar(tile, entry + 6 * across), s6)
+                s7 = fma(values, load_scalar(tile, entry + 7 * across), s7)
+            for step, summed in enumerate((s0, s1, s2, s3, s4, s5, s6, s7)):
+                store(out, at + step * width, summed)
+
+
+@compiled
+def matrix_product(
+    kind: int, a: Any, b: Any, on_a: Any, on_b: Any, out_a: Any, out_b: Any, mirror: bool
+) -> None:
+    """As `vector_product`, for a multiple of LANES columns. Outputs have 8 spare rows."""
+    packed, tile = scratch(b.shape[1] * COLUMNS), scratch(TILE)
+    for column in range(0, b.shape[0], COLUMNS):
+        pack(b, column, packed)
+        columns = min(COLUMNS, b.shape[0] - column)
+        for row in range(0, a.shape[0], ROWS):
+            correlations(kind, a, row, packed, tile)
+            rows = min(ROWS, a.shape[0] - row)
+            _multiply(tile, COLUMNS, 1, rows, columns, on_b[column:], out_a[row:])
+            if mirror:
+                _multiply(tile, 1, COLUMNS, columns, rows, on_a[row:], out_b[column:])
+
+
+@compiled
+def gradient(kind: int, a: Any, b: Any, weights: Any, out: Any) -> None:
+    """Gradient of sum(weights * k(a, b)) by each log lengthscale and, last, the log variance."""
+    dims = a.shape[1]
+    packed, tile = scratch(dims * COLUMNS), scratch(TILE)
+    line, sums = scratch(COLUMNS), scratch((dims + 1) * WIDE)
+    for column in range(0, b.shape[0], COLUMNS):
+        pack(b, column, packed)
+        for j in range(COLUMNS):
+            line[j] = 0.0
+        for row in range(0, a.shape[0], ROWS):
+            squared_distances(a, row, packed, tile)
+            rows = min(ROWS, a.shape[0] - row)
+            summed = load_wide(sums, dims * WIDE)
+            for i in range(rows):
+                for j in range(min(COLUMNS, b.shape[0] - column)):
+                    store(line, j, load_scalar(weights, (row + i) * b.shape[0] + column + j))
+                for j in range(0, COLUMNS, WIDE):
+                    value, slope = profile(kind, load_wide(tile, i * COLUMNS + j))
+                    summed = fma(load_wide(line, j), value, summed)
+                    store(tile, i * COLUMNS + j, load_wide(line, j) * slope)
+            store(sums, dims * WIDE, summed)
+            for d in range(dims):
+                summed = load_wide(sums, d * WIDE)
+                for j in range(0, COLUMNS, WIDE):
+                    columns = load_wide(packed, d * COLUMNS + j)
+                    for i in range(rows):
+                        step = columns - load_scalar(a, (row + i) * dims + d)
+                        summed = fma(step * step, load_wide(tile, i * COLUMNS + j), summed)
+                store(sums, d * WIDE, summed)
+    for d in range(dims + 1):
+        out[d] = total(load_wide(sums, d * WIDE))
+
+
+@compiled
+def derivative_products(
+    kind: int, a: Any, b: Any, on_a: Any, on_b: Any, out_a: Any, out_b: Any
+) -> None:
+    """out_a (A, D + 1) += dk(a, b) on_b and out_b (B, D + 1) = dk(b, a) on_a.
+
+    The derivatives are by each log lengthscale and, last, the log variance.
+    """
+    dims = a.shape[1]
+    packed, tile, values = scratch(dims * COLUMNS), scratch(TILE), scratch(TILE)
+    weights, mirrored = scratch(COLUMNS), scratch((dims + 1) * COLUMNS)
+    for column in range(0, b.shape[0], COLUMNS):
+        pack(b, column, packed)
+        pack(on_b, column, weights)
+        for at in range(0, mirrored.size, WIDE):
+            store(mirrored, at, wide(0.0))
+        for row in range(0, a.shape[0], ROWS):
+            squared_distances(a, row, packed, tile)
+            rows = min(ROWS, a.shape[0] - row)
+            for at in range(0, rows * COLUMNS, WIDE):
+                value, slope = profile(kind, load_wide(tile, at))
+                store(values, at, value)
+                store(tile, at, slope)
+            for d in range(dims + 1):
+                for i in range(rows):
+                    summed, weight = wide(0.0), on_a[row + i, 0]
+                    for j in range(0, COLUMNS, WIDE):
+                        if d < dims:
+                            step = load_wide(packed, d * COLUMNS + j) - a[row + i, d]
+                            entry = step * step * load_wide(tile, i * COLUMNS + j)
+                        else:
+                            entry = load_wide(values, i * COLUMNS + j)
+                        summed = fma(entry, load_wide(weights, j), summed)
+                        at = d * COLUMNS + j
+                        store(mirrored, at, fma(entry, weight, load_wide(mirrored, at)))
+                    out_a[row + i, d] += total(summed)
+        for j in range(min(COLUMNS, b.shape[0] - column)):
+            for d in range(dims + 1):
+                out_b[column + j, d] = mirrored[d * COLUMNS + j]
