@@ -1,0 +1,66 @@
+"""The evidence by a dense Cholesky factorisation (Rasmussen and Williams 2006, section 5.4)."""
+
+import numpy as np
+from torch import Tensor
+
+from occamgp.evidence import Evidence
+from occamgp.gp.model import Model
+from occamgp.linalg import dense
+from occamgp.optimise import Evaluation
+from occamgp.parameters import Vector
+from occamgp.rows import chunks
+from occamgp.tiles import Tiles
+
+_STRIP = 128
+
+
+def _strips(size: int) -> list[slice]:
+    return chunks(size, _STRIP)
+
+
+def factorise(tiles: Tiles, points: Tensor, noise: Tensor) -> Tensor:
+    """The lower Cholesky factor (N, N) of Kh."""
+    matrix = points.new_empty(len(points), len(points))
+
+    def fill(rows: slice) -> None:
+        matrix[rows, : rows.stop] = tiles.block(points[rows], points[: rows.stop])
+
+    for _ in tiles.run(fill, _strips(len(points))):
+        pass
+    matrix.diagonal().add_(noise)
+    return dense.cholesky(matrix)
+
+
+def _solve(model: Model) -> tuple[float, Tensor, Tensor]:
+    factor = factorise(model.tiles, model.points, model.noise)
+    whitened = dense.solve_rows(factor, model.targets[None].clone())
+    value = model.evidence(float(whitened.square().sum()), dense.log_determinant(factor))
+    return value, factor, dense.solve_rows(factor, whitened, transpose=True)[0]
+
+
+def evidence(model: Model) -> tuple[Evidence, Tensor]:
+    """The evidence and the weights Kh^-1 y."""
+    value, _, weights = _solve(model)
+    exact = Evidence(lower=value, upper=value, estimate=value, stderr=0.0, method="exact")
+    return model.with_rounding(exact), weights
+
+
+def objective(model: Model) -> Evaluation:
+    """The evidence and its gradient, -sum((Kh^-1 - a a') * dKh) / 2 with a = Kh^-1 y."""
+    value, factor, weights = _solve(model)
+    inverse, tiles, points = dense.inverse_lower(factor), model.tiles, model.points
+
+    def below_diagonal(rows: slice) -> Vector:
+        strip = inverse[rows, : rows.stop].tril(rows.start - 1)
+        return tiles.block_gradient(points[rows], points[: rows.stop], strip)
+
+    def invert(right: Tensor) -> Tensor:
+        halves = dense.matmul(inverse, right) + dense.matmul(inverse.T, right)
+        return halves - diagonal[:, None] * right
+
+    diagonal = inverse.diagonal()
+    by_kernel = tiles.diag_gradient(points, diagonal)
+    by_kernel += 2 * sum(tiles.run(below_diagonal, _strips(len(model))))
+    of_logdet = np.append(by_kernel, float(diagonal @ model.noise))
+    through_weights, curvature = model.derivatives(weights, weights, invert)
+    return Evaluation(value, model.evidence_gradient(of_logdet - through_weights), curvature)

@@ -1,0 +1,217 @@
+"""The low-rank approximation Q = V'V of K through inducing points, and what it bounds.
+
+With Kuu = L L', V = L^-1 k(Z, X) and W = V S^-1/2 the whitened statistics are B = I + W W',
+W y and d = diag(K - Q). They are computed here and nowhere else. Qh = Q + S lies below Kh.
+Chunks of W are kept, transposed, while they fit in a fixed allowance, and recomputed after that.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from occamgp.errors import NumericalError
+from occamgp.gp.model import Model
+from occamgp.linalg import dense
+from occamgp.linalg.pivoted import greedy_pivots
+from occamgp.parameters import Vector
+from occamgp.rows import chunks
+from occamgp.tiles import Tiles
+
+_KEPT_ENTRIES = 2**26  # 512 MB
+_CHUNK = 1024
+# Relative to Kuu's diagonal. Jitter makes the inducing variables noisy, so every bound holds.
+JITTERS = (1e-12, 1e-10, 1e-8, 1e-6)
+
+
+def select_points(model: Model, count: int) -> Tensor:
+    """Row numbers of up to `count` inducing points, by greedy variance (Burt et al. 2020)."""
+    points = model.points[: max(4 * count, _KEPT_ENTRIES // count)]
+
+    def entries(rows: Tensor, columns: Tensor) -> Tensor:
+        return model.tiles.block(points[rows], points[columns])
+
+    return greedy_pivots(entries, model.tiles.diag(points), count, tolerance=JITTERS[0])
+
+
+def _factorise(tiles: Tiles, inducing: Tensor) -> tuple[Tensor, float]:
+    covariance = tiles.block(inducing, inducing)
+    for jitter in JITTERS:
+        jittered = covariance.clone()
+        jittered.diagonal().mul_(1 + jitter)
+        try:
+            return dense.cholesky(jittered), jitter
+        except NumericalError:
+            continue
+    raise NumericalError("the inducing points' covariance is not positive definite")
+
+
+class LowRank:
+    """Qh for one model and one choice of inducing rows.
+
+    Attributes:
+        factor, inner_factor: (M, M) the Cholesky factors of Kuu and of B.
+        excess: (N,) d divided by each row's noise variance.
+        logdet: logdet Qh, a lower bound on logdet Kh.
+    """
+
+    unit_diagonal = False
+
+    def __init__(self, model: Model, rows: Tensor) -> None:
+        self.model, self.rows = model, rows
+        self.inducing = model.points[rows]
+        self.factor, self.jitter = _factorise(model.tiles, self.inducing)
+        self._scale = model.noise.rsqrt()[:, None]
+        self._kept: dict[int, Tensor] = {}
+        self.excess = torch.empty_like(model.noise)
+        self._gram = dense.mirrored(self._sum(self._statistics))
+        self.inner_factor = self._inner_factor(1.0)
+        self.logdet = float(model.noise.log().sum()) + dense.log_determinant(self.inner_factor)
+
+    def _statistics(self, rows: slice, chunk: Tensor) -> Tensor:
+        if rows.stop * len(self.inducing) <= _KEPT_ENTRIES:
+            self._kept[rows.start] = chunk
+        prior = self.model.tiles.diag(self.model.points[rows]) / self.model.noise[rows]
+        excess = prior - torch.linalg.vector_norm(chunk, dim=1).square_()
+        if not (excess >= -1e-8 * prior).all():
+            raise NumericalError("the inducing points explain more than the prior variance")
+        self.excess[rows] = excess.clamp_(min=0)
+        return dense.gram_lower(chunk)
+
+    def _chunk(self, rows: slice) -> Tensor:
+        if rows.start in self._kept:
+            return self._kept[rows.start]
+        cross = self.model.tiles.block(self.model.points[rows], self.inducing)
+        return dense.solve_rows(self.factor, cross).mul_(self._scale[rows])
+
+    def _map(self, work: Callable[[slice, Tensor], Any]) -> Any:
+        jobs = chunks(len(self.model), _CHUNK)
+        return self.model.tiles.run(lambda rows: work(rows, self._chunk(rows)), jobs)
+
+    def _sum(self, work: Callable[[slice, Tensor], Tensor]) -> Tensor:
+        shares = iter(self._map(work))
+        total: Tensor = next(shares)
+        for share in shares:
+            total += share
+        return total
+
+    def _inner_factor(self, inflation: float) -> Tensor:
+        inner = self._gram / inflation
+        inner.diagonal().add_(1.0)
+        return dense.cholesky(inner)
+
+    def _expand(self, coefficients: Tensor) -> Tensor:
+        """W' coefficients."""
+        return torch.cat(list(self._map(lambda _, chunk: dense.matmul(chunk, coefficients))))
+
+    def regress(self, right: Tensor, inflation: float = 1.0) -> tuple[Tensor, Tensor]:
+        """Coefficients b (M, R) and misfit S^-1/2 (right - V'b), with noise times `inflation`."""
+        scaled = right * self._scale
+        projected = self._sum(lambda rows, chunk: dense.matmul(chunk.T, scaled[rows]))
+        inner = self.inner_factor if inflation == 1 else self._inner_factor(inflation)
+        coefficients = dense.cholesky_solve(inner, projected / inflation)
+        return coefficients, scaled - self._expand(coefficients)
+
+    def precondition(self, right: Tensor) -> Tensor:
+        """Qh^-1 right, for right (N, R)."""
+        return self.regress(right)[1].mul_(self._scale)
+
+    def quadratic(self, vector: Tensor, inflation: float = 1.0) -> float:
+        """a'Qh^-1 a as a sum of squares, which cannot cancel and which rounding only raises."""
+        coefficients, misfit = self.regress(vector[:, None], inflation)
+        return float(misfit.square().sum() / inflation + coefficients.square().sum())
+
+    def weights(self, vector: Tensor) -> Tensor:
+        """(M,) w such that k(x, Z) w is the variational mean fitted to `vector`."""
+        coefficients = dense.transposed(self.regress(vector[:, None])[0])
+        return dense.solve_rows(self.factor, coefficients, transpose=True)[0]
+
+    def probes(self, generator: np.random.Generator, count: int) -> Tensor:
+        """(N, count) draws from N(0, Qh)."""
+        independent, shared = (
+            torch.from_numpy(generator.standard_normal((size, count))).to(self.factor.device)
+            for size in (len(self.model), len(self.inducing))
+        )
+        return (independent + self._expand(shared)) / self._scale
+
+    def logdet_above(self, *, per_point: bool = True) -> float:
+        """An upper bound on logdet Kh: that of Titsias (2025), or the looser of Titsias (2009)."""
+        return self.logdet + float((self.excess.log1p() if per_point else self.excess).sum())
+
+    def quadratic_below(self) -> float:
+        """A lower bound on y'Kh^-1 y, as K - Q <= sum(excess) S (Titsias 2014)."""
+        return self.quadratic(self.model.targets, inflation=1 + float(self.excess.sum()))
+
+    def logdet_below(self, *, second_moment: bool = False) -> float:
+        """A lower bound on logdet Kh = logdet Qh + logdet(I + E), with E = Qh^-1 (K - Q).
+
+        By Jensen's inequality logdet(I + E) >= (m1^2 / m2) log(1 + m2 / m1) for m1 = tr E and
+        m2 = tr E^2. They cost O(N^2 M); without them tr E >= sum(excess) / (1 + |W W'|) is used.
+        """
+        trace = float(self.excess.sum())
+        extra = math.log1p(trace / (1 + float(torch.linalg.matrix_norm(self._gram))))
+        if second_moment:
+            first, second = self._moments(trace)
+            if first > 0 and second > 0:
+                extra = max(extra, first**2 / second * math.log1p(second / first))
+        return min(self.logdet + extra, self.logdet_above())
+
+    def _moments(self, trace: float) -> tuple[float, float]:
+        """tr E and tr E^2, each moved by an allowance for cancellation to its safe side."""
+        model, whitened = self.model, torch.cat(list(self._map(lambda _, chunk: chunk)))
+        basis = dense.solve_rows(self.inner_factor, whitened.clone())
+
+        def share(rows: slice) -> tuple[float, float, Tensor]:
+            strip = model.tiles.block(model.points[rows], model.points)
+            strip.mul_(self._scale[rows]).mul_(self._scale.T)
+            strip -= dense.matmul(whitened[rows], whitened.T)
+            mixed = dense.matmul(strip, basis)
+            core = dense.matmul(basis[rows].T, mixed)
+            return float(strip.square_().sum()), float(mixed.square().sum()), core
+
+        whole, mixed, core = 0.0, 0.0, torch.zeros_like(self._gram)
+        for a, b, c in model.tiles.run(share, chunks(len(model), 256)):
+            whole, mixed, core = whole + a, mixed + b, core + c
+        second = whole - 2 * mixed + float(core.square().sum())
+        return (1 - 1e-8) * trace - float(core.trace()), second + 1e-8 * whole
+
+    def collapsed(self, vector: Tensor, *, per_point: bool = True) -> tuple[float, Vector, Tensor]:
+        """a'Qh^-1 a + `logdet_above`, its gradient at fixed a, and Qh^-1 a.
+
+        The derivative by Q is G = Qh^-1 - h h' - diag(c), with h = Qh^-1 a and c the derivative
+        by d. That by k(Z, X) is then 2 L^-T V G, and that by Kuu is -L^-T V G V' L^-1.
+        """
+        model, tiles, scale = self.model, self.model.tiles, self._scale
+        coefficients, misfit = self.regress(vector[:, None])
+        value = float(misfit.square().sum() + coefficients.square().sum())
+        damping = 1 / (1 + self.excess) if per_point else torch.ones_like(self.excess)
+        inverse = dense.mirrored(dense.inverse_lower(self.inner_factor.clone()))
+
+        def share(rows: slice, chunk: Tensor) -> tuple[Vector, Tensor | float]:
+            weights = dense.matmul(chunk, inverse).addcmul_(damping[rows, None], chunk, value=-1)
+            weights.addr_(misfit[rows, 0], coefficients[:, 0], alpha=-1).mul_(2 * scale[rows])
+            weights = dense.solve_rows(self.factor, weights, transpose=True)
+            gradient = tiles.block_gradient(model.points[rows], self.inducing, weights)
+            if not per_point:
+                return gradient, 0.0
+            return gradient, dense.gram_lower(chunk * damping[rows, None].sqrt())
+
+        damped = torch.zeros_like(inverse)
+        by_kernel = tiles.diag_gradient(model.points, damping / model.noise)
+        for gradient, damped_gram in self._map(share):
+            by_kernel += gradient
+            damped += damped_gram
+        core = inverse + (dense.mirrored(damped) if per_point else self._gram)  # becomes -V G V'
+        core.addr_(coefficients[:, 0], coefficients[:, 0]).diagonal().sub_(1.0)
+        for _ in range(2):
+            core = dense.transposed(dense.solve_rows(self.factor, core, transpose=True))
+        core.diagonal().mul_(1 + self.jitter)
+        by_kernel += tiles.block_gradient(self.inducing, self.inducing, core)
+
+        by_noise = len(model) - len(inverse) + float(inverse.trace())
+        by_noise -= float(misfit.square().sum() + self.excess @ damping)
+        value += self.logdet_above(per_point=per_point)
+        return value, np.append(by_kernel, by_noise), (misfit * scale)[:, 0]

@@ -1,0 +1,144 @@
+"""Bounds on y'Kh^-1 y by conjugate gradients, and an estimate of logdet Kh from the same passes.
+
+For any v, with r = y - Kh v and any matrix A that lies below Kh (Artemev et al. 2021):
+
+    v'(y + r)  <=  y'Kh^-1 y  <=  v'(y + r) + r'A^-1 r
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from occamgp.errors import NumericalError
+from occamgp.gp.inducing import LowRank
+from occamgp.gp.model import Model
+from occamgp.linalg.cg import ConjugateGradients
+from occamgp.linalg.lanczos import LogDeterminant, estimate_log_determinant
+
+# Asked before each kernel product, with its number of columns. False ends the solve there.
+Permit = Callable[[int], bool]
+
+PROBES = 7  # with y, one 512-bit register
+
+
+class Preconditioner(Protocol):
+    """An approximation P to Kh."""
+
+    logdet: float
+    unit_diagonal: bool
+
+    def precondition(self, right: Tensor) -> Tensor:
+        """P^-1 right."""
+
+    def probes(self, generator: np.random.Generator, count: int) -> Tensor:
+        """Random columns with mean zero and covariance P."""
+
+
+@dataclass(frozen=True)
+class Solve:
+    """An approximate v = Kh^-1 y.
+
+    Attributes:
+        weights, residual: (N,) v and y - Kh v.
+        below, above: Bounds on y'Kh^-1 y; `above` is infinite unless the solve was certified.
+        shortfall: An estimate of how far `below` is from the truth.
+        logdet, logdet_stderr: An estimate of logdet Kh, or NaN.
+    """
+
+    weights: Tensor
+    residual: Tensor
+    below: float
+    shortfall: float
+    steps: int
+    above: float = math.inf
+    logdet: float = math.nan
+    logdet_stderr: float = math.nan
+
+
+def _warm_start(model: Model, start: Tensor | None, permit: Permit) -> tuple[Tensor, Tensor]:
+    """The best multiple of `start`, which is never worse than zero, and its residual."""
+    y = model.targets
+    if start is not None and permit(1):
+        image = model.multiply(start[:, None])[:, 0]
+        size = float(start @ image)
+        if 0 < size < math.inf:
+            multiple = float(start @ y) / size
+            return multiple * start, y - multiple * image
+    return torch.zeros_like(y), y
+
+
+def quick_solve(
+    model: Model, guide: Preconditioner, start: Tensor | None, nats: float, permit: Permit
+) -> Solve:
+    """Solve until the preconditioner suggests that at most `nats` of evidence are unsettled."""
+    start, residual = _warm_start(model, start, permit)
+    cg = ConjugateGradients(model.multiply, guide.precondition, residual[:, None])
+    while cg.healthy[0] and cg.energy[0] > 2 * nats and permit(1):
+        cg.step(cg.healthy)
+    weights, residual = start + cg.solution[:, 0], cg.residual[:, 0]
+    below = float(weights @ (model.targets + residual))
+    return Solve(weights, residual, below, float(cg.energy[0]), len(cg.coefficients[0]))
+
+
+def certified_solve(
+    model: Model,
+    guide: Preconditioner,
+    low_rank: LowRank,
+    start: Tensor | None,
+    allowance: Callable[[int], float],
+    permit: Permit,
+    seed: int | None,
+) -> Solve:
+    """Solve until it is proven that further steps could add at most allowance(steps) nats.
+
+    `guide` only steers. The proof uses `low_rank`, which lies below Kh as a neighbour factor may
+    not. With a `seed`, random probes share the products and give an estimate of logdet Kh.
+    """
+    y = model.targets
+    start, residual = _warm_start(model, start, permit)
+    right = residual[:, None]
+    if seed is not None:
+        right = torch.cat([right, guide.probes(np.random.default_rng([seed, 1]), PROBES)], dim=1)
+    cg = ConjugateGradients(model.multiply, guide.precondition, right)
+    squared_norms = cg.energy[1:].tolist()
+
+    def logdet_excess() -> LogDeterminant:
+        probed = cg.coefficients[1:]
+        return estimate_log_determinant(probed, squared_norms, unit_diagonal=guide.unit_diagonal)
+
+    best, lowest, steps, enough = start, math.inf, 0, 0.0
+    while True:
+        nats = allowance(steps)
+        weights, residual = start + cg.solution[:, 0], cg.residual[:, 0]
+        slack = low_rank.quadratic(residual)
+        above = float(weights @ (y + residual)) + slack
+        if above < lowest or slack <= 2 * nats:  # the bound does not improve at every step
+            best, lowest = weights, above
+        if steps in (1, 2, 4, 8, 16, 24, 32, 64, 128):
+            excess = logdet_excess()  # solve the probes until their scatter is the larger error
+            enough = max(0.01 * allowance(0), 0.25 * excess.stderr / excess.truncation)
+        wanted = cg.energy > enough
+        wanted[0] = slack > 2 * nats
+        wanted &= cg.healthy
+        if not wanted.any() or not permit(int(wanted.sum())):
+            break
+        cg.step(wanted)
+        steps += 1
+
+    # The recurrence drifts, and the proof needs the true residual.
+    residual = y - model.multiply(best[:, None])[:, 0] if best.any() else y
+    below = float(best @ (y + residual))
+    slack = low_rank.quadratic(residual)
+    if not math.isfinite(below + slack):
+        raise NumericalError("conjugate gradients diverged")
+    shortfall = min(slack, abs(float(residual @ guide.precondition(residual[:, None])[:, 0])))
+    excess = logdet_excess()
+    stderr = excess.stderr + excess.truncation * float(cg.energy[1:].abs().mean())
+    return Solve(
+        best, residual, below, shortfall, steps, below + slack, guide.logdet + excess.value, stderr
+    )
