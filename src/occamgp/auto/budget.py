@@ -1,0 +1,80 @@
+"""The limits on a fit, and what has been spent of them."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+# Work for training, and as much again for the final solve: each about two minutes on two cores.
+EFFORT = 1.5e13
+_AFTER_INTERRUPT = 3e11
+_TRAINING_SHARE = 0.6  # of a time limit
+
+TOLERANCE, BOUNDED_EFFORT, TIME_LIMIT, INTERRUPTED = (
+    "tolerance",
+    "effort",
+    "time_limit",
+    "interrupted",
+)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What the fit is doing, and the value that it is climbing, in nats."""
+
+    stage: str
+    value: float | None = None
+
+
+class Budget:
+    """Counts work, and refuses what would pass the effort bound or the time limit.
+
+    Attributes:
+        refusal: Why work was last refused, or None.
+    """
+
+    def __init__(
+        self, time_limit: float | None = None, listener: Callable[[Progress], None] | None = None
+    ) -> None:
+        self.spent = 0.0
+        self.refusal: str | None = None
+        self._time_limit = time_limit
+        self._started = time.perf_counter() if time_limit is not None else math.nan
+        self._listener = listener
+        self._interrupted_at = math.inf
+
+    def spend(self, work: float) -> None:
+        self.spent += work
+
+    def allows(self, work: float, *, final: bool = False) -> bool:
+        """Whether `work` fits. Work that is `final` may use what training must leave over."""
+        if self.spent + work > self._interrupted_at + _AFTER_INTERRUPT:
+            return False
+        if self._time_limit is not None:
+            elapsed = time.perf_counter() - self._started
+            # The pace so far, leaning on a typical one until there is work to measure it by.
+            expected = work * (min(elapsed, self.spent / 1e10) + 0.5) / (self.spent + 5e10)
+            if elapsed + expected > self._time_limit * (1.0 if final else _TRAINING_SHARE):
+                return self._refuse(TIME_LIMIT)
+        if self.spent + work > EFFORT * (2 if final else 1):
+            return self._refuse(BOUNDED_EFFORT)
+        return True
+
+    def take(self, work: float, *, final: bool = False) -> bool:
+        """Spend `work` if it is allowed."""
+        allowed = self.allows(work, final=final)
+        self.spent += work if allowed else 0.0
+        return allowed
+
+    def _refuse(self, reason: str) -> bool:
+        if self.refusal in (None, BOUNDED_EFFORT):
+            self.refusal = reason
+        return False
+
+    def interrupt(self) -> None:
+        """Leave only a few seconds' work, for turning the best state so far into a model."""
+        self.refusal, self._interrupted_at = INTERRUPTED, self.spent
+
+    def report(self, stage: str, value: float | None = None) -> None:
+        if self._listener is not None:
+            self._listener(Progress(stage, value))

@@ -1,0 +1,36 @@
+"""Counted work, in floating-point operations of a large matrix product that take as long.
+
+The figures need only rank the options and bound the total. Two cores do about 1e11 per second.
+"""
+
+from occamgp.gp.model import Model
+
+_OVERHEAD = 3e7  # of the Python around one pass
+
+
+def _entry(model: Model) -> float:
+    return (40 + 4 * model.points.shape[1]) * model.tiles.slowdown
+
+
+def product(model: Model, columns: int = 1) -> float:
+    """One product with K; a neighbour search over all rows costs about the same."""
+    return _OVERHEAD + len(model) ** 2 / 2 * (_entry(model) + (24 if columns > 1 else 0))
+
+
+def conditionals(model: Model, rows: int, neighbours: int) -> float:
+    size = min(neighbours + 1, len(model))
+    return _OVERHEAD + rows * size**2 * (0.75 * _entry(model) + 0.45 * size)
+
+
+def low_rank(model: Model, inducing: int) -> float:
+    """The whitened statistics. Selecting the points costs as much, and the gradient twice that."""
+    return _OVERHEAD + (len(model) + inducing) * inducing * (2.5 * inducing + _entry(model))
+
+
+def cholesky(model: Model) -> float:
+    """The exact evidence. Its gradient costs twice that."""
+    return product(model) + len(model) ** 3 / 2
+
+
+def optimiser_step(model: Model) -> float:
+    return _OVERHEAD + 20.0 * model.tiles.parameter_count**3

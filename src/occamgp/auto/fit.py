@@ -1,0 +1,121 @@
+"""The whole fit: search, train the promising candidates on a bound, and keep the best."""
+
+import copy
+import math
+from dataclasses import dataclass
+
+from occamgp.auto import inference
+from occamgp.auto.budget import BOUNDED_EFFORT, TOLERANCE
+from occamgp.auto.candidate import Candidate
+from occamgp.auto.methods import Conclusion, Method, Settings
+from occamgp.auto.pilot import Pilot
+from occamgp.auto.starts import Scales, Starts
+from occamgp.errors import InputError, NumericalError
+from occamgp.gp.model import Data
+from occamgp.kernels import Kernel
+
+_MOST_TRAINED = 5
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """One candidate's result. `noise_raised` says that rounding forced the noise upwards."""
+
+    kernel: Kernel
+    noise_variance: float
+    conclusion: Conclusion
+    path: str
+    cut_short: bool
+    noise_raised: bool
+
+    @property
+    def score(self) -> float:
+        """The estimate, less its uncertainty; the lower bound if that is all there is."""
+        evidence = self.conclusion.evidence
+        cautious = evidence.estimate - evidence.stderr
+        return evidence.lower if math.isnan(cautious) else max(cautious, evidence.lower)
+
+
+class Fit:
+    """A fit in progress, which can be made to yield its best state at any moment.
+
+    Attributes:
+        results: One per candidate trained.
+    """
+
+    def __init__(
+        self, data: Data, scales: Scales, kernels: list[Kernel], method: str, settings: Settings
+    ) -> None:
+        inference.check_memory(method, data)
+        self._data, self._name, self._settings = data, method, settings
+        self._starts = [Starts(kernel, scales, data.inputs.device) for kernel in kernels]
+        self._leader = self._starts[0].first
+        self._method: Method | None = None
+        self.results: dict[int, Fitted] = {}
+
+    def run(self) -> Fitted:
+        data, budget = self._data, self._settings.budget
+        ranked = Pilot(data, budget, self._settings.seed, self._lead).search(self._starts)
+        last_cost = 0.0
+        for number, (promise, candidate) in enumerate(ranked[:_MOST_TRAINED]):
+            if self.results and (promise < self.best().score or not budget.allows(last_cost)):
+                break
+            before = budget.spent
+            self._lead(candidate)
+            self._finish(number, train=True)
+            last_cost = budget.spent - before
+        return self.best()
+
+    def salvage(self) -> Fitted:
+        """After an interrupt: the best result, concluding the leading candidate if need be."""
+        self._settings.budget.interrupt()
+        if not self.results:
+            self._finish(0, train=False)
+        return self.best()
+
+    def best(self) -> Fitted:
+        return max(self.results.values(), key=lambda result: result.score)
+
+    def stop_reason(self) -> str:
+        settings = self._settings
+        if settings.budget.refusal not in (None, BOUNDED_EFFORT):
+            return str(settings.budget.refusal)
+        best = self.best()
+        within = best.conclusion.gap <= settings.allowed(self._data)
+        return TOLERANCE if within and not best.cut_short else BOUNDED_EFFORT
+
+    def _lead(self, candidate: Candidate) -> None:
+        self._leader, self._method = candidate, None
+
+    def _finish(self, number: int, *, train: bool) -> None:
+        """Train and conclude the leader, with more noise if rounding defeats the algebra."""
+        candidate, data, raised = self._leader, self._data, False
+
+        while True:
+            try:
+                if self._method is None:
+                    self._method = inference.choose_method(
+                        self._name, candidate.model(data), self._settings, to_train=train
+                    )
+                if train:
+                    self._method.train(candidate, data)
+                model, cut_short = candidate.model(data), self._method.cut_short
+                for conclusion in inference.conclusions(self._name, self._method, model):
+                    self.results[number] = Fitted(
+                        kernel=copy.deepcopy(candidate.kernel),
+                        noise_variance=model.noise_variance,
+                        conclusion=conclusion,
+                        path=model.tiles.name,
+                        cut_short=cut_short,
+                        noise_raised=raised,
+                    )
+                return
+            except NumericalError as error:
+                low, high = candidate.bounds
+                if candidate.point[-1] >= high[-1]:
+                    if self.results:
+                        return
+                    raise InputError(inference.INVALID_KERNEL) from error
+                candidate.point, low = candidate.point.copy(), low.copy()
+                candidate.point[-1] = low[-1] = min(candidate.point[-1] + math.log(10), high[-1])
+                candidate.bounds, raised = (low, high), True
