@@ -1,0 +1,90 @@
+"""Checks on the options that the estimators and `log_evidence` share."""
+
+import difflib
+import hashlib
+import math
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from occamgp.auto.budget import Budget, Progress
+from occamgp.auto.methods import Settings
+from occamgp.errors import InputError
+from occamgp.evidence import Evidence
+from occamgp.kernels import Kernel
+from occamgp.kernels.stationary import BY_NAME
+from occamgp.parameters import Vector
+
+# The first gets the most starts, and its optimum seeds the others.
+_AUTO_KERNELS = ("matern32", "matern12", "matern52", "se")
+
+
+def one_of(option: str, value: Any, choices: Collection[str], alternative: str = "") -> str:
+    if isinstance(value, str) and value in choices:
+        return value
+    close = difflib.get_close_matches(str(value).lower(), choices, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    listed = ", ".join(map(repr, choices)) + alternative
+    raise InputError(f"Unknown {option} {value!r}; choose from {listed}.{hint}")
+
+
+def positive(option: str, value: Any, unit: str) -> float:
+    if isinstance(value, np.ndarray | torch.Tensor) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise InputError(f"{option} must be a positive, finite number ({unit}); got {value!r}.")
+    return float(value)
+
+
+def candidate_kernels(kernel: Any) -> list[Kernel]:
+    if isinstance(kernel, Kernel):
+        return [kernel]
+    name = one_of("kernel", kernel, ["auto", *BY_NAME], ", or an occamgp.kernels.Kernel instance")
+    return [BY_NAME[each]() for each in (_AUTO_KERNELS if name == "auto" else [name])]
+
+
+def seed_from(random_state: Any) -> int:
+    if random_state is None:
+        return int(np.random.default_rng().integers(2**31))
+    if isinstance(random_state, np.random.RandomState | np.random.Generator):
+        return int.from_bytes(random_state.bytes(4), "little")
+    if not isinstance(random_state, Integral) or int(random_state) < 0:
+        raise InputError(f"random_state must be a whole number from 0 up; got {random_state!r}.")
+    return int(random_state)
+
+
+def settings_from(
+    tolerance: Any,
+    time_limit: Any,
+    random_state: Any,
+    listener: Callable[[Progress], None] | None = None,
+) -> Settings:
+    seconds = None if time_limit is None else positive("time_limit", time_limit, "of seconds")
+    tolerance = positive("tolerance", tolerance, "of nats per row")
+    return Settings(tolerance, seed_from(random_state), Budget(seconds, listener))
+
+
+def device_for(device: Any, inputs: Any) -> torch.device:
+    """ "auto" is the CPU, unless the inputs are already on a GPU."""
+    if isinstance(device, str) and device == "auto":
+        on_gpu = isinstance(inputs, torch.Tensor) and inputs.is_cuda
+        return inputs.device if on_gpu else torch.device("cpu")
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError):
+        chosen = None
+    if chosen is None or chosen.type not in ("cpu", "cuda"):
+        raise InputError(f"Unknown device {device!r}; choose from 'auto', 'cpu', 'cuda'.")
+    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"PyTorch finds no GPU for device {device!r}; use device 'cpu'.")
+    return chosen
+
+
+def labelled(evidence: Evidence, targets: Vector) -> Evidence:
+    """The evidence, with what it is the evidence of."""
+    digest = hashlib.sha256((np.sort(targets) + 0.0).astype("<f8").tobytes()).hexdigest()
+    return replace(evidence, rows=len(targets), targets=digest[:16])

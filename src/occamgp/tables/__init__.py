@@ -1,0 +1,1 @@
+"""Files and arrays in, checked float64 arrays out."""
