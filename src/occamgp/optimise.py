@@ -121,7 +121,7 @@ def maximise(
     elif curvature is None:
         curvature = max(float(np.abs(here.gradient).max()), gain) / radius * np.eye(len(point))
 
-    start_value, surprised, misses = here.value, False, 0
+    start_value, surprised, blocked, misses = here.value, False, False, 0
     while True:
         # The ridge keeps directions that the data say nothing about from wandering.
         model = curvature + np.diag(0.01 * gain + 1e-10 * np.abs(curvature.diagonal()))
@@ -130,11 +130,14 @@ def maximise(
         promised = float(here.gradient @ step - 0.5 * step @ model @ step)
         converged = not promised > 0 or (promised < gain and not surprised)
         if converged or evaluations >= most or not proceed():
-            return Optimum(point, here.value, start_value, curvature, evaluations, converged)
+            return Optimum(
+                point, here.value, start_value, curvature, evaluations, converged and not blocked
+            )
         trial = np.clip(point + step, low, high)
         here = replace(here, curvature=None)  # it may hold a large factorisation
         there, evaluations = evaluate(trial), evaluations + 1
         length, surprised = float(np.abs(step).max()), False
+        blocked = there is None  # a step that only failures have shrunk is no sign of an optimum
         if there is None:
             radius = 0.25 * length
             continue

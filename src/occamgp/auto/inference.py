@@ -68,7 +68,7 @@ def conclusions(name: str, method: Method, model: Model) -> Iterator[Conclusion]
         method = Exact(settings)
     result = method.conclude(model)
     yield result
-    while result.gap > allowed:
+    while result.gap > allowed and not isinstance(method, Exact):
         cost = method.growth_cost(model)
         dense = name == "auto" and len(model) <= _DENSE_FITS and costs.cholesky(model) < cost
         cost = costs.cholesky(model) if dense else cost

@@ -56,9 +56,10 @@ class Conclusion:
 
     @property
     def gap(self) -> float:
-        """How far the lower bound is below the estimate or, without one, the upper bound."""
+        """How far the lower bound may be below the evidence, going by the estimate if any."""
         evidence = self.evidence
-        top = evidence.upper if math.isnan(evidence.estimate) else evidence.estimate
+        top = evidence.estimate + evidence.stderr
+        top = evidence.upper if math.isnan(top) else min(top, evidence.upper)
         return top - evidence.lower
 
 
@@ -221,18 +222,16 @@ class Neighbours(_Iterative):
         self.budget.spend(2 * costs.low_rank(model, count))
         low_rank = LowRank(model, select_points(model, count))
         solve = self._certified_solve(model, factor, low_rank)
-        quadratic = max(solve.below, low_rank.quadratic_below()), solve.above
         logdet = low_rank.logdet_below(), factor.logdet
-        cut_short = solve.above - solve.below > 2 + 4 * self._allowance(model, math.inf)
         posterior = NeighbourPosterior(
             centre=model.data.centre,
             inputs=model.data.inputs,
-            weights=solve.weights if cut_short else _corrected(solve, low_rank),
+            weights=_corrected(solve, low_rank) if solve.converged else solve.weights,
             noise=model.noise,
             neighbours=max(self.size, 127),
-            residual=solve.residual if cut_short else None,
+            residual=None if solve.converged else solve.residual,
         )
-        evidence = bounds.bracket(model, "neighbours", quadratic, logdet, solve)
+        evidence = bounds.bracket("neighbours", low_rank, solve, logdet)
         return Conclusion(evidence, posterior, 0, min(self.size, len(model) - 1), solve.steps)
 
     def growth_cost(self, model: Model) -> float:
@@ -337,9 +336,7 @@ class Inducing(_Iterative):
         moments = 4 * len(model) ** 2 * len(low_rank.rows) + 2 * costs.product(model)
         refine = moments < 4e10 and self.budget.take(moments, final=True)
         logdet = low_rank.logdet_below(second_moment=refine), low_rank.logdet_above()
-        above = low_rank.quadratic(model.targets)
-        use_cg = self._cg and solve.above < above
-        quadratic = max(solve.below, low_rank.quadratic_below()), solve.above if use_cg else above
+        use_cg = self._cg and solve.above < low_rank.quadratic(model.targets)
 
         inputs = data.inputs[low_rank.rows]
         posterior = InducingPosterior(
@@ -350,7 +347,9 @@ class Inducing(_Iterative):
             factor=low_rank.factor,
             inner_factor=low_rank.inner_factor,
         )
-        evidence = bounds.bracket(model, "cglb" if self._cg else "sgpr", quadratic, logdet, solve)
+        evidence = bounds.bracket(
+            "cglb" if self._cg else "sgpr", low_rank, solve, logdet, collapsed=not use_cg
+        )
         return Conclusion(evidence, posterior, len(inputs), 0, solve.steps, low_rank.jitter)
 
     def growth_cost(self, model: Model) -> float:

@@ -22,7 +22,7 @@ from occamgp.parameters import Vector
 # As multiples of the target's variance, and of each input's standard deviation.
 NOISE_FLOOR = 1e-6
 _NOISE = (NOISE_FLOOR, 10.0)
-_VARIANCE = (1e-8, 1e5)
+_VARIANCE = (1e-8, 1e4)  # any higher, and rounding in K would show beside the noise floor
 _LENGTHSCALE = (1e-6, 1e5)
 _FIRST_NOISE = 0.1
 
@@ -89,11 +89,12 @@ class Starts:
         given, self._usual, low, high, is_length = map(np.concatenate, zip(*rows, strict=True))
         self._is_length = is_length > 0
         self._has_scale = np.isfinite(low)
+        self._given = given
         self.first = Candidate(kernel, given, (low, high))
 
     def alternatives(self, generator: np.random.Generator, count: int) -> Iterator[Candidate]:
         """Starts after the first: the usual one, then wigglier, smoother and random ones."""
-        if not np.allclose(self._usual, self.first.point):
+        if not np.allclose(self._usual, self._given):
             yield self.first.moved_to(self._usual)
         planned = [(0.2, 0.1), (0.01, 0.1), (4.0, 0.01)]
         for attempt in range(count):

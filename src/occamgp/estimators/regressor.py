@@ -134,8 +134,11 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         if return_std and return_cov:
             raise InputError("Ask for return_std or return_cov, not both.")
         check_is_fitted(self)
+        if column_names(X):  # wrong names are the likelier cause of bad values, so they go first
+            validate_data(self, X, reset=False, skip_check_array=True)
         inputs = as_inputs(X)
-        validate_data(self, X if column_names(X) else inputs, reset=False, skip_check_array=True)
+        if not column_names(X):
+            validate_data(self, inputs, reset=False, skip_check_array=True)
         if return_cov and len(inputs) > _MOST_JOINT_ROWS:
             raise InputError(
                 f"A joint covariance of {len(inputs):,} rows would take "

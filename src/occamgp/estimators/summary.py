@@ -30,12 +30,11 @@ def account_of(fit: Fit, data: Data, scales: Scales, tolerance: float) -> Accoun
     best = fit.best()
     conclusion, floor = best.conclusion, NOISE_FLOOR * scales.target
     notes = []
+    only_noise = -0.5 * data.rows * (math.log(2 * math.pi * scales.target) + 1)
     if not data.targets.any() and not data.scatter:
         notes.append("The target is constant, so the standard deviations mean little.")
-    elif best.noise_variance > 0.95 * scales.target:
-        notes.append(
-            "The model explains nearly everything as noise: it found no use for the inputs."
-        )
+    elif not best.cut_short and conclusion.evidence.estimate < only_noise + 3:
+        notes.append("The model does no better than one that explains everything as noise.")
     if best.noise_variance < 1.01 * floor:
         cause = "rows repeat exactly, which inflates the evidence"
         if data.scatter > floor * (data.rows - len(data)) * 1e-6 or data.rows == len(data):

@@ -1,6 +1,7 @@
 """The training objectives of the approximate methods, and the evidence that each reports."""
 
 import math
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -40,24 +41,35 @@ def neighbours_objective(model: Model, factor: NeighbourFactor, solve: Solve) ->
 
 
 def bracket(
-    model: Model,
     method: str,
-    quadratic: tuple[float, float],
+    low_rank: LowRank,
+    solve: Solve,
     logdet: tuple[float, float],
-    solve: Solve | None,
+    *,
+    collapsed: bool = False,
 ) -> Evidence:
-    """The evidence, from (below, above) bounds on each term and a solve's estimates of both."""
-    lower = model.evidence(quadratic[1], logdet[1])
-    upper = model.evidence(quadratic[0], logdet[0])
-    rounding = 1e-6 * (abs(lower) + model.data.rows)
-    if not lower <= upper + rounding:
-        raise NumericalError("rounding has crossed the bounds")
-    lower, upper = min(lower, upper), max(lower, upper)
-    if solve is None or math.isnan(solve.logdet):
-        return model.with_rounding(Evidence(lower=lower, upper=upper, method=method))
-    estimate = model.evidence(solve.below + solve.shortfall, solve.logdet)
-    stderr = 0.5 * (solve.logdet_stderr + solve.shortfall) + 1e-7 * (abs(estimate) + len(model))
-    estimate = min(max(estimate, lower), upper)
-    return model.with_rounding(
-        Evidence(lower=lower, upper=upper, estimate=estimate, stderr=stderr, method=method)
+    """The evidence, from a solve and (below, above) bounds on logdet Kh.
+
+    With `collapsed` the lower bound is SGPR's, and the solve serves only the rest.
+    """
+    model = low_rank.model
+    above, weights, residual = solve.above, solve.weights, solve.residual
+    if collapsed:
+        above, weights, residual = low_rank.quadratic(model.targets), 0 * weights, model.targets
+    lower = model.evidence(above, logdet[1])
+    upper = model.evidence(max(solve.below, low_rank.quadratic_below()), logdet[0])
+    found = model.with_rounding(
+        Evidence(lower=lower, upper=upper, method=method),
+        weights + low_rank.precondition(residual[:, None])[:, 0],
     )
+    if not found.lower <= found.upper + 1e-6 * (abs(lower) + model.data.rows):
+        raise NumericalError("rounding has crossed the bounds")
+    found = replace(found, lower=min(found.lower, found.upper), upper=max(found.lower, found.upper))
+    if math.isnan(solve.logdet):
+        return found
+    estimate = model.evidence(solve.below + solve.shortfall, solve.logdet)
+    # The preconditioner's guess at what CG has left is good only once little is left.
+    unsolved = solve.shortfall if solve.converged else solve.above - solve.below
+    rounding = 1e-7 * (abs(estimate) + len(model)) + abs(lower - found.lower)
+    stderr = 0.5 * (solve.logdet_stderr + unsolved) + rounding
+    return replace(found, estimate=min(max(estimate, found.lower), found.upper), stderr=stderr)

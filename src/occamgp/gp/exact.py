@@ -42,7 +42,7 @@ def evidence(model: Model) -> tuple[Evidence, Tensor]:
     """The evidence and the weights Kh^-1 y."""
     value, _, weights = _solve(model)
     exact = Evidence(lower=value, upper=value, estimate=value, stderr=0.0, method="exact")
-    return model.with_rounding(exact), weights
+    return model.with_rounding(exact, weights), weights
 
 
 def objective(model: Model) -> Evaluation:

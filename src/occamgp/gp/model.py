@@ -109,13 +109,15 @@ class Model:
         repeats += float(data.counts.log().sum()) + data.scatter / self.noise_variance
         return -0.5 * (data.rows * math.log(2 * math.pi) + quadratic + logdet + repeats)
 
-    def with_rounding(self, evidence: Evidence) -> Evidence:
+    def with_rounding(self, evidence: Evidence, weights: Tensor) -> Evidence:
         """Widen the bounds where rounding may exceed the 1e-6 (|evidence| + N) that they state.
 
-        K's entries are rounded in proportion to the prior variance, which moves each row's term by
-        up to that much over its noise. It matters once the ratio of the two passes about 1e11.
+        K's entries are rounded in proportion to the prior variance. To first order that moves
+        logdet through Kh^-1 <= S^-1, and the quadratic term through `weights`, its Kh^-1 y. It
+        matters once the prior variance passes about 1e10 times the noise.
         """
-        rounding = 2.0**-54 * float((self.tiles.diag(self.points) / self.noise).sum())
+        sensitivity = 1 / self.noise + 2 * weights.square()
+        rounding = 2.0**-52 * float(self.tiles.diag(self.points) @ sensitivity)
         extra = max(0.0, rounding - 1e-6 * (abs(evidence.lower) + self.data.rows))
         return replace(evidence, lower=evidence.lower - extra, upper=evidence.upper + extra)
 

@@ -48,6 +48,7 @@ class Solve:
         below, above: Bounds on y'Kh^-1 y; `above` is infinite unless the solve was certified.
         shortfall: An estimate of how far `below` is from the truth.
         logdet, logdet_stderr: An estimate of logdet Kh, or NaN.
+        converged: Whether a certified solve closed its bounds to about the allowance.
     """
 
     weights: Tensor
@@ -58,6 +59,7 @@ class Solve:
     above: float = math.inf
     logdet: float = math.nan
     logdet_stderr: float = math.nan
+    converged: bool = False
 
 
 def _warm_start(model: Model, start: Tensor | None, permit: Permit) -> tuple[Tensor, Tensor]:
@@ -119,7 +121,8 @@ def certified_solve(
         above = float(weights @ (y + residual)) + slack
         if above < lowest or slack <= 2 * nats:  # the bound does not improve at every step
             best, lowest = weights, above
-        if steps in (1, 2, 4, 8, 16, 24, 32, 64, 128):
+        # From two steps on, the quadrature knows the variance.
+        if steps in (2, 4, 8, 16, 24, 32, 64, 128):
             excess = logdet_excess()  # solve the probes until their scatter is the larger error
             enough = max(0.01 * allowance(0), 0.25 * excess.stderr / excess.truncation)
         wanted = cg.energy > enough
@@ -140,5 +143,13 @@ def certified_solve(
     excess = logdet_excess()
     stderr = excess.stderr + excess.truncation * float(cg.energy[1:].abs().mean())
     return Solve(
-        best, residual, below, shortfall, steps, below + slack, guide.logdet + excess.value, stderr
+        best,
+        residual,
+        below,
+        shortfall,
+        steps,
+        below + slack,
+        guide.logdet + excess.value,
+        stderr,
+        converged=slack <= 4 * nats + 0.1,
     )

@@ -59,8 +59,12 @@ class Stationary(Kernel):
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         check_columns(self, a.shape[-1])
-        # Centring first keeps the digits of inputs that lie far from zero.
-        centre = b[..., :1, :].detach() if b.shape[-2] else 0.0
+        # Centring first keeps the digits of inputs that lie far from zero. The centre is the
+        # point of b's bounding box nearest to zero, so one wild row cannot cost the others theirs.
+        centre: Tensor | float = 0.0
+        if b.shape[-2]:
+            low, high = b.detach().amin(-2, keepdim=True), b.detach().amax(-2, keepdim=True)
+            centre = low.clamp(min=0) + high.clamp(max=0)
         inverse = torch.exp(-self.log_lengthscale)
         distance = torch.cdist(
             (a - centre) * inverse,

@@ -1,0 +1,44 @@
+"""Run the documentation: each page's Python blocks and `occamgp` commands, in order."""
+
+import inspect
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import occamgp
+from occamgp.cli import run
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "example"}
+    for language, code in BLOCK.findall(page.read_text()):
+        if language == "python":
+            exec(compile(code, str(page), "exec"), names)
+            continue
+        for words in (shlex.split(line, comments=True) for line in code.splitlines()):
+            if words[:1] == ["occamgp"]:
+                assert run(words[1:]) == 0, words
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
+        assert (page.parent / link).exists(), link
+
+
+def test_the_reference_names_everything_public():
+    reference = (ROOT / "docs" / "reference.md").read_text()
+    public = [*occamgp.__all__, *occamgp.kernels.__all__]
+    for function in (occamgp.GPRegressor, occamgp.log_evidence, occamgp.load, occamgp.Evidence):
+        public += inspect.signature(function).parameters
+    assert [name for name in public if name not in reference] == []

@@ -1,0 +1,121 @@
+"""The scikit-learn contract, the kinds of input, and bad input."""
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import torch
+from oracles import wavy
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import (
+    check_dataframe_column_names_consistency,
+    parametrize_with_checks,
+)
+
+from occamgp import GPRegressor, kernels
+
+X, y = wavy(60)
+
+
+@parametrize_with_checks([GPRegressor()])
+def test_scikit_learn_checks(estimator, check):
+    check(estimator)
+
+
+def test_column_names_are_checked():
+    check_dataframe_column_names_consistency("GPRegressor", GPRegressor(kernel="se"))
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_pipeline_and_grid_search(jobs):
+    choices = {"gpregressor__kernel": ["matern52", kernels.Matern52().on(1)]}
+    search = GridSearchCV(
+        make_pipeline(StandardScaler(), GPRegressor()), choices, cv=2, n_jobs=jobs
+    )
+    search.fit(*wavy(120))
+    assert search.best_params_ == {"gpregressor__kernel": "matern52"}
+    assert search.best_score_ > 0.9
+
+
+@pytest.mark.filterwarnings("ignore:A column-vector y")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda X, y: (torch.tensor(X, requires_grad=True), torch.tensor(y)),
+        lambda X, y: (pd.DataFrame(X, columns=list("abc")), pd.Series(y)),
+        lambda X, y: (pl.DataFrame(X, schema=list("abc")), pl.Series(y)),
+        lambda X, y: (X.tolist(), y[:, None]),
+    ],
+)
+def test_every_container_gives_the_same_fit(convert):
+    inputs, targets = convert(X, y)
+    expected = GPRegressor(kernel="se").fit(X, y).predict(X)
+    np.testing.assert_array_equal(
+        GPRegressor(kernel="se").fit(inputs, targets).predict(inputs), expected
+    )
+
+
+def spoiled(array, value):
+    array = array.copy()
+    array[7] = value
+    return array
+
+
+@pytest.mark.parametrize(
+    ("inputs", "targets", "words"),
+    [
+        (
+            pd.DataFrame(spoiled(X, [0, np.inf, 0]), columns=list("abc")),
+            y,
+            "infinity at row 7, column 'b'",
+        ),
+        (X, spoiled(y, np.nan), r"y holds a missing value \(NaN\) at row 7"),
+        (X, spoiled(y, 1e200), "rescale"),
+        (X, y[:-1], "X has 60 rows but y has 59"),
+        (X, np.stack([y, y], axis=1), "one number for each row"),
+        (X[:, 0], y, "rows and columns"),
+        ([["red"], ["blue"]], [1, 2], "numeric table"),
+    ],
+)
+def test_bad_data_is_named_and_loses_no_earlier_fit(inputs, targets, words):
+    gp = GPRegressor(kernel="se").fit(X[:, :2], y)
+    before = gp.predict(X[:, :2])
+    with pytest.raises(ValueError, match=words):
+        gp.fit(inputs, targets)
+    np.testing.assert_array_equal(gp.predict(X[:, :2]), before)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"kernel": "matern"}, "Did you mean 'matern"),
+        ({"method": "fast"}, "Unknown method"),
+        ({"tolerance": 0}, "tolerance must be a positive"),
+        ({"time_limit": "1m"}, "time_limit must be a positive"),
+        ({"random_state": -1}, "random_state"),
+        ({"device": "tpu"}, "Unknown device"),
+        ({"device": "cuda:99"}, "finds no GPU"),
+        ({"verbose": "loud"}, "verbose must be"),
+    ],
+)
+def test_bad_options_are_named(options, words):
+    with pytest.raises(ValueError, match=words):
+        GPRegressor(**options).fit(X, y)
+
+
+def test_requests_that_cannot_fit_in_memory_are_refused():
+    with pytest.raises(ValueError, match="use method 'auto'"):
+        GPRegressor(method="exact").fit(*wavy(1_000_000, 1))
+    with pytest.raises(ValueError, match="use return_std"):
+        GPRegressor(kernel="se").fit(X, y).predict(np.zeros((50_000, 3)), return_cov=True)
+
+
+def test_progress_goes_to_standard_error_only_when_asked(capsys):
+    GPRegressor(kernel="se").fit(X, y)
+    assert capsys.readouterr() == ("", "")
+    GPRegressor(kernel="se", verbose=True).fit(X, y)
+    out, err = capsys.readouterr()
+    assert not out
+    assert "trying starts" in err

@@ -1,0 +1,109 @@
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.torch
+from custom_kernels import Polynomial
+from oracles import METHODS, wavy
+
+from occamgp import GPRegressor, kernels, load
+from occamgp.storage import container
+
+FIXTURES = Path(__file__).parent / "fixtures"
+X, y = wavy(150)
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return GPRegressor(kernel="se").fit(X, y)
+
+
+@pytest.fixture
+def saved(fitted, tmp_path):
+    fitted.save(tmp_path / "model.occam")
+    return tmp_path / "model.occam"
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("time_limit", [None, 1e-9])
+def test_a_loaded_model_is_the_same_model(method, time_limit, tmp_path):
+    frame = pd.DataFrame(X, columns=["a", "b", "é"])
+    gp = GPRegressor(method=method, kernel="matern32", time_limit=time_limit).fit(frame, y)
+    gp.save(tmp_path / "m")
+    loaded = load(tmp_path / "m")
+    assert loaded.get_params() == gp.get_params()
+    assert loaded.summary() == gp.summary()
+    assert repr(loaded.evidence_) == repr(gp.evidence_)
+    for option in ("return_std", "return_cov"):
+        np.testing.assert_equal(*(m.predict(frame + 0.1, **{option: True}) for m in (loaded, gp)))
+
+
+def test_composite_kernels_need_no_code(tmp_path):
+    kernel = kernels.Matern32(variance=2.0, fixed="variance").on([0, 2]) * kernels.Matern12()
+    gp = GPRegressor(kernel=kernel).fit(X[:50], y[:50])
+    gp.save(tmp_path / "m")
+    loaded = load(tmp_path / "m")
+    np.testing.assert_array_equal(loaded.predict(X), gp.predict(X))
+    assert loaded.fit(X[:50], y[:50]).evidence_ == gp.evidence_
+
+
+def test_a_users_kernel_is_given_again_and_checked(tmp_path):
+    gp = GPRegressor(kernel=kernels.Matern32() + Polynomial(2)).fit(X[:50], y[:50])
+    gp.save(tmp_path / "m")
+    loaded = load(tmp_path / "m", kernel=kernels.Matern32() + Polynomial(2))
+    np.testing.assert_array_equal(loaded.predict(X), gp.predict(X))
+    with pytest.raises(ValueError, match="your own kernel class 'Polynomial'"):
+        load(tmp_path / "m")
+    with pytest.raises(ValueError, match="differs from the one"):
+        load(tmp_path / "m", kernel=kernels.Matern32() + Polynomial(3))
+
+
+def test_any_damage_is_noticed(saved):
+    content = saved.read_bytes()
+    spoiled = [b"", b"x,y\n1,2\n", content[:100], content[:-1]]
+    for place in range(0, len(content), 41):
+        spoiled.append(content[:place] + bytes([content[place] ^ 4]) + content[place + 1 :])
+    for bad in spoiled:
+        saved.write_bytes(bad)
+        with pytest.raises(ValueError, match=r"damaged|format version"):
+            load(saved)
+
+
+def test_shapes_that_disagree_never_reach_the_compiled_loops(saved):
+    description, tensors = container.read(saved)
+    container.write(
+        saved, description, tensors | {"posterior.noise": tensors["posterior.noise"][:9]}
+    )
+    with pytest.raises(ValueError, match="damaged"):
+        load(saved)
+
+
+def test_a_newer_format_asks_for_an_upgrade(saved):
+    safetensors.torch.save_file({}, saved, metadata={"occamgp_format": "999"})
+    with pytest.raises(ValueError, match=r"version 999.*upgrade"):
+        load(saved)
+
+
+def test_a_failed_write_leaves_the_old_file(fitted, saved, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    saved.write_bytes(b"the old model")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        fitted.save(saved)
+    assert saved.read_bytes() == b"the old model"
+    assert list(saved.parent.iterdir()) == [saved]
+
+
+@pytest.mark.parametrize("name", ["exact", "sgpr", "cglb", "neighbours", "composite"])
+def test_format_1_still_opens(name):
+    expected = json.loads((FIXTURES / "format1" / "expected.json").read_text())
+    gp = load(FIXTURES / "format1" / f"{name}.occam")
+    mean, std = gp.predict(expected["inputs"], return_std=True)
+    np.testing.assert_allclose([mean, std], expected[name]["prediction"], rtol=1e-7)
+    assert gp.evidence_.lower == expected[name]["lower"]
+    assert "30 rows" in gp.summary()
