@@ -23,6 +23,7 @@ from occamgp.optimise import Evaluation, Optimum
 
 _TRAINING_STEPS, _FINAL_STEPS = 60, 600  # of CG
 _CHEAP_SOLVE = 3e11
+_MOST_FOR_PREDICTION = 255  # neighbours; a new row costs their cube
 _ROUNDS = 5  # of choosing inducing points again
 
 
@@ -228,7 +229,7 @@ class Neighbours(_Iterative):
             inputs=model.data.inputs,
             weights=_corrected(solve, low_rank) if solve.converged else solve.weights,
             noise=model.noise,
-            neighbours=max(self.size, 127),
+            neighbours=min(max(self.size, sizes.CHEAP_NEIGHBOURS), _MOST_FOR_PREDICTION),
             residual=None if solve.converged else solve.residual,
         )
         evidence = bounds.bracket("neighbours", low_rank, solve, logdet)

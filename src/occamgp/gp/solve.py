@@ -124,7 +124,7 @@ def certified_solve(
         # From two steps on, the quadrature knows the variance.
         if steps in (2, 4, 8, 16, 24, 32, 64, 128):
             excess = logdet_excess()  # solve the probes until their scatter is the larger error
-            enough = max(0.01 * allowance(0), 0.25 * excess.stderr / excess.truncation)
+            enough = max(enough, 0.01 * allowance(0), 0.5 * excess.stderr / excess.truncation)
         wanted = cg.energy > enough
         wanted[0] = slack > 2 * nats
         wanted &= cg.healthy

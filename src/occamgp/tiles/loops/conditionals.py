@@ -31,7 +31,7 @@ NO_GRADIENT, LOGDET_GRADIENT, LIKELIHOOD_GRADIENT = range(3)
 # An absent neighbour is a row so noisy that it tells nothing.
 ABSENT_NOISE = 1e60
 # Matrix rows factorised together, so that a large block's earlier rows are fetched less often.
-_BAND = 16
+_BAND = 32
 
 
 @inlined

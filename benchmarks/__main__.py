@@ -1,0 +1,39 @@
+"""Run the benchmarks and print their tables: python -m benchmarks DATA_FOLDER [PART ...]."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks import curves, growth, loops, tables
+from benchmarks.harness import Bench
+
+PARTS = {
+    "small": tables.small,
+    "large": tables.large,
+    "dense": tables.dense,
+    "loops": loops.report,
+    "growth": growth.report,
+    "curves": curves.report,
+    "defaults": tables.defaults,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="holds regression/NAME.csv.gz")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
+    parser.add_argument("--reuse", action="store_true", help="keep measurements already made")
+    parser.add_argument("--results", type=Path, default=Path("build/benchmarks"))
+    parser.add_argument("--figures", type=Path, default=Path("docs/images"))
+    arguments = parser.parse_args()
+    if not (arguments.data / "regression").is_dir():
+        parser.error(f"{arguments.data} has no folder 'regression'; see docs/benchmarks.md")
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"unknown part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
+    bench = Bench(arguments.data, arguments.results, arguments.figures, reuse=arguments.reuse)
+    for part in arguments.parts or PARTS:
+        print(f"\n## {part}\n", flush=True)
+        PARTS[part](bench)
+
+
+if __name__ == "__main__":
+    main()

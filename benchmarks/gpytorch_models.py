@@ -1,0 +1,72 @@
+"""GPyTorch's SGPR, SVGP and conjugate-gradient GP, trained with Adam as in its tutorials."""
+
+import time
+from typing import Any
+
+import gpytorch
+import torch
+from torch import Tensor
+
+from benchmarks.harness import Result, scores, split
+
+INDUCING = BATCH = 1024
+
+
+class _Prior:
+    def forward(self, x: Tensor) -> Any:
+        return gpytorch.distributions.MultivariateNormal(self.level(x), self.kernel(x))
+
+
+class _Collapsed(_Prior, gpytorch.models.ExactGP):
+    pass
+
+
+class _Variational(_Prior, gpytorch.models.ApproximateGP):
+    def __init__(self, inducing: Tensor) -> None:
+        q = gpytorch.variational.CholeskyVariationalDistribution(len(inducing))
+        super().__init__(gpytorch.variational.VariationalStrategy(self, inducing, q))
+
+
+def build(method: str, X: Tensor, y: Tensor) -> tuple[Any, Any]:
+    """The model and its objective, per row."""
+    torch.set_default_dtype(torch.float64)
+    torch.manual_seed(0)
+    likelihood = gpytorch.likelihoods.GaussianLikelihood()
+    likelihood.noise = 0.135
+    matern = gpytorch.kernels.MaternKernel(nu=1.5, ard_num_dims=X.shape[1])
+    matern.lengthscale = X.shape[1] ** 0.5
+    kernel, inducing = gpytorch.kernels.ScaleKernel(matern), X[:INDUCING].clone()
+    if method == "sgpr":
+        kernel = gpytorch.kernels.InducingPointKernel(kernel, inducing, likelihood)
+    model = _Variational(inducing) if method == "svgp" else _Collapsed(X, y, likelihood)
+    model.level, model.kernel = gpytorch.means.ConstantMean(), kernel
+    if method == "svgp":
+        return model, gpytorch.mlls.VariationalELBO(likelihood, model, len(y))
+    return model, gpytorch.mlls.ExactMarginalLogLikelihood(likelihood, model)
+
+
+def curve(data: str, table: str, method: str, checkpoints: list[float]) -> Result:
+    """Test scores at several training times; each point's time includes its own prediction."""
+    *arrays, new_y = split(data, table)
+    X, y, new_X = map(torch.from_numpy, arrays)
+    model, objective = build(method, X, y)
+    optimiser = torch.optim.Adam(objective.parameters(), 0.01 if method == "svgp" else 0.1)
+    trained, steps, points = 0.0, 0, []
+    for checkpoint in checkpoints:
+        objective.train()
+        while trained < checkpoint:
+            start = time.perf_counter()
+            batch = torch.randint(len(y), (BATCH,)) if method == "svgp" else slice(None)
+            optimiser.zero_grad()
+            objective(model(X[batch]), y[batch]).neg().backward()
+            optimiser.step()
+            trained, steps = trained + time.perf_counter() - start, steps + 1
+        objective.eval()
+        start = time.perf_counter()
+        with torch.no_grad(), gpytorch.settings.fast_pred_var(method == "cg"):
+            found = [objective.likelihood(model(rows)) for rows in new_X.split(2048)]
+            mean = torch.cat([each.mean for each in found]).numpy()
+            variance = torch.cat([each.variance for each in found]).numpy()
+        seconds = trained + time.perf_counter() - start
+        points.append({"seconds": seconds, "steps": steps, **scores(mean, variance, new_y)})
+    return {"points": points}

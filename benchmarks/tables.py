@@ -1,0 +1,115 @@
+"""Whole fits on real tables."""
+
+from collections.abc import Iterator
+from statistics import median
+
+from benchmarks.harness import Bench, Result, print_table
+
+SMALL = ("concrete", "airfoil", "energy")
+# The aim for speed against GPBoost, which is stopped at twice that many times our own time.
+LARGE = {"power": 10, "pol": 25, "elevators": 10, "kin40k": 5, "protein": 15, "bike": 15}
+
+
+def _ours(bench: Bench, table: str, **options: str) -> Result:
+    return bench.measure("contenders.ours", data=bench.data, table=table, **options)
+
+
+def gpboost(bench: Bench, table: str) -> Result:
+    stop = 2 * LARGE[table] * _ours(bench, table)["seconds"]
+    return bench.measure("contenders.gpboost", data=bench.data, table=table, stop=stop)
+
+
+def _method(result: Result) -> str:
+    return f"{result['evidence']['method']} {result['size'] or ''}".strip()
+
+
+def _gap(result: Result) -> str:
+    evidence = result["evidence"]
+    return f"{(evidence['estimate'] - evidence['lower']) / result['rows']:.4f}"
+
+
+def small(bench: Bench) -> None:
+    def row(table: str) -> list[str]:
+        # Fits this short are noisy, so each is timed three times, turn about.
+        runs = [
+            [
+                bench.measure(f"contenders.{name}", data=bench.data, table=table, repeat=repeat)
+                for name in ("ours", "scikit_learn")
+            ]
+            for repeat in range(3)
+        ]
+        ours, peer = runs[0]
+        seconds = [median(run[side]["seconds"] for run in runs) for side in (0, 1)]
+        return [
+            table,
+            f"{ours['evidence']['lower']:.1f} / {peer['evidence']:.1f}",
+            *(f"{ours[score]:.3f} / {peer[score]:.3f}" for score in ("rmse", "nlpd")),
+            f"{seconds[0]:.2f} / {seconds[1]:.2f}",
+            f"{seconds[1] / seconds[0]:.1f}x",
+        ]
+
+    print_table(
+        ["ours / scikit-learn", "evidence", "RMSE", "NLPD", "seconds", "speed"], map(row, SMALL)
+    )
+
+
+def large(bench: Bench) -> None:
+    def row(table: str) -> Iterator[str]:
+        ours, peer = _ours(bench, table), gpboost(bench, table)
+        yield from (f"{table} ({ours['rows']:,})", _method(ours))
+        yield from (f"{ours['rmse']:.4f}", f"{ours['nlpd']:.3f}")
+        yield from (f"{ours['evidence']['lower']:,.0f}", _gap(ours))
+        yield from (f"{ours['gigabytes']:.2f}", f"{ours['seconds']:.1f}")
+        if "stopped" in peer:
+            yield f"stopped at {peer['stopped']:.0f}"
+            yield f"over {peer['stopped'] / ours['seconds']:.0f}x"
+        else:
+            yield f"{peer['rmse']:.4f} / {peer['nlpd']:.3f} / {peer['seconds']:.0f}"
+            yield f"{peer['seconds'] / ours['seconds']:.1f}x"
+
+    header = ["table (rows)", "method, size", "RMSE", "NLPD", "lower", "gap per row", "GB"]
+    print_table([*header, "seconds", "GPBoost: RMSE / NLPD / seconds", "speed"], map(row, LARGE))
+
+
+def dense(bench: Bench) -> None:
+    def check(function: str, table: str) -> Result:
+        arguments = {"data": bench.data, "table": table, "fitted": _ours(bench, table)}
+        return bench.measure(f"dense_check.{function}", **arguments)
+
+    def row(table: str) -> list[str]:
+        found, truth = _ours(bench, table)["evidence"], check("evidence", table)
+        return [
+            table,
+            *(f"{value:,.1f}" for value in (found["lower"], truth["evidence"], found["upper"])),
+            f"{found['estimate']:,.1f} ± {found['stderr']:.2f}",
+            f"{(found['estimate'] - truth['evidence']) / found['stderr']:+.1f}",
+            " / ".join(f"{ratio:.3f}" for ratio in truth["std_ratio"]),
+        ]
+
+    header = ["table", "lower", "dense", "upper", "estimate", "error in stderr"]
+    print_table([*header, "std over exact: least / mean / most"], map(row, LARGE))
+    best, reached = check("optimum", "power"), check("evidence", "power")["evidence"]
+    lost = (max(best["from_fitted"], best["from_usual"]) - reached) / _ours(bench, "power")["rows"]
+    print(
+        f"power: the dense optimum is {best['from_fitted']:.1f} from the fitted values and "
+        f"{best['from_usual']:.1f} from the usual start; the fit is {lost:.4f} nats per row below."
+    )
+
+
+def defaults(bench: Bench) -> None:
+    def row(table: str) -> list[str]:
+        ours = _ours(bench, table, kernel="auto")
+        figures = f"{ours['rmse']:.4f}", f"{ours['nlpd']:.3f}", f"{ours['evidence']['lower']:,.0f}"
+        cost = f"{ours['gigabytes']:.2f}", f"{ours['seconds']:.1f}"
+        return [
+            table,
+            ours["kernel"],
+            _method(ours),
+            *figures,
+            _gap(ours),
+            ours["stop_reason"],
+            *cost,
+        ]
+
+    header = ["table", "kernel", "method, size", "RMSE", "NLPD", "lower", "gap per row"]
+    print_table([*header, "stopped by", "GB", "seconds"], map(row, LARGE))
