@@ -24,7 +24,7 @@ def needed(dims: int) -> Result:
         y = np.sin(X.sum(axis=1) / np.sqrt(dims)) + 0.3 * generator.normal(size=size)
         kernel = kernels.SquaredExponential(lengthscale=np.sqrt(dims))
         model = Model(merge_rows(X, y, 0, torch.device("cpu")), kernel, 0.09)
-        points = select_points(model, _MOST)
+        points = select_points(model, _MOST, typical=0.0)
 
         def close(count: int) -> bool:
             low_rank = LowRank(model, points[:count])

@@ -30,7 +30,9 @@ def test_dense_routines(size, count):
     torch.testing.assert_close(
         dense.solve_rows(factor, right.clone(), transpose=True) @ factor, right
     )
-    torch.testing.assert_close(dense.mirrored(dense.gram_lower(right)), right.T @ right)
+    torch.testing.assert_close(
+        dense.mirrored(dense.gram_lower(right, torch.full_like(matrix, torch.nan))), right.T @ right
+    )
     torch.testing.assert_close(dense.mirrored(dense.inverse_lower(factor)), matrix.inverse())
 
 

@@ -224,13 +224,19 @@ class Neighbours(_Iterative):
         low_rank = LowRank(model, select_points(model, count))
         solve = self._certified_solve(model, factor, low_rank)
         logdet = low_rank.logdet_below(), factor.logdet
+        weights, residual = _corrected(solve, low_rank), None
+        if not solve.converged:
+            # Early CG iterates overshoot, and then neighbours alone predict better.
+            useful = solve.shortfall < 0.01 * len(model)
+            weights = solve.weights if useful else 0 * solve.weights
+            residual = solve.residual if useful else model.targets
         posterior = NeighbourPosterior(
             centre=model.data.centre,
             inputs=model.data.inputs,
-            weights=_corrected(solve, low_rank) if solve.converged else solve.weights,
+            weights=weights,
             noise=model.noise,
             neighbours=min(max(self.size, sizes.CHEAP_NEIGHBOURS), _MOST_FOR_PREDICTION),
-            residual=None if solve.converged else solve.residual,
+            residual=residual,
         )
         evidence = bounds.bracket("neighbours", low_rank, solve, logdet)
         return Conclusion(evidence, posterior, 0, min(self.size, len(model) - 1), solve.steps)

@@ -20,7 +20,7 @@ def _strips(size: int) -> list[slice]:
 
 def factorise(tiles: Tiles, points: Tensor, noise: Tensor) -> Tensor:
     """The lower Cholesky factor (N, N) of Kh."""
-    matrix = points.new_empty(len(points), len(points))
+    matrix = dense.empty(points, len(points), len(points))
 
     def fill(rows: slice) -> None:
         matrix[rows, : rows.stop] = tiles.block(points[rows], points[: rows.stop])
@@ -28,7 +28,7 @@ def factorise(tiles: Tiles, points: Tensor, noise: Tensor) -> Tensor:
     for _ in tiles.run(fill, _strips(len(points))):
         pass
     matrix.diagonal().add_(noise)
-    return dense.cholesky(matrix)
+    return dense.cholesky(matrix, threaded=True)
 
 
 def _solve(model: Model) -> tuple[float, Tensor, Tensor]:
@@ -48,7 +48,7 @@ def evidence(model: Model) -> tuple[Evidence, Tensor]:
 def objective(model: Model) -> Evaluation:
     """The evidence and its gradient, -sum((Kh^-1 - a a') * dKh) / 2 with a = Kh^-1 y."""
     value, factor, weights = _solve(model)
-    inverse, tiles, points = dense.inverse_lower(factor), model.tiles, model.points
+    inverse, tiles, points = dense.inverse_lower(factor, threaded=True), model.tiles, model.points
 
     def below_diagonal(rows: slice) -> Vector:
         strip = inverse[rows, : rows.stop].tril(rows.start - 1)

@@ -7,6 +7,7 @@ Chunks of W are kept, transposed, while they fit in a fixed allowance, and recom
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,14 +28,19 @@ _CHUNK = 1024
 JITTERS = (1e-12, 1e-10, 1e-8, 1e-6)
 
 
-def select_points(model: Model, count: int) -> Tensor:
-    """Row numbers of up to `count` inducing points, by greedy variance (Burt et al. 2020)."""
+def select_points(model: Model, count: int, *, typical: float = 0.9) -> Tensor:
+    """Row numbers of up to `count` inducing points, by greedy variance (Burt et al. 2020).
+
+    Left to itself, greed spends the points on outliers, each of which helps only its own row. So
+    the first `typical` share is chosen among a random few of the rows, and the rest among all.
+    """
     points = model.points[: max(4 * count, _KEPT_ENTRIES // count)]
 
     def entries(rows: Tensor, columns: Tensor) -> Tensor:
         return model.tiles.block(points[rows], points[columns])
 
-    return greedy_pivots(entries, model.tiles.diag(points), count, tolerance=JITTERS[0])
+    head = 2 * count, round(typical * count)
+    return greedy_pivots(entries, model.tiles.diag(points), count, JITTERS[0], head)
 
 
 def _factorise(tiles: Tiles, inducing: Tensor) -> tuple[Tensor, float]:
@@ -67,11 +73,13 @@ class LowRank:
         self._scale = model.noise.rsqrt()[:, None]
         self._kept: dict[int, Tensor] = {}
         self.excess = torch.empty_like(model.noise)
-        self._gram = dense.mirrored(self._sum(self._statistics))
+        squares = dense.Spares(self.factor, *self.factor.shape)
+        gram = self._sum(partial(self._statistics, squares), spent=squares.give)
+        self._gram = dense.mirrored(gram)
         self.inner_factor = self._inner_factor(1.0)
         self.logdet = float(model.noise.log().sum()) + dense.log_determinant(self.inner_factor)
 
-    def _statistics(self, rows: slice, chunk: Tensor) -> Tensor:
+    def _statistics(self, squares: dense.Spares, rows: slice, chunk: Tensor) -> Tensor:
         if rows.stop * len(self.inducing) <= _KEPT_ENTRIES:
             self._kept[rows.start] = chunk
         prior = self.model.tiles.diag(self.model.points[rows]) / self.model.noise[rows]
@@ -79,7 +87,7 @@ class LowRank:
         if not (excess >= -1e-8 * prior).all():
             raise NumericalError("the inducing points explain more than the prior variance")
         self.excess[rows] = excess.clamp_(min=0)
-        return dense.gram_lower(chunk)
+        return dense.gram_lower(chunk, squares.take())
 
     def _chunk(self, rows: slice) -> Tensor:
         if rows.start in self._kept:
@@ -91,11 +99,16 @@ class LowRank:
         jobs = chunks(len(self.model), _CHUNK)
         return self.model.tiles.run(lambda rows: work(rows, self._chunk(rows)), jobs)
 
-    def _sum(self, work: Callable[[slice, Tensor], Tensor]) -> Tensor:
+    def _sum(
+        self,
+        work: Callable[[slice, Tensor], Tensor],
+        spent: Callable[[Tensor], None] = lambda share: None,
+    ) -> Tensor:
         shares = iter(self._map(work))
         total: Tensor = next(shares)
         for share in shares:
             total += share
+            spent(share)
         return total
 
     def _inner_factor(self, inflation: float) -> Tensor:
@@ -188,26 +201,39 @@ class LowRank:
         coefficients, misfit = self.regress(vector[:, None])
         value = float(misfit.square().sum() + coefficients.square().sum())
         damping = 1 / (1 + self.excess) if per_point else torch.ones_like(self.excess)
-        inverse = dense.mirrored(dense.inverse_lower(self.inner_factor.clone()))
+        inversions = [
+            lambda: dense.mirrored(dense.inverse_lower(self.inner_factor.clone())),
+            lambda: dense.inverse_factor(self.factor),
+        ]
+        inverse, unwhiten = tiles.run(lambda invert: invert(), inversions)
 
-        def share(rows: slice, chunk: Tensor) -> tuple[Vector, Tensor | float]:
-            weights = dense.matmul(chunk, inverse).addcmul_(damping[rows, None], chunk, value=-1)
+        strips = dense.Spares(inverse, min(_CHUNK, len(model)), len(inverse))
+        squares = dense.Spares(inverse, *inverse.shape)
+
+        def share(rows: slice, chunk: Tensor) -> tuple[Vector, Tensor | None]:
+            strip = strips.take()
+            weights = dense.matmul(chunk, inverse, out=strip[: len(chunk)])
+            weights.addcmul_(damping[rows, None], chunk, value=-1)
             weights.addr_(misfit[rows, 0], coefficients[:, 0], alpha=-1).mul_(2 * scale[rows])
-            weights = dense.solve_rows(self.factor, weights, transpose=True)
+            weights = dense.times_lower(weights, unwhiten)
             gradient = tiles.block_gradient(model.points[rows], self.inducing, weights)
-            if not per_point:
-                return gradient, 0.0
-            return gradient, dense.gram_lower(chunk * damping[rows, None].sqrt())
+            gram = None
+            if per_point:
+                damped = torch.mul(chunk, damping[rows, None].sqrt(), out=weights)
+                gram = dense.gram_lower(damped, squares.take())
+            strips.give(strip)
+            return gradient, gram
 
-        damped = torch.zeros_like(inverse)
+        core = inverse.clone() if per_point else inverse + self._gram  # becomes -V G V'
         by_kernel = tiles.diag_gradient(model.points, damping / model.noise)
-        for gradient, damped_gram in self._map(share):
+        for gradient, gram in self._map(share):
             by_kernel += gradient
-            damped += damped_gram
-        core = inverse + (dense.mirrored(damped) if per_point else self._gram)  # becomes -V G V'
+            if gram is not None:
+                core += gram
+                squares.give(gram)
+        core = dense.mirrored(core)
         core.addr_(coefficients[:, 0], coefficients[:, 0]).diagonal().sub_(1.0)
-        for _ in range(2):
-            core = dense.transposed(dense.solve_rows(self.factor, core, transpose=True))
+        core = dense.times_lower(dense.transposed(dense.times_lower(core, unwhiten)), unwhiten)
         core.diagonal().mul_(1 + self.jitter)
         by_kernel += tiles.block_gradient(self.inducing, self.inducing, core)
 

@@ -10,15 +10,17 @@ from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from numba.extending import get_cython_function_address
 from torch import Tensor
 
 from occamgp.errors import NumericalError
 from occamgp.linalg.triangular import substitute
-from occamgp.rows import threaded_blas
+from occamgp.rows import chunks, run, threaded_blas
 
-# On smaller matrices BLAS's threads gain less than their spinning afterwards costs the team.
+# BLAS's threads spin after a call, at the team's expense. They pay only where the factorisation is
+# most of the work, which callers say with `threaded`, and the matrix has more rows than this.
 _THREADED_ABOVE = 400
 
 
@@ -43,17 +45,39 @@ def _fortran(library: str, name: str, *arguments: Any) -> None:
     _routine(library, name, len(arguments))(*map(by_reference, arguments))
 
 
-def _lapack_in_place(name: str, matrix: Tensor) -> int:
+def _lapack_in_place(name: str, matrix: Tensor, *, threaded: bool) -> int:
     status = ctypes.c_int(0)
-    with threaded_blas() if len(matrix) > _THREADED_ABOVE else nullcontext():
+    with threaded_blas() if threaded and len(matrix) > _THREADED_ABOVE else nullcontext():
         _fortran("lapack", name, b"U", len(matrix), matrix, len(matrix), status)
     return status.value
 
 
-def cholesky(matrix: Tensor) -> Tensor:
+def empty(like: Tensor, *shape: int) -> Tensor:
+    """NumPy asks the system for huge pages, which makes first touching them much quicker."""
+    return torch.from_numpy(np.empty(shape)) if like.device.type == "cpu" else like.new_empty(shape)
+
+
+class Spares:
+    """Matrices of one shape that threads take and give back: fresh memory is slow to touch."""
+
+    def __init__(self, like: Tensor, *shape: int) -> None:
+        self._like, self._shape = like, shape
+        self._free: list[Tensor] = []
+
+    def take(self) -> Tensor:
+        try:
+            return self._free.pop()
+        except IndexError:
+            return empty(self._like, *self._shape)
+
+    def give(self, matrix: Tensor) -> None:
+        self._free.append(matrix)
+
+
+def cholesky(matrix: Tensor, *, threaded: bool = False) -> Tensor:
     """The lower factor of a symmetric matrix given by its lower triangle, which is overwritten."""
     if matrix.device.type == "cpu":
-        factor, status = matrix, _lapack_in_place("dpotrf", matrix)
+        factor, status = matrix, _lapack_in_place("dpotrf", matrix, threaded=threaded)
     else:
         factor, info = torch.linalg.cholesky_ex(matrix)
         factor, status = factor.contiguous(), int(info)
@@ -67,11 +91,11 @@ def log_determinant(factor: Tensor) -> float:
     return 2 * float(factor.diagonal().log().sum())
 
 
-def inverse_lower(factor: Tensor) -> Tensor:
+def inverse_lower(factor: Tensor, *, threaded: bool = False) -> Tensor:
     """The lower triangle of (factor factor')^-1. Overwrites `factor`."""
     if factor.device.type != "cpu":
         return torch.cholesky_inverse(factor).contiguous().tril_()
-    _lapack_in_place("dpotri", factor)
+    _lapack_in_place("dpotri", factor, threaded=threaded)
     return factor
 
 
@@ -85,12 +109,34 @@ def solve_rows(factor: Tensor, rows: Tensor, *, transpose: bool = False) -> Tens
         return solved.contiguous()
     rows, size = rows.contiguous(), len(factor)
     if len(rows) >= 16:
-        substitute(factor.numpy(), rows.numpy(), transpose)
+        triangle, array = factor.numpy(), rows.numpy()
+        spans = chunks(len(rows), 256 if size > 128 else len(rows))
+        for _ in run(lambda span: substitute(triangle, array[span], transpose), spans):
+            pass
         return rows
     for row in rows:  # too few to fill the lanes
         _fortran(
             "blas", "dtrsv", b"U", b"N" if transpose else b"T", b"N", size, factor, size, row, 1
         )
+    return rows
+
+
+def inverse_factor(factor: Tensor) -> Tensor:
+    """L^-1. Products with it are quicker than solves: accurate enough for gradients, not bounds."""
+    if factor.device.type != "cpu":
+        identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
+        return solve_rows(factor, identity, transpose=True)
+    inverse, size = empty(factor, *factor.shape).copy_(factor), len(factor)
+    _fortran("lapack", "dtrtri", b"U", b"N", size, inverse, size, 0)
+    return inverse
+
+
+def times_lower(rows: Tensor, lower: Tensor) -> Tensor:
+    """rows @ lower, for a lower triangle. Overwrites `rows`."""
+    if rows.device.type != "cpu":
+        return rows @ lower
+    count, size = rows.shape
+    _fortran("blas", "dtrmm", b"L", b"U", b"N", b"N", size, count, 1.0, lower, size, rows, size)
     return rows
 
 
@@ -101,25 +147,32 @@ def cholesky_solve(factor: Tensor, right: Tensor) -> Tensor:
 
 def transposed(matrix: Tensor) -> Tensor:
     """A C-ordered copy of the transpose, safe to overwrite."""
-    return matrix.T.clone(memory_format=torch.contiguous_format)
+    out = empty(matrix, *matrix.T.shape)
+    for rows in chunks(len(matrix), 128):
+        out[:, rows] = matrix[rows].T
+    return out
 
 
-def gram_lower(rows: Tensor) -> Tensor:
-    """The lower triangle of rows' rows."""
+def gram_lower(rows: Tensor, out: Tensor) -> Tensor:
+    """Write rows' rows into the lower triangle of `out`. The rest of `out` means nothing."""
     if rows.device.type != "cpu":
-        return (rows.T @ rows).tril_()
+        return torch.mm(rows.T, rows, out=out)
     count, size = rows.shape
-    out = rows.new_zeros(size, size)
-    _fortran("blas", "dsyrk", b"U", b"N", size, count, 1.0, rows, size, 1.0, out, size)
+    _fortran("blas", "dsyrk", b"U", b"N", size, count, 1.0, rows, size, 0.0, out, size)
     return out
 
 
 def mirrored(lower: Tensor) -> Tensor:
-    """The symmetric matrix with this lower triangle."""
-    return lower + lower.tril(-1).T
+    """The symmetric matrix with this lower triangle, in place."""
+    for rows in chunks(len(lower), 128):  # strips, so that the transposes stay in cache
+        corner = lower[rows, rows].tril_()
+        corner += corner.tril(-1).T
+        lower[: rows.start, rows] = lower[rows, : rows.start].T
+    return lower
 
 
-def matmul(left: Tensor, right: Tensor) -> Tensor:
+def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     if left.device.type != "cpu":
-        return left @ right
-    return torch.from_numpy(left.numpy() @ right.numpy())
+        return torch.mm(left, right, out=out)
+    target = None if out is None else out.numpy()
+    return torch.from_numpy(np.matmul(left.numpy(), right.numpy(), out=target))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from occamgp.linalg.dense import matmul, solve_rows, transposed
+from occamgp.linalg.dense import empty, matmul, solve_rows, transposed
 from occamgp.rows import chunks, run
 
 _CANDIDATES, _BLOCK = 256, 64
@@ -31,7 +31,11 @@ def _pivot_among(residual: Tensor, most: int, floor: float) -> tuple[list[int], 
 
 
 def greedy_pivots(
-    entries: Callable[[Tensor, Tensor], Tensor], diagonal: Tensor, count: int, tolerance: float
+    entries: Callable[[Tensor, Tensor], Tensor],
+    diagonal: Tensor,
+    count: int,
+    tolerance: float,
+    head: tuple[int, int] = (0, 0),
 ) -> Tensor:
     """Up to `count` rows, each with nearly the largest variance given those before it.
 
@@ -39,11 +43,12 @@ def greedy_pivots(
         entries: The block of the matrix at two lists of row numbers.
         diagonal: (N,) its diagonal.
         tolerance: Stop once no variance exceeds this share of the largest at the start.
+        head: (rows, pivots): that many of the first pivots come from that many leading rows.
     """
     size, device = len(diagonal), diagonal.device
     count, everyone = min(count, size), torch.arange(size, device=device)
     remaining, floor = diagonal.clone(), tolerance * float(diagonal.max())
-    factor = diagonal.new_empty(size, count)
+    factor = empty(diagonal, size, count)
     chosen = everyone[:0]
 
     def residual(rows: Tensor | slice, columns: Tensor) -> Tensor:
@@ -57,9 +62,12 @@ def greedy_pivots(
         remaining[rows] -= new.square_().sum(1)
 
     while len(chosen) < count:
-        largest = float(remaining.max())
+        pool, stop = remaining, count
+        if len(chosen) < head[1] and remaining[: head[0]].max() > floor:
+            pool, stop = remaining[: head[0]], min(head[1], count)
+        largest = float(pool.max())
         # Evenly spread candidates: the very largest variances tend to lie in one and the same gap.
-        eligible = (remaining > max(floor, _GOOD_ENOUGH * largest)).nonzero()[:, 0]
+        eligible = (pool > max(floor, _GOOD_ENOUGH * largest)).nonzero()[:, 0]
         if not len(eligible):
             break
         top = eligible[remaining[eligible].topk(min(len(eligible), _CANDIDATES // 2)).indices]
@@ -67,11 +75,12 @@ def greedy_pivots(
         candidates = torch.cat([top, spread]).unique()
         picked, corner = _pivot_among(
             residual(candidates, candidates),
-            min(_BLOCK, count - len(chosen)),
+            min(_BLOCK, stop - len(chosen)),
             max(floor, _GOOD_ENOUGH * largest),
         )
-        if not picked:
-            break
+        if not picked:  # rounding had overstated what these rows had left
+            remaining[candidates] = 0.0
+            continue
         pivots = candidates[picked]
         jobs = [(rows, pivots, corner) for rows in chunks(size, 2048)]
         for _ in run(extend, jobs, parallel=device.type == "cpu"):

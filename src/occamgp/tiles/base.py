@@ -11,6 +11,7 @@ from torch import Tensor
 
 from occamgp.errors import NumericalError
 from occamgp.kernels import Kernel
+from occamgp.linalg.dense import empty
 from occamgp.parameters import Vector, trainable
 from occamgp.rows import Job, Result, chunks, run
 
@@ -55,7 +56,7 @@ class Tiles(ABC):
 
     def block(self, a: Tensor, b: Tensor) -> Tensor:
         """k(a, b), of shape (A, B)."""
-        out = a.new_empty(len(a), len(b))
+        out = empty(a, len(a), len(b))
         for _ in self.run(lambda rows: self._block(a[rows], b, out[rows]), self._strips(a, b)):
             pass
         return out
