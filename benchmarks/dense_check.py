@@ -1,5 +1,8 @@
 """What a dense Cholesky factorisation says of a fitted Matern 3/2 model."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 from scipy.optimize import minimize
@@ -8,6 +11,7 @@ from scipy.spatial.distance import cdist
 from benchmarks.harness import Array, Result, split
 
 _PANEL = 2048
+_LIMIT = 11.5  # on each log hyperparameter
 
 
 def _matern32(a: Array, b: Array, hyperparameters: list[float]) -> Array:
@@ -46,30 +50,64 @@ def evidence(data: str, table: str, fitted: Result) -> Result:
     }
 
 
-def optimum(data: str, table: str, fitted: Result) -> Result:
-    """SciPy's L-BFGS-B on the dense evidence, from the fitted values and from the usual start."""
+def _objective(X: Array, y: Array) -> Callable[[Array], Any]:
+    """The package's dense evidence and gradient, as a function of the log hyperparameters."""
     import torch
 
     from occamgp import kernels, rows
     from occamgp.gp import exact
     from occamgp.gp.model import Model, merge_rows
 
-    X, y, _, _ = split(data, table)
-    merged = merge_rows(X, y - fitted["mean"], 0, torch.device("cpu"))
+    merged = merge_rows(X, y - y.mean(), 0, torch.device("cpu"))
 
-    def cost(point: Array) -> tuple[float, Array]:
+    def objective(point: Array) -> Any:
         *lengthscale, variance, noise = np.exp(point)
         kernel = kernels.Matern32(lengthscale=lengthscale, variance=variance)
         with rows.team():
-            found = exact.objective(Model(merged, kernel, noise))
+            return exact.objective(Model(merged, kernel, noise))
+
+    return objective
+
+
+def _usual_start(X: Array) -> Array:
+    return np.log([*[np.sqrt(X.shape[1])] * X.shape[1], 1.0, 0.135])
+
+
+def _lbfgs(X: Array, y: Array, start: Array) -> list[float]:
+    """The evidence at each evaluation that SciPy's L-BFGS-B makes."""
+    objective, values = _objective(X, y), []
+
+    def cost(point: Array) -> tuple[float, Array]:
+        found = objective(point)
+        values.append(found.value)
         return -found.value / len(y), -found.gradient / len(y)
 
-    usual = [*[np.sqrt(X.shape[1])] * X.shape[1], 1.0, 0.135]
-    bounds, options = [(-11.5, 11.5)] * len(usual), {"ftol": 1e-6}
-    return {
-        name: -len(y)
-        * minimize(
-            cost, np.log(start), jac=True, method="L-BFGS-B", bounds=bounds, options=options
-        ).fun
-        for name, start in (("from_fitted", fitted["hyperparameters"]), ("from_usual", usual))
-    }
+    bounds = [(-_LIMIT, _LIMIT)] * len(start)
+    minimize(cost, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-6})
+    return values
+
+
+def optimum(data: str, table: str, fitted: Result) -> Result:
+    """The best dense evidence from the fitted values, and from the usual start."""
+    X, y, _, _ = split(data, table)
+    starts = {"from_fitted": np.log(fitted["hyperparameters"]), "from_usual": _usual_start(X)}
+    return {name: max(_lbfgs(X, y, start)) for name, start in starts.items()}
+
+
+def optimisers(data: str, table: str) -> Result:
+    """Evaluations until within 0.1 nat of the lower of the two optimisers' final values."""
+    from occamgp.optimise import maximise
+
+    X, y, _, _ = split(data, table)
+    objective, start, ours = _objective(X, y), _usual_start(X), []
+
+    def recorded(point: Array) -> Any:
+        found = objective(point)
+        ours.append(found.value)
+        return found
+
+    limits = np.full_like(start, _LIMIT)
+    maximise(recorded, start, (-limits, limits), gain=0.01, most=200)
+    runs = {"ours": ours, "lbfgs": _lbfgs(X, y, start)}
+    goal = min(map(max, runs.values())) - 0.1
+    return {name: int(np.argmax(np.array(run) > goal)) + 1 for name, run in runs.items()}

@@ -39,6 +39,7 @@ def small(bench: Bench) -> None:
             for repeat in range(3)
         ]
         ours, peer = runs[0]
+        steps = bench.measure("dense_check.optimisers", data=bench.data, table=table)
         seconds = [median(run[side]["seconds"] for run in runs) for side in (0, 1)]
         return [
             table,
@@ -46,10 +47,20 @@ def small(bench: Bench) -> None:
             *(f"{ours[score]:.3f} / {peer[score]:.3f}" for score in ("rmse", "nlpd")),
             f"{seconds[0]:.2f} / {seconds[1]:.2f}",
             f"{seconds[1] / seconds[0]:.1f}x",
+            f"{steps['ours']} / {steps['lbfgs']}",
         ]
 
     print_table(
-        ["ours / scikit-learn", "evidence", "RMSE", "NLPD", "seconds", "speed"], map(row, SMALL)
+        [
+            "ours / scikit-learn",
+            "evidence",
+            "RMSE",
+            "NLPD",
+            "seconds",
+            "speed",
+            "evaluations, ours / L-BFGS-B",
+        ],
+        map(row, SMALL),
     )
 
 

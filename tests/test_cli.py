@@ -57,6 +57,7 @@ def test_json_is_one_strict_object(capsys):
     "resave",
     [
         lambda text: gzip.compress(text.encode()),
+        lambda text: text.upper().encode(),
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.replace(",", "\t").encode("utf-16"),
         lambda text: text.replace(",", " ; ").replace("\n", ";;\n\n").encode(),

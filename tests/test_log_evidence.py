@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from oracles import KERNELS, METHODS, assert_brackets, dense_evidence, wavy
 
 from occamgp import Evidence, kernels, log_evidence
-from occamgp.auto import methods
+from occamgp.auto.methods import iterative
 from occamgp.kernels.stationary import BY_NAME
 
 
@@ -120,7 +120,7 @@ def test_bounds_widen_to_cover_rounding(method, noise):
 @pytest.mark.parametrize("method", ["cglb", "neighbours"])
 @pytest.mark.parametrize("steps", [2, 6])
 def test_a_solve_cut_short_does_not_understate_its_error(method, steps, monkeypatch):
-    monkeypatch.setattr(methods, "_FINAL_STEPS", steps)
+    monkeypatch.setattr(iterative, "_FINAL_STEPS", steps)
     X, y = wavy(900, 4)
     kernel = kernels.SquaredExponential(lengthscale=1.5)
     found = log_evidence(X, y, kernel=kernel, noise_variance=1e-6, method=method, tolerance=1e3)

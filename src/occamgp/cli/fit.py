@@ -30,7 +30,7 @@ def fit_file(
             f"Column {table.names.index('') + 1} of {path} has no name; name it or, if it only "
             "numbers the rows, remove it."
         )
-    values = table.numbers([*features, position])
+    values, target = table.numbers([*features, position]), table.names[position]
     del table
 
     # Only now, so that a bad file is refused without waiting for torch.

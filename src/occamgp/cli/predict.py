@@ -21,7 +21,13 @@ from occamgp.tables.csv_files import Table, format_table, read_table
 def _input_positions(gp: GPRegressor, table: Table) -> list[int]:
     names, count = gp._model.feature_names, gp.n_features_in_
     if names is not None:
-        return [table.position(name, "The model needs it as an input.") for name in names]
+        found = [table.position(name, "The model needs it as an input.") for name in names]
+        if len(set(found)) < len(found):
+            raise InputError(
+                f"The model has inputs whose names differ only in case, and {table.source} lacks "
+                f"one of them; it needs {names}."
+            )
+        return found
     positions = [i for i, name in enumerate(table.names) if name != gp._model.target_name]
     if len(table.names) == count:
         return list(range(count))

@@ -141,7 +141,7 @@ def certified_solve(
         raise NumericalError("conjugate gradients diverged")
     shortfall = min(slack, abs(float(residual @ guide.precondition(residual[:, None])[:, 0])))
     excess = logdet_excess()
-    stderr = excess.stderr + excess.truncation * float(cg.energy[1:].abs().mean())
+    stderr = math.hypot(excess.stderr, excess.truncation * float(cg.energy[1:].abs().mean()))
     return Solve(
         best,
         residual,

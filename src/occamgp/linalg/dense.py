@@ -109,9 +109,9 @@ def solve_rows(factor: Tensor, rows: Tensor, *, transpose: bool = False) -> Tens
         return solved.contiguous()
     rows, size = rows.contiguous(), len(factor)
     if len(rows) >= 16:
-        triangle, array = factor.numpy(), rows.numpy()
+        lower, array = factor.numpy(), rows.numpy()
         spans = chunks(len(rows), 256 if size > 128 else len(rows))
-        for _ in run(lambda span: substitute(triangle, array[span], transpose), spans):
+        for _ in run(lambda span: substitute(lower, array[span], transpose), spans):
             pass
         return rows
     for row in rows:  # too few to fill the lanes

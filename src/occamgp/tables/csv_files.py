@@ -27,8 +27,12 @@ class Table:
     lines: list[int]
 
     def position(self, name: str, remedy: str) -> int:
+        """The column with this name or, failing that, the only one with it in another case."""
         if name in self.names:
             return self.names.index(name)
+        alike = [i for i, known in enumerate(self.names) if known.casefold() == name.casefold()]
+        if len(alike) == 1:
+            return alike[0]
         folded = {known.casefold(): known for known in self.names}
         closest = difflib.get_close_matches(name.casefold(), list(folded), n=1, cutoff=0.0)
         shown = ", ".join(map(_quoted, self.names[:8])) + (", ..." if len(self.names) > 8 else "")
