@@ -1,6 +1,5 @@
 """Test error and NLPD against wall time."""
 
-from benchmarks import tables
 from benchmarks.harness import Bench, Result
 
 TABLES = ("pol", "elevators")
@@ -26,7 +25,7 @@ def _curves(bench: Bench, table: str) -> dict[str, list[Result]]:
         options = {"table": table, "method": method, "checkpoints": _CHECKPOINTS}
         found = bench.measure("gpytorch_models.curve", data=bench.data, **options)
         curves[f"GPyTorch {method.upper()}"] = found["points"]
-    curves["GPBoost Vecchia"] = [tables.gpboost(bench, table)]
+    curves["GPBoost Vecchia"] = [bench.measure("contenders.gpboost", data=bench.data, table=table)]
     curves["boosted trees"] = [bench.measure("contenders.trees", data=bench.data, table=table)]
     return curves
 

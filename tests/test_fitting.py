@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from custom_kernels import Cauchy, Polynomial
+from custom_kernels import Cauchy, Polynomial, TorchMatern32
 from oracles import METHODS, assert_brackets, covariance, dense_evidence, wavy
 from scipy.optimize import minimize
 
@@ -14,6 +14,7 @@ from occamgp.auto import budget
 from occamgp.errors import NumericalError
 from occamgp.gp import exact
 from occamgp.kernels.stationary import BY_NAME
+from occamgp.linalg import dense
 
 
 def truth_of(gp, X, y):
@@ -211,3 +212,30 @@ def test_a_kernel_that_is_no_covariance_is_named(method):
 
     with pytest.raises(ValueError, match="positive semi-definite"):
         GPRegressor(kernel=Broken(), method=method).fit(*wavy(50))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_algebra_that_a_gpu_would_run_gives_the_same_fit(method, monkeypatch):
+    X, y = wavy(250)
+    expected = GPRegressor(kernel="matern32", method=method).fit(X, y)
+    monkeypatch.setattr(dense, "_on_cpu", lambda tensor: False)
+    gp = GPRegressor(kernel=TorchMatern32(), method=method).fit(X, y)
+    assert_brackets(gp.evidence_, truth_of(gp, X, y))
+    assert gp.evidence_.estimate == pytest.approx(expected.evidence_.estimate, abs=1.5)
+    np.testing.assert_allclose(*(m.predict(X, return_std=True) for m in (gp, expected)), atol=0.03)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_callers_autograd_mode_changes_nothing(mode):
+    X, y = wavy(300)
+    expected = GPRegressor(kernel=Cauchy()).fit(X, y)
+    with mode():
+        gp = GPRegressor(kernel=Cauchy()).fit(X, y)
+        np.testing.assert_array_equal(gp.predict(X), expected.predict(X))
+
+
+def test_with_the_whole_kernel_fixed_only_the_noise_is_learned():
+    kernel = kernels.Matern52(lengthscale=1.5, variance=2.0, fixed=["lengthscale", "variance"])
+    gp = GPRegressor(kernel=kernel).fit(*wavy(300))
+    assert repr(gp.kernel_) == repr(kernel)
+    assert gp.noise_variance_ < 0.02

@@ -90,7 +90,9 @@ def team() -> Iterator[_Team]:
         if workers.size > 1:
             workers.pool = ThreadPoolExecutor(workers.size, "occamgp", _start_worker)
         _current.team = workers
-        yield workers
+        # Tensors made in a caller's inference mode could not be changed by the other threads.
+        with torch.inference_mode(False):
+            yield workers
     finally:
         _current.team = None
         try:

@@ -44,7 +44,7 @@ def log_evidence(
     place = options.device_for(device, X)
     inputs = as_inputs(X)
     targets = as_targets(y, len(inputs))
-    kernel = copy.deepcopy(kernel).to(device=place, dtype=torch.float64)
     with rows.team():
+        kernel = copy.deepcopy(kernel).to(device=place, dtype=torch.float64)
         data = merge_rows(inputs, targets, settings.seed, place)
         return options.labelled(evidence_at(data, kernel, noise, method, settings), targets)

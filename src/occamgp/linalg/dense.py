@@ -24,6 +24,10 @@ from occamgp.rows import chunks, run, threaded_blas
 _THREADED_ABOVE = 400
 
 
+def _on_cpu(tensor: Tensor) -> bool:
+    return tensor.device.type == "cpu"
+
+
 @cache
 def _routine(library: str, name: str, arguments: int) -> Any:
     address = get_cython_function_address(f"scipy.linalg.cython_{library}", name)
@@ -54,7 +58,7 @@ def _lapack_in_place(name: str, matrix: Tensor, *, threaded: bool) -> int:
 
 def empty(like: Tensor, *shape: int) -> Tensor:
     """NumPy asks the system for huge pages, which makes first touching them much quicker."""
-    return torch.from_numpy(np.empty(shape)) if like.device.type == "cpu" else like.new_empty(shape)
+    return torch.from_numpy(np.empty(shape)) if _on_cpu(like) else like.new_empty(shape)
 
 
 class Spares:
@@ -76,7 +80,7 @@ class Spares:
 
 def cholesky(matrix: Tensor, *, threaded: bool = False) -> Tensor:
     """The lower factor of a symmetric matrix given by its lower triangle, which is overwritten."""
-    if matrix.device.type == "cpu":
+    if _on_cpu(matrix):
         factor, status = matrix, _lapack_in_place("dpotrf", matrix, threaded=threaded)
     else:
         factor, info = torch.linalg.cholesky_ex(matrix)
@@ -93,7 +97,7 @@ def log_determinant(factor: Tensor) -> float:
 
 def inverse_lower(factor: Tensor, *, threaded: bool = False) -> Tensor:
     """The lower triangle of (factor factor')^-1. Overwrites `factor`."""
-    if factor.device.type != "cpu":
+    if not _on_cpu(factor):
         return torch.cholesky_inverse(factor).contiguous().tril_()
     _lapack_in_place("dpotri", factor, threaded=threaded)
     return factor
@@ -101,7 +105,7 @@ def inverse_lower(factor: Tensor, *, threaded: bool = False) -> Tensor:
 
 def solve_rows(factor: Tensor, rows: Tensor, *, transpose: bool = False) -> Tensor:
     """Each row r of `rows` (n, M) as L^-1 r, or L^-T r with `transpose`. Overwrites `rows`."""
-    if factor.device.type != "cpu":
+    if not _on_cpu(factor):
         triangle = factor if transpose else factor.T
         solved: Tensor = torch.linalg.solve_triangular(
             triangle, rows, upper=not transpose, left=False
@@ -123,7 +127,7 @@ def solve_rows(factor: Tensor, rows: Tensor, *, transpose: bool = False) -> Tens
 
 def inverse_factor(factor: Tensor) -> Tensor:
     """L^-1. Products with it are quicker than solves: accurate enough for gradients, not bounds."""
-    if factor.device.type != "cpu":
+    if not _on_cpu(factor):
         identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
         return solve_rows(factor, identity, transpose=True)
     inverse, size = empty(factor, *factor.shape).copy_(factor), len(factor)
@@ -133,7 +137,7 @@ def inverse_factor(factor: Tensor) -> Tensor:
 
 def times_lower(rows: Tensor, lower: Tensor) -> Tensor:
     """rows @ lower, for a lower triangle. Overwrites `rows`."""
-    if rows.device.type != "cpu":
+    if not _on_cpu(rows):
         return rows @ lower
     count, size = rows.shape
     _fortran("blas", "dtrmm", b"L", b"U", b"N", b"N", size, count, 1.0, lower, size, rows, size)
@@ -155,7 +159,7 @@ def transposed(matrix: Tensor) -> Tensor:
 
 def gram_lower(rows: Tensor, out: Tensor) -> Tensor:
     """Write rows' rows into the lower triangle of `out`. The rest of `out` means nothing."""
-    if rows.device.type != "cpu":
+    if not _on_cpu(rows):
         return torch.mm(rows.T, rows, out=out)
     count, size = rows.shape
     _fortran("blas", "dsyrk", b"U", b"N", size, count, 1.0, rows, size, 0.0, out, size)
@@ -172,7 +176,7 @@ def mirrored(lower: Tensor) -> Tensor:
 
 
 def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    if left.device.type != "cpu":
+    if not _on_cpu(left):
         return torch.mm(left, right, out=out)
     target = None if out is None else out.numpy()
     return torch.from_numpy(np.matmul(left.numpy(), right.numpy(), out=target))
