@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import curves, growth, loops, tables
+from benchmarks import curves, growth, loops, stress, survey, tables
 from benchmarks.harness import Bench
 
 PARTS = {
@@ -13,7 +13,8 @@ PARTS = {
     "loops": loops.report,
     "growth": growth.report,
     "curves": curves.report,
-    "defaults": tables.defaults,
+    "defaults": survey.report,
+    "stress": stress.report,
 }
 
 

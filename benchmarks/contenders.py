@@ -42,7 +42,7 @@ def ours(data: str, table: str, kernel: str = "matern32", **options: Any) -> Res
 
     warm_up = partial(run, method="neighbours")  # loads every compiled loop
     result, gp = _timed(partial(run, **options), data, table, warm_up=warm_up)
-    account = gp._model.account
+    account = gp._model.targets[0].account
     return result | {
         "evidence": dataclasses.asdict(gp.evidence_),
         "kernel": kernel_name(gp.kernel_),
@@ -50,6 +50,9 @@ def ours(data: str, table: str, kernel: str = "matern32", **options: Any) -> Res
         "stop_reason": gp.stop_reason_,
         "hyperparameters": [*gp.kernel_.lengthscale, gp.kernel_.variance, gp.noise_variance_],
         "mean": gp.mean_,
+        "compressed": [dataclasses.astuple(each) for each in gp.kernel_._geometry.compressed],
+        "distinct": account.distinct_rows,
+        "warnings": account.warnings,
         "stds": gp.predict(split(data, table)[2][:1000], return_std=True)[1].tolist(),
     }
 
@@ -83,11 +86,12 @@ def scikit_learn(data: str, table: str) -> Result:
     return result | {"evidence": evidence}
 
 
-def trees(data: str, table: str) -> Result:
+def boosted_trees(X: Array, y: Array, new_X: Array) -> tuple[Array, None, None]:
     from sklearn.ensemble import HistGradientBoostingRegressor
 
-    def run(X: Array, y: Array, new_X: Array) -> tuple[Array, None, None]:
-        model = HistGradientBoostingRegressor(max_iter=2000, early_stopping=True, random_state=0)
-        return model.fit(X, y).predict(new_X), None, None
+    model = HistGradientBoostingRegressor(max_iter=2000, early_stopping=True, random_state=0)
+    return model.fit(X, y).predict(new_X), None, None
 
-    return _timed(run, data, table)[0]
+
+def trees(data: str, table: str) -> Result:
+    return _timed(boosted_trees, data, table)[0]

@@ -20,10 +20,18 @@ def _matern32(a: Array, b: Array, hyperparameters: list[float]) -> Array:
     return variance * (1 + scaled) * np.exp(-scaled)
 
 
+def _compressed(X: Array, fitted: Result) -> Array:
+    X = X.copy()
+    for column, anchor, width, typical in fitted["compressed"]:
+        gain = np.hypot(width, typical - anchor)
+        X[:, column] = gain * np.arcsinh((X[:, column] - anchor) / width)
+    return X
+
+
 def evidence(data: str, table: str, fitted: Result) -> Result:
     """The exact evidence and test stds, by SciPy alone. The factor is held as row panels."""
     values, (X, y, new_X, _) = fitted["hyperparameters"], split(data, table)
-    new_X = new_X[: len(fitted["stds"])]
+    X, new_X = _compressed(X, fitted), _compressed(new_X[: len(fitted["stds"])], fitted)
     panels: list[Array] = []
 
     def substitute(rows: Array) -> None:
@@ -56,9 +64,10 @@ def _objective(X: Array, y: Array) -> Callable[[Array], Any]:
 
     from occamgp import kernels, rows
     from occamgp.gp import exact
-    from occamgp.gp.model import Model, merge_rows
+    from occamgp.gp.data import Groups
+    from occamgp.gp.model import Model
 
-    merged = merge_rows(X, y - y.mean(), 0, torch.device("cpu"))
+    merged = Groups(X, 0, torch.device("cpu")).merge(y - y.mean())
 
     def objective(point: Array) -> Any:
         *lengthscale, variance, noise = np.exp(point)
@@ -90,6 +99,7 @@ def _lbfgs(X: Array, y: Array, start: Array) -> list[float]:
 def optimum(data: str, table: str, fitted: Result) -> Result:
     """The best dense evidence from the fitted values, and from the usual start."""
     X, y, _, _ = split(data, table)
+    X = _compressed(X, fitted)
     starts = {"from_fitted": np.log(fitted["hyperparameters"]), "from_usual": _usual_start(X)}
     return {name: max(_lbfgs(X, y, start)) for name, start in starts.items()}
 

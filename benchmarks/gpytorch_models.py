@@ -7,7 +7,7 @@ import gpytorch
 import torch
 from torch import Tensor
 
-from benchmarks.harness import Result, scores, split
+from benchmarks.harness import Array, Result, scores, split
 
 INDUCING = BATCH = 1024
 
@@ -70,3 +70,23 @@ def curve(data: str, table: str, method: str, checkpoints: list[float]) -> Resul
         seconds = trained + time.perf_counter() - start
         points.append({"seconds": seconds, "steps": steps, **scores(mean, variance, new_y)})
     return {"points": points}
+
+
+def tutorial(X: Array, y: Array, new_X: Array) -> tuple[Array, Array]:
+    """The introductory regression model, in float64: one lengthscale, and 50 steps of Adam."""
+    torch.set_default_dtype(torch.float64)
+    torch.manual_seed(0)
+    inputs, targets, new = map(torch.from_numpy, (X, y, new_X))
+    model = _Collapsed(inputs, targets, gpytorch.likelihoods.GaussianLikelihood())
+    model.level = gpytorch.means.ConstantMean()
+    model.kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel())
+    objective = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+    optimiser = torch.optim.Adam(model.parameters(), 0.1)
+    for _ in range(50):
+        optimiser.zero_grad()
+        objective(model(inputs), targets).neg().backward()
+        optimiser.step()
+    objective.eval()
+    with torch.no_grad():
+        found = model.likelihood(model(new))
+        return found.mean.numpy(), found.variance.numpy()

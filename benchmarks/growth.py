@@ -15,15 +15,16 @@ def needed(dims: int) -> Result:
     import torch
 
     from occamgp import kernels, rows
+    from occamgp.gp.data import Groups
     from occamgp.gp.inducing import LowRank, select_points
-    from occamgp.gp.model import Model, merge_rows
+    from occamgp.gp.model import Model
 
     def fewest(size: int) -> int:
         generator = np.random.default_rng(size)
         X = generator.normal(size=(size, dims))
         y = np.sin(X.sum(axis=1) / np.sqrt(dims)) + 0.3 * generator.normal(size=size)
         kernel = kernels.SquaredExponential(lengthscale=np.sqrt(dims))
-        model = Model(merge_rows(X, y, 0, torch.device("cpu")), kernel, 0.09)
+        model = Model(Groups(X, 0, torch.device("cpu")).merge(y), kernel, 0.09)
         points = select_points(model, _MOST, typical=0.0)
 
         def close(count: int) -> bool:

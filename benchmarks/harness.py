@@ -20,11 +20,16 @@ Array = NDArray[np.float64]
 Result = dict[str, Any]
 
 
+def split_rows(count: int) -> list[NDArray[np.int64]]:
+    """A seeded two thirds of the row numbers for training, and the rest."""
+    return np.split(np.random.default_rng(0).permutation(count), [int(count * 2 / 3)])
+
+
 def split(data: str, table: str) -> tuple[Array, Array, Array, Array]:
-    """X, y, new X, new y: a seeded two thirds for training, standardised by the training rows."""
+    """X, y, new X, new y: split by `split_rows`, and standardised by the training rows."""
     rows = np.loadtxt(Path(data) / "regression" / f"{table}.csv.gz", delimiter=",", skiprows=1)
-    rows = rows[np.random.default_rng(0).permutation(len(rows))]
-    cut = int(len(rows) * 2 / 3)
+    train, test = split_rows(len(rows))
+    rows, cut = rows[np.append(train, test)], len(train)
     varies = rows[:cut].std(axis=0) > 0
     rows = (rows - rows[:cut].mean(axis=0))[:, varies] / rows[:cut].std(axis=0)[varies]
     parts = rows[:cut, :-1], rows[:cut, -1], rows[cut:, :-1], rows[cut:, -1]
@@ -36,6 +41,7 @@ def scores(mean: Array, variance: Array | None, truth: Array) -> Result:
     result = {"rmse": float(np.sqrt(squared.mean()))}
     if variance is not None:
         result["nlpd"] = float(0.5 * np.mean(np.log(2 * np.pi * variance) + squared / variance))
+        result["coverage"] = float(np.mean(squared <= 1.959964**2 * variance))
     return result
 
 

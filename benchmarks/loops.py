@@ -1,5 +1,6 @@
 """The hot loops, beside their peers and beside the machine's matrix product."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,12 @@ def _model(X: Array, y: Array) -> Any:
     import torch
 
     from occamgp import kernels
-    from occamgp.gp.model import Data, Model
+    from occamgp.gp.data import Groups
+    from occamgp.gp.model import Model
 
     inputs, targets = torch.from_numpy(X), torch.from_numpy(y).reshape(-1)
-    data = Data(inputs, targets, torch.ones_like(targets), inputs.mean(0), len(y), 0.0)
+    unmerged = Groups(np.arange(len(y), dtype=float)[:, None], 0, inputs.device).merge(y.ravel())
+    data = replace(unmerged, inputs=inputs, targets=targets, centre=inputs.mean(0))
     lengthscale = np.full(X.shape[1], np.sqrt(X.shape[1]))
     return Model(data, kernels.Matern32(lengthscale=lengthscale, variance=np.log(2)), 0.135)
 

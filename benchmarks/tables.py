@@ -105,22 +105,3 @@ def dense(bench: Bench) -> None:
         f"power: the dense optimum is {best['from_fitted']:.1f} from the fitted values and "
         f"{best['from_usual']:.1f} from the usual start; the fit is {lost:.4f} nats per row below."
     )
-
-
-def defaults(bench: Bench) -> None:
-    def row(table: str) -> list[str]:
-        ours = _ours(bench, table, kernel="auto")
-        figures = f"{ours['rmse']:.4f}", f"{ours['nlpd']:.3f}", f"{ours['evidence']['lower']:,.0f}"
-        cost = f"{ours['gigabytes']:.2f}", f"{ours['seconds']:.1f}"
-        return [
-            table,
-            ours["kernel"],
-            _method(ours),
-            *figures,
-            _gap(ours),
-            ours["stop_reason"],
-            *cost,
-        ]
-
-    header = ["table", "kernel", "method, size", "RMSE", "NLPD", "lower", "gap per row"]
-    print_table([*header, "stopped by", "GB", "seconds"], map(row, LARGE))

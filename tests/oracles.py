@@ -1,13 +1,15 @@
 """Dense NumPy algebra that shares no code with the package, and problems to try it on."""
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy.spatial.distance import cdist
 from scipy.special import gamma, kv
 from scipy.stats import Covariance, multivariate_normal
 
 from occamgp import parameters
-from occamgp.gp.model import Model, merge_rows
+from occamgp.gp.data import Groups
+from occamgp.gp.model import Model
 from occamgp.kernels.stationary import BY_NAME
 
 KERNELS = list(BY_NAME)
@@ -50,20 +52,41 @@ def wavy(rows, columns=3, noise=0.1, seed=0):
 
 
 def model_of(X, y, kernel, noise):
-    return Model(merge_rows(X, y, 0, torch.device("cpu")), kernel, noise)
+    return Model(Groups(X, 0, torch.device("cpu")).merge(y), kernel, noise)
 
 
 def assert_gradient(objective, model):
     """Compare an objective's gradient with central differences of its value."""
     kernel, data = model.tiles.kernel, model.data
-    point = np.append(
-        parameters.flatten(parameters.trainable(kernel)), np.log(model.noise_variance)
-    )
+    own = parameters.flatten(parameters.trainable(kernel))
+    point = np.concatenate([own, model.noise_shape, [np.log(model.noise_variance)]])
 
     def at(point):
         parameters.assign(kernel, point)
-        return objective(Model(data, kernel, np.exp(point[-1])))
+        return objective(Model(data, kernel, np.exp(point[-1]), point[len(own) : -1]))
 
     steps = 1e-5 * np.eye(len(point))
     slopes = [(at(point + step).value - at(point - step).value) / 2e-5 for step in steps]
     np.testing.assert_allclose(at(point).gradient, slopes, rtol=1e-5, atol=1e-5)
+
+
+def mixed_table(rows, seed=0):
+    """A field trial, with a column of each kind."""
+    generator = np.random.default_rng(seed)
+    days = generator.integers(0, 300, rows)
+    frame = pd.DataFrame(
+        {
+            "sample": [f"S-{i:04d}" for i in range(rows)],
+            "sown": pd.Timestamp("2023-01-01") + pd.to_timedelta(days, "D"),
+            "soil": generator.choice(["clay", "loess", "sablé"], rows),
+            "watered": generator.random(rows) < 0.5,
+            "dose": generator.uniform(0, 3, rows).round(2),
+            "seeds": generator.integers(800, 9000, rows),
+            "remark": [f"plot {i} was checked, and looked fine" for i in range(rows)],
+        }
+    )
+    effect = frame["soil"].map({"clay": 0, "loess": 2, "sablé": -1}) + frame["watered"]
+    signal = effect + np.sin(2 * frame["dose"]) + np.sin(days / 60) + frame["seeds"] / 9000
+    frame["yield"] = (1000 * (5 + signal + 0.1 * generator.normal(size=rows))).round(1)
+    frame.loc[3::11, "dose"] = np.nan
+    return frame

@@ -12,7 +12,10 @@ from oracles import KERNELS, assert_gradient, covariance, dense_evidence, model_
 
 from occamgp import kernels
 from occamgp.gp import bounds, exact, inducing, neighbours
+from occamgp.gp.data import Groups
 from occamgp.gp.inducing import LowRank, select_points
+from occamgp.gp.model import Model
+from occamgp.gp.noise import NoiseForm
 from occamgp.gp.solve import Solve, certified_solve, quick_solve
 from occamgp.kernels.stationary import BY_NAME
 
@@ -118,6 +121,24 @@ def test_statistics_are_the_same_when_chunks_are_recomputed(monkeypatch):
     np.testing.assert_array_equal(streamed.gradient, kept.gradient)
 
 
+@pytest.fixture(params=["even noise", "uneven noise"])
+def build(request):
+    def uneven(X, y, kernel, noise):
+        """Known relative noise, one input with gaps, and one curve."""
+        features = np.column_stack([X[:, 0] > 0.5, np.cos(X[:, 1]), np.sin(X[:, 1])])
+        groups = Groups(
+            X,
+            0,
+            torch.device("cpu"),
+            relative_noise=np.linspace(0.5, 2, len(y)),
+            noise_features=features,
+            noise_form=NoiseForm(gaps=(0,), curves=(2,), floor=0.01),
+        )
+        return Model(groups.merge(y), kernel, noise, np.array([-1.0, 0.4, -0.7]))
+
+    return uneven if request.param == "uneven noise" else model_of
+
+
 @pytest.fixture(
     params=[
         *(lambda n=n: BY_NAME[n](lengthscale=[0.8, 1.5, 2.0], variance=1.3) for n in KERNELS),
@@ -126,10 +147,10 @@ def test_statistics_are_the_same_when_chunks_are_recomputed(monkeypatch):
     ],
     ids=[*KERNELS, "torch", "composite"],
 )
-def model(request):
+def model(request, build):
     X, y = wavy(150)
     X[100:] = X[:50]
-    return model_of(X, y, request.param(), 0.2)
+    return build(X, y, request.param(), 0.2)
 
 
 def test_exact_gradient(model):
@@ -158,7 +179,7 @@ def test_neighbour_gradients(model):
     index = neighbours.find_neighbours(model.tiles, model.points, 7)
 
     def bound(m):
-        factor = neighbours.NeighbourFactor(m.tiles, m.points, m.noise, index, gradient=True)
+        factor = neighbours.NeighbourFactor(m.tiles, m.points, m.noise, index, m.noise_slopes)
         return bounds.neighbours_objective(
             m, factor, quick_solve(m, factor, None, 1e-16, steps(99))
         )

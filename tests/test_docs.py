@@ -39,6 +39,12 @@ def test_links_lead_somewhere(page):
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs" / "reference.md").read_text()
     public = [*occamgp.__all__, *occamgp.kernels.__all__]
-    for function in (occamgp.GPRegressor, occamgp.log_evidence, occamgp.load, occamgp.Evidence):
+    for function in (
+        occamgp.GPRegressor,
+        occamgp.log_evidence,
+        occamgp.load,
+        occamgp.read_table,
+        occamgp.Evidence,
+    ):
         public += inspect.signature(function).parameters
     assert [name for name in public if name not in reference] == []

@@ -9,10 +9,7 @@ from oracles import wavy
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils.estimator_checks import (
-    check_dataframe_column_names_consistency,
-    parametrize_with_checks,
-)
+from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from occamgp import GPRegressor, kernels
 
@@ -24,8 +21,11 @@ def test_scikit_learn_checks(estimator, check):
     check(estimator)
 
 
-def test_column_names_are_checked():
-    check_dataframe_column_names_consistency("GPRegressor", GPRegressor(kernel="se"))
+def test_matching_by_position_is_announced():
+    gp = GPRegressor(kernel="se").fit(pd.DataFrame(X, columns=list("abc")), y)
+    assert gp.feature_names_in_.tolist() == list("abc")
+    with pytest.warns(UserWarning, match="matched by position"):
+        gp.predict(X)
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
@@ -39,7 +39,6 @@ def test_pipeline_and_grid_search(jobs):
     assert search.best_score_ > 0.9
 
 
-@pytest.mark.filterwarnings("ignore:A column-vector y")
 @pytest.mark.parametrize(
     "convert",
     [
@@ -69,14 +68,14 @@ def spoiled(array, value):
         (
             pd.DataFrame(spoiled(X, [0, np.inf, 0]), columns=list("abc")),
             y,
-            "infinity at row 7, column 'b'",
+            "row 7 counting from 0, column 'b': an infinity",
         ),
-        (X, spoiled(y, np.nan), r"y holds a missing value \(NaN\) at row 7"),
+        (X, spoiled(y, np.inf), "y holds an infinity at row 7"),
         (X, spoiled(y, 1e200), "rescale"),
         (X, y[:-1], "X has 60 rows but y has 59"),
-        (X, np.stack([y, y], axis=1), "one number for each row"),
+        (X, y.reshape(60, 1, 1), "one number for each row"),
         (X[:, 0], y, "rows and columns"),
-        ([["red"], ["blue"]], [1, 2], "numeric table"),
+        ([[1], [2]], ["red", "blue"], "'red' is not a number"),
     ],
 )
 def test_bad_data_is_named_and_loses_no_earlier_fit(inputs, targets, words):

@@ -75,7 +75,9 @@ def test_any_damage_is_noticed(saved):
 def test_shapes_that_disagree_never_reach_the_compiled_loops(saved):
     description, tensors = container.read(saved)
     container.write(
-        saved, description, tensors | {"posterior.noise": tensors["posterior.noise"][:9]}
+        saved,
+        description,
+        tensors | {"target0.posterior.noise": tensors["target0.posterior.noise"][:9]},
     )
     with pytest.raises(ValueError, match="damaged"):
         load(saved)

@@ -14,6 +14,7 @@ from scipy.spatial.distance import cdist
 
 from occamgp import kernels, parameters, rows
 from occamgp.gp.neighbours import find_neighbours
+from occamgp.kernels.geometry import Compression, Geometry
 from occamgp.kernels.stationary import BY_NAME
 from occamgp.tiles import tiles_for
 from occamgp.tiles.compiled import CompiledTiles
@@ -26,13 +27,22 @@ BUILDERS |= {
     "shared": lambda: kernels.Matern52(lengthscale=1.3, fixed="variance"),
     "torch": lambda: TorchMatern32(lengthscale=LENGTHS, variance=2.0),
     "composite": lambda: composite().double(),
+    "categories": lambda: with_geometry(kernels.Matern12(lengthscale=LENGTHS)),
+    "torch categories": lambda: with_geometry(TorchMatern32(lengthscale=2.0)),
 }
+
+
+def with_geometry(kernel):
+    kernel._geometry = Geometry((0,), (Compression(2, anchor=-1.0, width=0.3, typical=0.5),))
+    return kernel
 
 
 @pytest.fixture(params=BUILDERS)
 def case(request):
     X = torch.from_numpy(wavy(SIZE)[0])
     X[5] = X[4]
+    if "categories" in request.param:
+        X[:, 0] = (3 * X[:, 0]).round()
     kernel = BUILDERS[request.param]()
     tiles = tiles_for(kernel, X.mean(0))
     with rows.team():

@@ -8,9 +8,10 @@ if TYPE_CHECKING:
     from occamgp.estimators.fixed import log_evidence
     from occamgp.estimators.regressor import GPRegressor, load
     from occamgp.evidence import Evidence
+    from occamgp.tables.reader import read_table
 
 __version__ = "0.1.0"
-__all__ = ["Evidence", "GPRegressor", "kernels", "load", "log_evidence"]
+__all__ = ["Evidence", "GPRegressor", "kernels", "load", "log_evidence", "read_table"]
 
 # Imported on first use, so that `occamgp --help` need not wait for torch.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "GPRegressor": "occamgp.estimators.regressor",
     "load": "occamgp.estimators.regressor",
     "log_evidence": "occamgp.estimators.fixed",
+    "read_table": "occamgp.tables.reader",
 }
 
 

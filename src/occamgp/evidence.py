@@ -1,6 +1,8 @@
 """What is known about a model's log marginal likelihood."""
 
+import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -32,6 +34,22 @@ class Evidence:
     rows: int = 0
     targets: str = ""
     measure: str = "density"
+
+
+def total(parts: Sequence[Evidence]) -> Evidence:
+    """The evidence of several targets under independent models."""
+    if len(parts) == 1:
+        return parts[0]
+    fingerprints = "".join(sorted(part.targets for part in parts))
+    return Evidence(
+        lower=sum(part.lower for part in parts),
+        upper=sum(part.upper for part in parts),
+        estimate=sum(part.estimate for part in parts),
+        stderr=math.hypot(*(part.stderr for part in parts)),
+        method="+".join(dict.fromkeys(part.method for part in parts)),
+        rows=sum(part.rows for part in parts),
+        targets=hashlib.sha256(fingerprints.encode()).hexdigest()[:16],
+    )
 
 
 def as_json(evidence: Evidence) -> dict[str, Any]:

@@ -42,7 +42,7 @@ class Optimum:
 def _box_step(gradient: Vector, curvature: Vector, low: Vector, high: Vector) -> Vector:
     """Maximise g'p - p'Cp / 2 for low <= p <= high, by an active-set method."""
     step = np.zeros_like(gradient)
-    held = ((low >= 0) & (gradient < 0)) | ((high <= 0) & (gradient > 0))
+    held = ((low >= 0) & (gradient <= 0)) | ((high <= 0) & (gradient >= 0))
 
     def gain(p: Vector) -> float:
         return float(gradient @ p - 0.5 * p @ curvature @ p)
@@ -58,7 +58,7 @@ def _box_step(gradient: Vector, curvature: Vector, low: Vector, high: Vector) ->
         if room.min() >= 1:
             step += move
             slope = gradient - curvature @ step
-            released = held & (((step <= low) & (slope > 0)) | ((step >= high) & (slope < 0)))
+            released = held & (((step < high) & (slope > 0)) | ((step > low) & (slope < 0)))
             if not released.any():
                 break
             held &= ~released

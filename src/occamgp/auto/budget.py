@@ -75,6 +75,13 @@ class Budget:
         """Leave only a few seconds' work, for turning the best state so far into a model."""
         self.refusal, self._interrupted_at = INTERRUPTED, self.spent
 
+    def share(self, parts: int) -> "Budget":
+        """A fresh budget for one of the `parts` fits that are left, with its share of the time."""
+        seconds = None
+        if self._time_limit is not None:
+            seconds = (self._time_limit - (time.perf_counter() - self._started)) / parts
+        return Budget(seconds, self._listener)
+
     def report(self, stage: str, value: float | None = None) -> None:
         if self._listener is not None:
             self._listener(Progress(stage, value))

@@ -2,16 +2,19 @@
 
 import copy
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from occamgp import parameters
 from occamgp.auto import costs
 from occamgp.auto.budget import Budget
-from occamgp.gp.model import Data, Model
-from occamgp.kernels import Kernel
+from occamgp.auto.restraints import Ties, penalised
+from occamgp.gp.data import Data
+from occamgp.gp.model import Model
+from occamgp.kernels import Kernel, Stationary
+from occamgp.kernels.geometry import Compression
 from occamgp.optimise import Evaluation, Optimum, maximise
 from occamgp.parameters import Vector
 
@@ -19,24 +22,46 @@ from occamgp.parameters import Vector
 @dataclass
 class Candidate:
     """Attributes:
-    point: The kernel's trainable parameters, then the log noise variance.
+    point: The kernel's trainable parameters, the noise's shape, then its log variance.
     bounds: The lowest and highest `point`.
-    value, curvature: The last objective's value at `point`, and minus its Hessian.
+    ties: The parameters that move together, if any do.
+    value, curvature: The last objective's value at `point`, and minus its Hessian by the free
+        parameters.
     """
 
     kernel: Kernel
     point: Vector
     bounds: tuple[Vector, Vector]
+    ties: Ties | None = None
     value: float = -math.inf
     curvature: Vector | None = field(default=None, repr=False)
 
     def moved_to(self, point: Vector) -> "Candidate":
-        return Candidate(copy.deepcopy(self.kernel), np.clip(point, *self.bounds), self.bounds)
+        kernel = copy.deepcopy(self.kernel)
+        return Candidate(kernel, np.clip(point, *self.bounds), self.bounds, self.ties)
+
+    @property
+    def free_parameters(self) -> int:
+        low, high = self.bounds if self.ties is None else self.ties.reduce_bounds(*self.bounds)
+        return int(np.sum(low < high))
+
+    @property
+    def compressed(self) -> tuple[Compression, ...]:
+        return self.kernel._geometry.compressed if isinstance(self.kernel, Stationary) else ()
+
+    def compressing(self, compressed: Iterable[Compression]) -> "Candidate":
+        """A copy whose kernel, if stationary, compresses just these inputs."""
+        other = self.moved_to(self.point)
+        if isinstance(other.kernel, Stationary):
+            in_order = tuple(sorted(compressed, key=lambda each: each.column))
+            other.kernel._geometry = replace(other.kernel._geometry, compressed=in_order)
+        return other
 
     def model(self, data: Data, point: Vector | None = None) -> Model:
         point = self.point if point is None else point
         parameters.assign(self.kernel, point)
-        return Model(data, self.kernel, math.exp(point[-1]))
+        shape = point[len(point) - 1 - data.noise_form.size : -1]
+        return Model(data, self.kernel, math.exp(point[-1]), shape)
 
     def climb(
         self,
@@ -55,27 +80,30 @@ class Candidate:
         Every improvement is kept at once, so an interrupt loses none. Returns None, and changes
         nothing, if the budget does not allow a start.
         """
-        last_cost = cost = cost + costs.optimiser_step(self.model(data))
+        ties = self.ties
+        start = self.point if ties is None else ties.reduce(self.point)
+        last_cost = cost = cost + costs.optimiser_step(len(start))
 
-        def evaluate(point: Vector) -> Evaluation:
+        def evaluate(free: Vector) -> Evaluation:
             nonlocal last_cost
-            before = budget.spent
+            before, point = budget.spent, free if ties is None else ties.expand(free)
             budget.spend(cost)
             try:
-                return objective(self.model(data, point))
+                found = penalised(objective(self.model(data, point)), point, data)
             finally:
                 last_cost = budget.spent - before
+            return found if ties is None else ties.reduce_evaluation(found)
 
-        def improved(point: Vector, value: float) -> None:
-            self.point, self.value = point, value
+        def improved(free: Vector, value: float) -> None:
+            self.point, self.value = free if ties is None else ties.expand(free), value
             budget.report(stage, value)
 
         if not budget.allows(cost):
             return None
         optimum = maximise(
             evaluate,
-            self.point,
-            self.bounds,
+            start,
+            self.bounds if ties is None else ties.reduce_bounds(*self.bounds),
             gain=gain,
             most=most,
             curvature=self.curvature,

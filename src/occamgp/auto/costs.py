@@ -32,5 +32,5 @@ def cholesky(model: Model) -> float:
     return product(model) + len(model) ** 3 / 2
 
 
-def optimiser_step(model: Model) -> float:
-    return _OVERHEAD + 20.0 * model.tiles.parameter_count**3
+def optimiser_step(parameters: int) -> float:
+    return _OVERHEAD + 20.0 * parameters**3

@@ -8,25 +8,38 @@ from occamgp.auto import inference
 from occamgp.auto.budget import BOUNDED_EFFORT, TOLERANCE
 from occamgp.auto.candidate import Candidate
 from occamgp.auto.methods import Conclusion, Method, Settings
-from occamgp.auto.pilot import Pilot
-from occamgp.auto.starts import Scales, Starts
+from occamgp.auto.pilot import search
+from occamgp.auto.problem import Scales
+from occamgp.auto.starts import Starts
+from occamgp.auto.wide import tied_inputs
 from occamgp.errors import InputError, NumericalError
-from occamgp.gp.model import Data
+from occamgp.gp.data import Data
 from occamgp.kernels import Kernel
+from occamgp.parameters import Vector
 
 _MOST_TRAINED = 5
 
 
 @dataclass(frozen=True)
 class Fitted:
-    """One candidate's result. `noise_raised` says that rounding forced the noise upwards."""
+    """One candidate's result.
+
+    Attributes:
+        noise_raised: Whether rounding forced the noise upwards.
+        at_limits: As `Starts.at_limits`.
+        tied: The inputs that share a lengthscale.
+    """
 
     kernel: Kernel
     noise_variance: float
+    noise_shape: Vector
     conclusion: Conclusion
     path: str
     cut_short: bool
     noise_raised: bool
+    at_limits: list[tuple[str, int, bool]]
+    tied: list[int]
+    free_parameters: int
 
     @property
     def score(self) -> float:
@@ -44,18 +57,27 @@ class Fit:
     """
 
     def __init__(
-        self, data: Data, scales: Scales, kernels: list[Kernel], method: str, settings: Settings
+        self,
+        data: Data,
+        scales: Scales,
+        kernels: list[Kernel],
+        method: str,
+        settings: Settings,
+        *,
+        adapt: bool,
     ) -> None:
-        inference.check_memory(method, data)
         self._data, self._name, self._settings = data, method, settings
-        self._starts = [Starts(kernel, scales, data.inputs.device) for kernel in kernels]
+        self._scales, self._adapt = scales, adapt
+        self._starts = [Starts(kernel, scales, data) for kernel in kernels]
         self._leader = self._starts[0].first
         self._method: Method | None = None
         self.results: dict[int, Fitted] = {}
 
     def run(self) -> Fitted:
         data, budget = self._data, self._settings.budget
-        ranked = Pilot(data, budget, self._settings.seed, self._lead).search(self._starts)
+        ranked = search(
+            data, self._scales, self._starts, self._settings, self._lead, adapt=self._adapt
+        )
         last_cost = 0.0
         for number, (promise, candidate) in enumerate(ranked[:_MOST_TRAINED]):
             if self.results and (promise < self.best().score or not budget.allows(last_cost)):
@@ -104,10 +126,14 @@ class Fit:
                     self.results[number] = Fitted(
                         kernel=copy.deepcopy(candidate.kernel),
                         noise_variance=model.noise_variance,
+                        noise_shape=model.noise_shape.copy(),
                         conclusion=conclusion,
                         path=model.tiles.name,
                         cut_short=cut_short,
                         noise_raised=raised,
+                        at_limits=self._starts[0].at_limits(candidate.point),
+                        tied=tied_inputs(candidate, self._starts[0]),
+                        free_parameters=candidate.free_parameters,
                     )
                 return
             except NumericalError as error:

@@ -6,7 +6,8 @@ from occamgp.auto import inference
 from occamgp.auto.methods import Settings
 from occamgp.errors import InputError, NumericalError
 from occamgp.evidence import Evidence
-from occamgp.gp.model import Data, Model
+from occamgp.gp.data import Data
+from occamgp.gp.model import Model
 from occamgp.kernels import Kernel
 
 

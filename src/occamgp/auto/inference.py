@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from occamgp.auto import costs, sizes
 from occamgp.auto.methods import Conclusion, Exact, Inducing, Method, Neighbours, Settings
 from occamgp.errors import InputError, NumericalError
-from occamgp.gp.model import Data, Model
+from occamgp.gp.data import Data
+from occamgp.gp.model import Model
 
 METHODS = ("auto", "exact", "sgpr", "cglb", "neighbours")
 

@@ -14,16 +14,41 @@ from occamgp.auto import costs
 from occamgp.auto.budget import Budget
 from occamgp.auto.candidate import Candidate
 from occamgp.auto.inference import CONCLUDE_EXACTLY, TRAIN_EXACTLY
+from occamgp.auto.methods import Settings
+from occamgp.auto.problem import Scales
 from occamgp.auto.starts import Starts
+from occamgp.auto.tails import Tails
+from occamgp.auto.wide import WideSearch, is_wide
 from occamgp.errors import NumericalError
 from occamgp.gp import exact, neighbours
-from occamgp.gp.model import Data
+from occamgp.gp.data import Data
 
 _EXACT_UP_TO = 200  # rows; a Cholesky factorisation is then as cheap as the neighbours' blocks
 # (rows sampled, neighbours, most rounds) for scouting each start and for refining the best.
 _SCOUT, _REFINE = (2000, 15, 3), (8000, 31, 2)
 _ALWAYS_TRIED, _MOST_STARTS = 2, 8
 _SCOUTING_WORK = 1e10  # no further starts beyond this
+_TAILS_WORK = 3e10  # nor further inputs tried for compression
+_TAILS_MARGIN = 3.0  # nats, of the rows sampled
+
+
+def search(
+    data: Data,
+    scales: Scales,
+    kernels: list[Starts],
+    settings: Settings,
+    on_leader: Callable[[Candidate], None],
+    *,
+    adapt: bool,
+) -> list[tuple[float, Candidate]]:
+    """Candidates worth training, most promising first, with a generous guess at their evidence.
+
+    With `adapt` the kernels are plain stationary ones, whose inputs may be compressed or tied.
+    """
+    if adapt and is_wide(data, scales):
+        return WideSearch(data, scales, settings.budget, on_leader).search(kernels)
+    pilot = Pilot(data, settings.budget, settings.seed, on_leader)
+    return pilot.search(kernels, scales if adapt else None)
 
 
 class Pilot:
@@ -36,17 +61,17 @@ class Pilot:
         self._generator = np.random.default_rng([seed, 2])
         self._best = -math.inf
 
-    def search(self, kernels: list[Starts]) -> list[tuple[float, Candidate]]:
-        """Candidates worth training, most promising first, with a generous guess at their evidence.
+    def search(self, kernels: list[Starts], scales: Scales | None) -> list[tuple[float, Candidate]]:
+        """The first kernel gets many starts, and its best optimum seeds the other kernels.
 
-        The first kernel gets many starts, and its best optimum seeds the other kernels.
+        With `scales`, it also chooses for them all which inputs to compress.
         """
+        found = self._scout_widely(kernels[0]) if scales is None else self._shape(kernels, scales)
         direct = self._climb_exactly(kernels[0])
-        found = self._scout_widely(kernels[0])
         for starts in kernels[1:]:
             scouted = [starts.first, starts.near((direct + found)[0].point)]
             found += self._distinct([self._scout(candidate) for candidate in scouted])[:1]
-        self._best = math.inf if direct else -math.inf
+        self._best = math.inf if direct else -math.inf  # refined values are on another footing
         for candidate in sorted(found, key=lambda candidate: -candidate.value):
             self._climb(candidate, "refining the starts", *_REFINE)
         found = self._distinct(found, margin=math.inf, known=direct)
@@ -65,14 +90,32 @@ class Pilot:
         if not _EXACT_UP_TO < len(data) <= TRAIN_EXACTLY:
             return []
         candidate = starts.first.moved_to(starts.first.point)
-        self._on_leader(candidate)
         cost, stage = 3 * costs.cholesky(candidate.model(data)), "climbing from the first start"
         candidate.climb(data, exact.objective, self._budget, stage=stage, cost=cost, gain=0.05)
-        self._best = candidate.value
-        return [candidate] if math.isfinite(candidate.value) else []
+        if not math.isfinite(candidate.value):
+            return []
+        self._offer(candidate)
+        return [candidate]
 
-    def _scout_widely(self, starts: Starts) -> list[Candidate]:
-        scouted, before = [self._scout(starts.first)], self._budget.spent
+    def _shape(self, kernels: list[Starts], scales: Scales) -> list[Candidate]:
+        """`_scout_widely` for the first kernel, compressing the inputs that gain by it."""
+        data, budget, starts = self._data, self._budget, kernels[0]
+        tails = Tails(data, scales, self._scout, _TAILS_MARGIN * max(1, len(data) / _SCOUT[0]))
+        starts.first = tails.all_or_none(starts.first)
+        found = self._scout_widely(starts, scouted_first=True)
+        relevant_first = starts.columns[starts.is_length][
+            np.argsort((found[0].point - starts.usual)[starts.is_length])
+        ]
+        last_work = budget.spent + _TAILS_WORK
+        best = tails.one_by_one(found[0], relevant_first.tolist(), lambda: budget.spent < last_work)
+        for each in kernels:
+            each.first = each.first.moved_to(each.usual).compressing(best.compressed)
+        return found if best is found[0] else [best]
+
+    def _scout_widely(self, starts: Starts, *, scouted_first: bool = False) -> list[Candidate]:
+        first = starts.first
+        scouted = [first if scouted_first else self._scout(first.moved_to(first.point))]
+        before = self._budget.spent
         for tried, candidate in enumerate(starts.alternatives(self._generator, _MOST_STARTS)):
             if tried >= _ALWAYS_TRIED and self._budget.spent - before > _SCOUTING_WORK:
                 break
@@ -91,6 +134,8 @@ class Pilot:
         self, candidate: Candidate, stage: str, sample: int, count: int, rounds: int
     ) -> None:
         data, budget = self._data, self._budget
+        if self._best == -math.inf:  # its every step is then the best so far
+            self._on_leader(candidate)
         sample = min(sample, len(data))
         gain = max(0.05, 0.3 * len(data) / sample, 1e-4 * len(data))
         climb = partial(candidate.climb, data, budget=budget, stage=stage, gain=gain)
@@ -110,6 +155,9 @@ class Pilot:
                 break
             if optimum.converged and _separation(candidate, before) < 0.02 * len(data):
                 break
+        self._offer(candidate)
+
+    def _offer(self, candidate: Candidate) -> None:
         if candidate.value > self._best:
             self._best = candidate.value
             self._on_leader(candidate)

@@ -2,12 +2,15 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from occamgp import __version__
 from occamgp.errors import InputError
+
+if TYPE_CHECKING:
+    from occamgp.tables.table import Hints
 
 app = typer.Typer(
     help="Gaussian-process regression with no settings and proven bounds on the evidence.",
@@ -17,6 +20,38 @@ app = typer.Typer(
 )
 
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
+Data = Annotated[
+    Path,
+    typer.Argument(help="A CSV, TSV, Parquet or xlsx file, maybe gzipped; - for standard input."),
+]
+NoiseVariance = Annotated[
+    list[str] | None, typer.Option(help="The known noise variance: a column, or one number.")
+]
+
+
+def _reading(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="If the file is ambiguous")
+
+
+Sheet = Annotated[str | None, _reading("The workbook's sheet to read.")]
+HeaderRow = Annotated[int | None, _reading("The row that names the columns, from 1.")]
+Encoding = Annotated[str | None, _reading("The text's encoding, such as cp1251.")]
+Decimal = Annotated[str | None, _reading("The decimal mark: point or comma.")]
+Dates = Annotated[str | None, _reading("The order in dates such as 01/02/03: dmy, mdy or ymd.")]
+Missing = Annotated[
+    list[str] | None, _reading("A further spelling of a missing value; repeatable.")
+]
+NumberRepeats = Annotated[
+    bool, _reading("Keep a repeated column name, as name_2.", "--number-repeats")
+]
+
+
+def _hints(context: typer.Context) -> "Hints":
+    from occamgp.tables.table import Hints
+
+    names = ("sheet", "header_row", "encoding", "decimal", "dates", "number_repeats")
+    given = {name: context.params[name] for name in names}
+    return Hints(caller="command", missing=tuple(context.params["missing"] or ()), **given)
 
 
 def _show_version(asked: bool) -> None:
@@ -36,9 +71,27 @@ def _options(
 
 @app.command()
 def fit(
-    data: Annotated[Path, typer.Argument(help="A numeric CSV file with a header; may be gzipped.")],
-    target: Annotated[str, typer.Option(help="The column to predict; all others are inputs.")],
+    context: typer.Context,
+    data: Data,
+    target: Annotated[
+        list[str], typer.Option(help="The column to predict; repeat it for several.")
+    ],
     output: Annotated[Path, typer.Option(help="The model file to write.")] = Path("model.occam"),
+    features: Annotated[
+        list[str] | None,
+        typer.Option(help="The only inputs, as a,b; by default all other columns."),
+    ] = None,
+    ignore: Annotated[list[str] | None, typer.Option(help="Columns to leave out.")] = None,
+    categorical: Annotated[
+        list[str] | None, typer.Option(help="Columns that are categories, whatever they hold.")
+    ] = None,
+    noise_variance: NoiseVariance = None,
+    heteroscedastic: Annotated[
+        bool, typer.Option("--heteroscedastic", help="Learn how the noise varies with the inputs.")
+    ] = False,
+    warp: Annotated[
+        bool, typer.Option("--warp", help="Learn a warp of a positive or skewed target.")
+    ] = False,
     kernel: Annotated[str, typer.Option(help="auto, se, matern12, matern32 or matern52.")] = "auto",
     method: Annotated[str, typer.Option(help="auto, exact, sgpr, cglb or neighbours.")] = "auto",
     tolerance: Annotated[
@@ -51,29 +104,64 @@ def fit(
     seed: Annotated[int, typer.Option(help="The same seed gives the same model.")] = 0,
     json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     quiet: Quiet = False,
+    sheet: Sheet = None,
+    header_row: HeaderRow = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+    dates: Dates = None,
+    missing: Missing = None,
+    number_repeats: NumberRepeats = False,
 ) -> None:
     """Fit a model, print its evidence and save it. Ctrl-C saves the best model so far."""
-    from occamgp.cli.fit import fit_file
+    from occamgp.cli.fit import Roles, fit_file
 
+    roles = Roles(
+        target=target,
+        features=features or [],
+        ignore=ignore or [],
+        categorical=categorical or [],
+        noise_variance=noise_variance or [],
+    )
     options = {"kernel": kernel, "method": method, "tolerance": tolerance, "device": device}
     options |= {"time_limit": time_limit, "random_state": seed, "verbose": not quiet}
-    fit_file(data, target, output, options, as_json=json)
+    options |= {"heteroscedastic": heteroscedastic, "warp": warp}
+    fit_file(data, _hints(context), roles, output, options, as_json=json)
 
 
 @app.command()
 def predict(
+    context: typer.Context,
     model: Annotated[Path, typer.Argument(help="A model file written by fit.")],
-    data: Annotated[Path, typer.Argument(help="A CSV file with the model's input columns.")],
+    data: Data,
     output: Annotated[
-        Path | None, typer.Option(help="The CSV file to write, instead of standard output.")
+        Path | None,
+        typer.Option(help="A .csv, .tsv, .parquet or .xlsx file to write, not standard output."),
     ] = None,
     level: Annotated[float, typer.Option(help="The probability inside the interval.")] = 0.95,
+    quantiles: Annotated[list[str] | None, typer.Option(help="More columns, as 0.1,0.5.")] = None,
+    noise_variance: NoiseVariance = None,
     quiet: Quiet = False,
+    sheet: Sheet = None,
+    header_row: HeaderRow = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+    dates: Dates = None,
+    missing: Missing = None,
+    number_repeats: NumberRepeats = False,
 ) -> None:
-    """Add the target's mean, std, and lower and upper interval ends to each row."""
+    """Add each target's mean, std, and lower and upper interval ends to each row."""
     from occamgp.cli.predict import predict_file
 
-    predict_file(model, data, output, level, quiet=quiet)
+    predict_file(
+        model,
+        data,
+        _hints(context),
+        output,
+        level=level,
+        quantiles=quantiles or [],
+        noise_variance=noise_variance or [],
+        quiet=quiet,
+    )
 
 
 @app.command()

@@ -1,36 +1,38 @@
 """`occamgp predict`."""
 
-import gzip
 import itertools
 import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 
 from occamgp.auto.budget import Progress
+from occamgp.cli.columns import is_number, known_noise, names_in, tell
 from occamgp.cli.outputs import check_output
 from occamgp.errors import InputError
-from occamgp.estimators import progress
-from occamgp.estimators.regressor import GPRegressor, load, standard_deviations
+from occamgp.estimators import options, progress
+from occamgp.estimators.prediction import predictive, typical_known_noise
 from occamgp.rows import chunks
+from occamgp.storage import regression
 from occamgp.storage.atomic import write_atomically
-from occamgp.tables.arrays import as_inputs
-from occamgp.tables.csv_files import Table, format_table, read_table
+from occamgp.storage.model import Regression
+from occamgp.tables.cells import Cells
+from occamgp.tables.files import check_fits, read_file, render
+from occamgp.tables.layout import CATEGORY
+from occamgp.tables.table import Floats, Hints, Table, counted, folded, listed, quoted
 
 
-def _input_positions(gp: GPRegressor, table: Table) -> list[int]:
-    names, count = gp._model.feature_names, gp.n_features_in_
-    if names is not None:
-        found = [table.position(name, "The model needs it as an input.") for name in names]
-        if len(set(found)) < len(found):
-            raise InputError(
-                f"The model has inputs whose names differ only in case, and {table.source} lacks "
-                f"one of them; it needs {names}."
-            )
-        return found
-    positions = [i for i, name in enumerate(table.names) if name != gp._model.target_name]
+def _input_positions(model: Regression, cells: Cells) -> Sequence[int | None]:
+    table, count = cells.table, len(model.layout.columns)
+    if model.layout.named:
+        return model.layout.positions_in(cells)
     if len(table.names) == count:
-        return list(range(count))
+        return range(count)
+    targets = [target.name for target in model.targets]
+    positions = [i for i, name in enumerate(table.names) if name not in targets]
     if len(positions) != count:
         raise InputError(
             f"The model was fitted on {count} unnamed columns and {table.source} has "
@@ -39,37 +41,101 @@ def _input_positions(gp: GPRegressor, table: Table) -> list[int]:
     return positions
 
 
-def _new_names(target: str, taken: list[str]) -> list[str]:
-    suffixes = itertools.chain([""], (f"_{number}" for number in itertools.count(2)))
-    choices = (
-        [f"{target}_{part}{suffix}" for part in ("mean", "std", "lower", "upper")]
-        for suffix in suffixes
+def _noise(model: Regression, cells: Cells, given: list[str]) -> Floats | None:
+    table, saved = cells.table, model.noise_columns
+    if not given and all(table.matches(name) or is_number(name) for name in saved):
+        given = saved
+    if given:
+        needed = np.ones((len(table), len(model.targets)), dtype=bool)
+        return known_noise(cells, names_in(table, given), needed)[0]
+    if any(map(typical_known_noise, model.targets)):
+        table.notices.append(
+            "Each training row had its own known noise, so their mean is used for the new rows; "
+            "give theirs with --noise-variance."
+        )
+    return None
+
+
+def _strange_rows(model: Regression, table: Table, encoded: Floats) -> Iterator[str]:
+    def sentence(marked: np.ndarray, what: str) -> Iterator[str]:
+        if (found := np.flatnonzero(marked.any(axis=1))).size:
+            columns = listed(model.layout.names[i] for i in np.flatnonzero(marked.any(axis=0)))
+            first = table.row_number(int(found[0]))
+            yield what.format(
+                rows=f"{counted(len(found), 'row')} (the first is row {first})", columns=columns
+            )
+
+    far = np.logical_or.reduce([target.features.far_outside(encoded) for target in model.targets])
+    yield from sentence(
+        far,
+        "Far outside the training data, in {columns}: {rows}. These are extrapolations.",
     )
-    return next(names for names in choices if not set(names) & set(taken))
+    is_category = np.array([column.kind == CATEGORY for column in model.layout.columns])
+    yield from sentence(
+        (encoded < 0) & is_category, "Categories not seen in training, in {columns}: {rows}."
+    )
+    yield from sentence(
+        np.isnan(encoded), "Missing values, in {columns}: {rows}. The intervals allow for them."
+    )
+
+
+def _new_names(target: str, parts: list[str], taken: list[str]) -> list[str]:
+    suffixes = itertools.chain([""], (f"_{number}" for number in itertools.count(2)))
+    choices = ([f"{target}_{part}{suffix}" for part in parts] for suffix in suffixes)
+    used = set(map(folded, taken))
+    return next(names for names in choices if not set(map(folded, names)) & used)
+
+
+def _quantiles(values: list[str]) -> list[float]:
+    pieces = [piece for value in values for piece in value.split(",")]
+    for piece in pieces:
+        if not is_number(piece) or not 0 < float(piece) < 1:
+            raise InputError(
+                f"--quantiles must lie between 0 and 1, as 0.1,0.5; got {quoted(piece)}."
+            )
+    return list(dict.fromkeys(map(float, pieces)))
 
 
 def predict_file(
-    model: Path, path: Path, output: Path | None, level: float, *, quiet: bool
+    model_path: Path,
+    path: Path,
+    hints: Hints,
+    output: Path | None,
+    *,
+    level: float,
+    quantiles: list[str],
+    noise_variance: list[str],
+    quiet: bool,
 ) -> None:
-    half_width = standard_deviations(level)
+    asked = _quantiles(quantiles)
+    probabilities = np.append(options.interval_ends(level), asked)
+    parts = ["mean", "std", "lower", "upper", *(f"q{each}" for each in asked)]
     if output is not None:
-        check_output(output, model, path)
-    gp, table = load(model), read_table(path)
-    inputs = as_inputs(table.numbers(_input_positions(gp, table)))
-    added: list[list[float]] = []
-    with progress.display(False if quiet else "auto") as listener:
-        for span in chunks(len(inputs), 8192):
-            if listener is not None:
-                listener(Progress(f"predicting, row {span.start + 1:,} of {len(inputs):,}"))
-            mean, std = gp._moments(inputs[span], std=True, cov=False, latent=False)
-            assert std is not None
-            ends = mean - half_width * std, mean + half_width * std
-            added += np.column_stack([mean, std, *ends]).tolist()
-    header = table.names + _new_names(gp._model.target_name, table.names)
-    body = ([*row, *map(repr, new)] for row, new in zip(table.rows, added, strict=True))
-    text = format_table(itertools.chain([header], body))
-    if output is None:
-        sys.stdout.write(text)
+        check_output(output, model_path, path)
+    model, _ = regression.load(model_path, None)
+    hints = model.layout.completing(hints)
+    table = read_file(path, hints, model.layout.names if model.layout.named else ())
+    cells, file_name = Cells(table, hints), "" if output is None else output.name
+    check_fits(table, file_name, len(parts) * len(model.targets))
+    encoded = model.layout.encode(cells, _input_positions(model, cells))
+    known = _noise(model, cells, noise_variance)
+    names, columns = list(table.names), list(table.columns)
+    with progress.Display(False if quiet else "auto") as display:
+        for index, target in enumerate(model.targets):
+            added = np.empty((len(parts), len(encoded)))
+            for span in chunks(len(encoded), 16384):
+                display.show(Progress(f"predicting, row {span.start + 1:,} of {len(encoded):,}"))
+                given = None if known is None else known[span, index]
+                found = predictive(target, encoded[span], "variance", latent=False, known=given)
+                added[:, span] = [*found.moments(), *found.quantiles(probabilities).T]
+            names += _new_names(target.name, parts, names)
+            columns += [pl.Series(values) for values in added]
+    tell([*table.notices, *_strange_rows(model, table, encoded)])
+    content = render(replace(table, names=names, columns=columns), file_name)
+    if output is not None:
+        write_atomically(output, content)
+    elif hasattr(sys.stdout, "buffer"):  # UTF-8, whatever the console's own encoding
+        sys.stdout.flush()
+        sys.stdout.buffer.write(content)
     else:
-        content = text.encode()
-        write_atomically(output, gzip.compress(content) if output.suffix == ".gz" else content)
+        sys.stdout.write(content.decode())

@@ -3,7 +3,9 @@
 import copy
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from occamgp import rows
 from occamgp.auto.fixed import evidence_at
@@ -11,9 +13,9 @@ from occamgp.auto.inference import METHODS
 from occamgp.errors import InputError
 from occamgp.estimators import options
 from occamgp.evidence import Evidence
-from occamgp.gp.model import merge_rows
+from occamgp.gp.data import Groups
 from occamgp.kernels import Kernel
-from occamgp.tables.arrays import as_inputs, as_targets
+from occamgp.tables.arrays import all_numbers, as_inputs, as_noise, as_targets, refuse_bad_values
 
 
 def log_evidence(
@@ -21,7 +23,7 @@ def log_evidence(
     y: Any,
     *,
     kernel: Kernel,
-    noise_variance: float,
+    noise_variance: ArrayLike,
     method: str = "auto",
     tolerance: float = 0.05,
     time_limit: float | None = None,
@@ -30,21 +32,27 @@ def log_evidence(
 ) -> Evidence:
     """The log marginal likelihood of y (N,) at inputs X (N, D) under a zero-mean GP.
 
-    Nothing is fitted, centred or scaled. `noise_variance` is in y's units, squared. The other
-    options are those of `GPRegressor`.
+    Nothing is fitted, centred or scaled. `noise_variance`, one or one per row, is in y's units
+    squared. The other options are those of `GPRegressor`.
     """
     if not isinstance(kernel, Kernel):
         raise InputError(
             f"kernel must be a Kernel with its values set, such as "
             f"kernels.Matern32(lengthscale=1.0, variance=1.0); got {kernel!r}."
         )
-    noise = options.positive("noise_variance", noise_variance, "in y's units, squared")
     method = options.one_of("method", method, METHODS)
     settings = options.settings_from(tolerance, time_limit, random_state)
     place = options.device_for(device, X)
-    inputs = as_inputs(X)
-    targets = as_targets(y, len(inputs))
+    inputs = all_numbers(as_inputs(X))
+    columns, _ = as_targets(y, len(inputs))
+    if columns.shape[1] > 1:
+        raise InputError("y must hold one number for each row of X; give one target at a time.")
+    refuse_bad_values(inputs, "X")
+    refuse_bad_values(columns, "y")
+    targets, noises = columns[:, 0], as_noise(noise_variance, np.isfinite(columns))[:, 0]
+    options.positive("noise_variance", float(noises.min()), "in y's units, squared")
+    noise = float(np.median(noises))
     with rows.team():
         kernel = copy.deepcopy(kernel).to(device=place, dtype=torch.float64)
-        data = merge_rows(inputs, targets, settings.seed, place)
+        data = Groups(inputs, settings.seed, place, relative_noise=noises / noise).merge(targets)
         return options.labelled(evidence_at(data, kernel, noise, method, settings), targets)

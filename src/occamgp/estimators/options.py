@@ -40,6 +40,31 @@ def positive(option: str, value: Any, unit: str) -> float:
     return float(value)
 
 
+def switch(option: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{option} must be True or False; got {value!r}.")
+    return bool(value)
+
+
+def probabilities(option: str, value: Any) -> Vector:
+    """One number, or a list of them."""
+    found = np.asarray(value)
+    if (
+        found.dtype.kind != "f"
+        or found.ndim > 1
+        or not (found.size and np.all((found > 0) & (found < 1)))
+    ):
+        raise InputError(f"{option} must lie between 0 and 1, such as 0.95; got {value!r}.")
+    return found.astype(np.float64)
+
+
+def interval_ends(level: Any) -> Vector:
+    """The probabilities below the two ends of a central interval."""
+    if probabilities("level", level).ndim:
+        raise InputError(f"level must be one number, such as 0.95; got {level!r}.")
+    return np.array([0.5 - level / 2, 0.5 + level / 2])
+
+
 def candidate_kernels(kernel: Any) -> list[Kernel]:
     if isinstance(kernel, Kernel):
         return [kernel]

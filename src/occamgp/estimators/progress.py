@@ -1,8 +1,7 @@
 """A fit's progress, on standard error."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from typing import Self
 
 from rich.console import Console
 from rich.progress import Progress as LiveLine
@@ -20,28 +19,34 @@ def _words(progress: Progress) -> str:
     return f"{progress.stage}: {progress.value:,.1f} nats"
 
 
-@contextmanager
-def display(verbose: bool | str) -> Iterator[Callable[[Progress], None] | None]:
-    """A live line on a terminal; elsewhere one line per stage, and only if asked for."""
-    if verbose not in ("auto", True, False):
-        raise InputError(f"verbose must be 'auto', True or False; got {verbose!r}.")
-    on_terminal = sys.stderr is not None and sys.stderr.isatty()
-    if not verbose or (verbose == "auto" and not on_terminal):
-        yield None
-    elif on_terminal:
-        columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
-        console = Console(stderr=True)
-        with LiveLine(*columns, console=console, transient=True, redirect_stdout=False) as line:
-            task = line.add_task(_STARTING, total=None)
-            yield lambda progress: line.update(task, description=_words(progress))
-    else:
-        shown = ""
+class Display:
+    """While entered: a live line on a terminal; elsewhere one line per stage, if asked for."""
 
-        def log(progress: Progress) -> None:
-            nonlocal shown
-            if (stage := progress.stage.split(",")[0]) != shown:
-                shown = stage
-                print(f"occamgp: {stage}", file=sys.stderr, flush=True)
+    def __init__(self, verbose: bool | str) -> None:
+        if verbose not in ("auto", True, False):
+            raise InputError(f"verbose must be 'auto', True or False; got {verbose!r}.")
+        on_terminal = sys.stderr is not None and sys.stderr.isatty()
+        self._logs, self._stage = bool(verbose) and verbose != "auto" and not on_terminal, ""
+        self._line: LiveLine | None = None
+        if verbose and on_terminal:
+            columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+            console = Console(stderr=True)
+            self._line = LiveLine(*columns, console=console, transient=True, redirect_stdout=False)
+            self._task = self._line.add_task("", total=None)
 
-        log(Progress(_STARTING))
-        yield log
+    def __enter__(self) -> Self:
+        self.show(Progress(_STARTING))
+        if self._line is not None:
+            self._line.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._line is not None:
+            self._line.stop()
+
+    def show(self, progress: Progress) -> None:
+        if self._line is not None:
+            self._line.update(self._task, description=_words(progress))
+        elif self._logs and (stage := progress.stage.split(",")[0]) != self._stage:
+            self._stage = stage
+            print(f"occamgp: {stage}", file=sys.stderr, flush=True)

@@ -2,42 +2,52 @@
 
 import copy
 import os
-from numbers import Integral, Real
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
-from scipy.special import ndtri
-from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.utils.validation import check_is_fitted, validate_data
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.metrics import r2_score
+from sklearn.utils.validation import check_is_fitted
 
-from occamgp import rows
-from occamgp.auto.fit import Fit
+from occamgp import evidence, rows
+from occamgp.auto import budget
 from occamgp.auto.inference import METHODS
-from occamgp.auto.starts import Scales
 from occamgp.errors import InputError
-from occamgp.estimators import options, progress
-from occamgp.estimators.summary import account_of, summarise
-from occamgp.gp.model import merge_rows
+from occamgp.estimators import inputs, options, progress
+from occamgp.estimators.prediction import Predictive, Spread, predictive, typical_known_noise
+from occamgp.estimators.summary import summarise
+from occamgp.estimators.training import Recipe, TargetFit, fit_all
 from occamgp.kernels import Kernel
-from occamgp.parameters import Vector
 from occamgp.storage import regression
-from occamgp.tables.arrays import as_inputs, as_targets, column_names, spread
-from occamgp.tiles import tiles_for
+from occamgp.storage.model import Regression
+from occamgp.tables.arrays import as_noise, as_targets
+from occamgp.tables.layout import Layout, target_notices
+from occamgp.tables.table import Floats
 
-_PREDICTION_CHUNK = 16384
 _MOST_JOINT_ROWS = 20_000
+_WORST_FIRST = (budget.INTERRUPTED, budget.TIME_LIMIT, budget.BOUNDED_EFFORT, budget.TOLERANCE)
 
 
-class GPRegressor(RegressorMixin, BaseEstimator):
+class GPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     """A Gaussian process whose kernel, hyperparameters and inference follow from the evidence.
+
+    With several targets each has a GP of its own: results gain a last axis, and the fitted
+    attributes are lists or arrays.
 
     Args:
         kernel: "auto" to choose among "se", "matern12", "matern32" and "matern52", each with one
             lengthscale per input; one of those; or a `Kernel`, which is a starting point in the
             data's own units and is not changed.
         method: "auto", "exact", "sgpr", "cglb" or "neighbours".
+        categorical: Names or positions of columns that are categories, whatever they hold.
+        heteroscedastic: Whether to learn how the noise varies with the inputs.
+        warp: Whether to learn a warp of a positive or skewed target.
         tolerance: The nats per row by which the proven lower bound may sit below the estimate.
         time_limit: Seconds after which the fit ends with the best state so far.
         device: "cpu", "cuda", or "auto": the CPU unless X is a tensor on a GPU.
@@ -45,16 +55,23 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         verbose: Whether to show progress on standard error; "auto" does so on a terminal.
 
     Attributes:
-        evidence_: The `Evidence` for y, in its own units.
+        evidence_, evidences_: The `Evidence` for y in its own units, and a list of each target's.
         kernel_, noise_variance_, mean_: The fitted prior, in the data's own units.
+        warp_: The learned warp, whose output those three then describe; or None.
         stop_reason_: "tolerance", "effort", "time_limit" or "interrupted".
     """
+
+    # Known noise is wanted whenever it is offered, so routing needs no set_fit_request.
+    __metadata_request__fit = {"noise_variance": True}  # noqa: RUF012
 
     def __init__(
         self,
         *,
         kernel: str | Kernel = "auto",
         method: str = "auto",
+        categorical: str | int | Iterable[str | int] | None = None,
+        heteroscedastic: bool = False,
+        warp: bool = False,
         tolerance: float = 0.05,
         time_limit: float | None = None,
         device: str | torch.device = "auto",
@@ -63,120 +80,177 @@ class GPRegressor(RegressorMixin, BaseEstimator):
     ) -> None:
         self.kernel = kernel
         self.method = method
+        self.categorical = categorical
+        self.heteroscedastic = heteroscedastic
+        self.warp = warp
         self.tolerance = tolerance
         self.time_limit = time_limit
         self.device = device
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Fit to inputs X (N, D) and targets y (N,): arrays, tensors, pandas or Polars.
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
 
-        Ctrl-C leaves the estimator fitted with the best state so far, and is then raised again.
+    def fit(self, X: Any, y: Any, *, noise_variance: ArrayLike | None = None) -> Self:
+        """Fit to inputs X (N, D) and targets y (N,) or (N, T): arrays, tensors, pandas or Polars.
+
+        A known `noise_variance`, one or one per row in y's units squared, is not learned. Ctrl-C
+        leaves the estimator fitted with the best state so far, and is then raised again.
         """
-        name = getattr(y, "name", None)
-        return self._fit(X, y, column_names(X), name if name and isinstance(name, str) else "y")
-
-    def _fit(self, X: Any, y: Any, feature_names: list[str] | None, target_name: str) -> Self:
-        kernels = options.candidate_kernels(self.kernel)
-        method = options.one_of("method", self.method, METHODS)
         device = options.device_for(self.device, X)
-        inputs = as_inputs(X)
-        targets = as_targets(y, len(inputs))
-        scales = Scales(spread(inputs, "A column of X"), float(spread(targets, "y")) ** 2)
-        mean = float(targets[0] + np.sort(targets - targets[0]).mean())  # exact for a constant
-        interrupt = None
-        with progress.display(self.verbose) as listener, rows.team():
-            settings = options.settings_from(
-                self.tolerance, self.time_limit, self.random_state, listener
+        layout, encoded, notices = inputs.learn(X, self.categorical)
+        targets, names = as_targets(y, len(encoded))
+        known = None if noise_variance is None else as_noise(noise_variance, ~np.isnan(targets))
+        notices += target_notices(targets, names)
+
+        def warn() -> None:
+            for notice in dict.fromkeys(notices):
+                warnings.warn(notice, stacklevel=4)
+
+        return self._fit(layout, encoded, targets, names, device, known, (), warn)
+
+    def _fit(
+        self,
+        layout: Layout,
+        encoded: Floats,
+        targets: Floats,
+        names: list[str],
+        device: torch.device,
+        known: Floats | None,
+        noise_columns: Sequence[str],
+        on_accepted: Callable[[], None],
+    ) -> Self:
+        """`on_accepted` is called once nothing can be refused any more."""
+        if known is not None and (self.warp or self.heteroscedastic):
+            raise InputError(
+                "A known noise variance goes with neither a warp, which changes its units, nor "
+                "heteroscedastic, which learns it; choose one."
             )
-            data = merge_rows(inputs, targets - mean, settings.seed, device)
-            fit = Fit(data, scales, kernels, method, settings)
-            try:
-                best = fit.run()
-            except KeyboardInterrupt as error:
-                best, interrupt = fit.salvage(), error
+        display = progress.Display(self.verbose)
+        with rows.team():
+            recipe = Recipe(
+                kernels=options.candidate_kernels(self.kernel),
+                adapt=isinstance(self.kernel, str),
+                method=options.one_of("method", self.method, METHODS),
+                warp=options.switch("warp", self.warp),
+                heteroscedastic=options.switch("heteroscedastic", self.heteroscedastic),
+                device=device,
+                settings=options.settings_from(
+                    self.tolerance, self.time_limit, self.random_state, display.show
+                ),
+            )
+            fits = [
+                TargetFit(recipe, layout, encoded, name, targets[:, i], _column(known, i))
+                for i, name in enumerate(names)
+            ]
+            on_accepted()
+            with display:
+                models, interrupt = fit_all(fits, recipe.settings)
         self._adopt(
-            regression.Regression(
-                kernel=best.kernel,
-                noise_variance=best.noise_variance,
-                mean=mean,
-                posterior=best.conclusion.posterior,
-                evidence=options.labelled(best.conclusion.evidence, targets),
-                account=account_of(fit, data, scales, settings.tolerance),
-                feature_names=feature_names,
-                target_name=target_name,
+            Regression(
+                layout=layout, targets=models, rows=len(encoded), noise_columns=list(noise_columns)
             )
         )
         if interrupt is not None:
             raise interrupt
         return self
 
-    def _adopt(self, model: regression.Regression) -> None:
-        self._model = model
-        self.evidence_ = model.evidence
-        self.kernel_ = copy.deepcopy(model.kernel).cpu()  # the user's to change
-        self.noise_variance_ = model.noise_variance
-        self.mean_ = model.mean
-        self.stop_reason_ = model.account.stop_reason
-        self.n_features_in_ = len(model.posterior.centre)
+    def _adopt(self, model: Regression) -> None:
+        self._model, targets = model, model.targets
+        self.evidences_ = [target.evidence for target in targets]
+        self.evidence_ = evidence.total(self.evidences_)
+        kernels = [copy.deepcopy(target.kernel).cpu() for target in targets]  # the user's to change
+        noises = [
+            t.noise.variance if t.noise.per_row is None else t.noise.per_row.copy() for t in targets
+        ]
+        several = len(targets) > 1
+        self.kernel_: Any = kernels if several else kernels[0]
+        self.warp_: Any = [target.warp for target in targets] if several else targets[0].warp
+        self.noise_variance_ = _by_target(np.broadcast_arrays(*noises) if several else noises)
+        self.mean_ = _by_target([target.mean for target in targets])
+        self.stop_reason_ = min((t.account.stop_reason for t in targets), key=_WORST_FIRST.index)
+        self.n_features_in_ = len(model.layout.columns)
         self.__dict__.pop("feature_names_in_", None)
-        if model.feature_names is not None:
-            self.feature_names_in_ = np.array(model.feature_names, dtype=object)
+        if model.layout.named:
+            self.feature_names_in_ = np.array(model.layout.names, dtype=object)
+
+    def _predictives(
+        self, X: Any, spread: Spread, latent: bool, noise_variance: ArrayLike | None
+    ) -> Iterator[Predictive]:
+        check_is_fitted(self)
+        encoded, targets = inputs.encode(self._model.layout, X), self._model.targets
+        if spread == "covariance" and len(encoded) > _MOST_JOINT_ROWS:
+            raise InputError(
+                f"A joint covariance of {len(encoded):,} rows would take "
+                f"{8e-9 * len(encoded) ** 2:.0f} GB; ask for at most {_MOST_JOINT_ROWS:,} rows at "
+                "a time, or use return_std."
+            )
+        known = None
+        if noise_variance is not None:
+            known = as_noise(noise_variance, np.ones((len(encoded), len(targets)), dtype=bool))
+        elif spread and not latent and any(map(typical_known_noise, targets)):
+            warnings.warn(
+                "Each training row had its own known noise, so their mean is used for the new "
+                "rows; pass noise_variance, or latent=True for the function alone.",
+                stacklevel=3,
+            )
+        return (
+            predictive(target, encoded, spread, latent=latent, known=_column(known, i))
+            for i, target in enumerate(targets)
+        )
 
     def predict(
-        self, X: Any, *, return_std: bool = False, return_cov: bool = False, latent: bool = False
+        self,
+        X: Any,
+        *,
+        return_std: bool = False,
+        return_cov: bool = False,
+        latent: bool = False,
+        noise_variance: ArrayLike | None = None,
     ) -> Any:
         """The mean (n,) at X (n, D), and if asked its std (n,) or covariance (n, n).
 
-        These are of new observations, noise included, or with `latent` of the function itself.
+        These are of new observations, whose `noise_variance` may be given, or with `latent` of
+        the function itself.
         """
         if return_std and return_cov:
             raise InputError("Ask for return_std or return_cov, not both.")
-        check_is_fitted(self)
-        if column_names(X):  # wrong names are the likelier cause of bad values, so they go first
-            validate_data(self, X, reset=False, skip_check_array=True)
-        inputs = as_inputs(X)
-        if not column_names(X):
-            validate_data(self, inputs, reset=False, skip_check_array=True)
-        if return_cov and len(inputs) > _MOST_JOINT_ROWS:
-            raise InputError(
-                f"A joint covariance of {len(inputs):,} rows would take "
-                f"{8e-9 * len(inputs) ** 2:.0f} GB; ask for at most {_MOST_JOINT_ROWS:,} rows at a "
-                "time, or use return_std."
-            )
-        mean, spread = self._moments(inputs, return_std, return_cov, latent)
-        return mean if spread is None else (mean, spread)
+        spread: Spread = "covariance" if return_cov else "variance" if return_std else None
+        found = [each.moments() for each in self._predictives(X, spread, latent, noise_variance)]
+        mean, second = map(_by_target, zip(*found, strict=True))
+        return mean if spread is None else (mean, second)
 
-    def _moments(
-        self, inputs: Vector, std: bool, cov: bool, latent: bool
-    ) -> tuple[Vector, Vector | None]:
-        model, posterior = self._model, self._model.posterior
-        tiles = tiles_for(model.kernel, posterior.centre)
-        noise = 0.0 if latent else model.noise_variance
-
-        def points(span: slice) -> torch.Tensor:
-            return tiles.points(torch.tensor(inputs[span], device=tiles.device))
-
-        spans = rows.chunks(len(inputs), _PREDICTION_CHUNK)
-        spread = None
-        with rows.team():
-            mean = torch.cat([posterior.mean(tiles, points(span)) for span in spans]) + model.mean
-            if std:
-                variance = torch.cat([posterior.variance(tiles, points(span)) for span in spans])
-                spread = (variance.clamp_(min=0) + noise).sqrt_()
-            if cov:
-                spread = posterior.covariance(tiles, points(slice(None)))
-                spread.diagonal().clamp_(min=0).add_(noise)
-        return mean.cpu().numpy(), None if spread is None else spread.cpu().numpy()
+    def predict_quantiles(
+        self,
+        X: Any,
+        quantiles: ArrayLike,
+        *,
+        latent: bool = False,
+        noise_variance: ArrayLike | None = None,
+    ) -> Any:
+        """(n, Q) values below which each of Q probabilities lies; (n,) for a single number."""
+        wanted = options.probabilities("quantiles", quantiles)
+        found = self._predictives(X, "variance", latent, noise_variance)
+        return _by_target(
+            [each.quantiles(wanted.ravel()).reshape(-1, *wanted.shape) for each in found]
+        )
 
     def predict_interval(
-        self, X: Any, *, level: float = 0.95, latent: bool = False
-    ) -> tuple[Vector, Vector]:
+        self,
+        X: Any,
+        *,
+        level: float = 0.95,
+        latent: bool = False,
+        noise_variance: ArrayLike | None = None,
+    ) -> tuple[Floats, Floats]:
         """The central interval (low, high), each (n,), that holds `level` of the probability."""
-        half_width = standard_deviations(level)
-        mean, std = self.predict(X, return_std=True, latent=latent)
-        return mean - half_width * std, mean + half_width * std
+        wanted = options.interval_ends(level)
+        found = self._predictives(X, "variance", latent, noise_variance)
+        ends = _by_target([each.quantiles(wanted) for each in found])
+        return ends[:, 0], ends[:, 1]
 
     def sample_y(
         self,
@@ -185,17 +259,28 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         *,
         random_state: int | np.random.RandomState | None = 0,
         latent: bool = False,
-    ) -> Vector:
-        """(n, n_samples) joint draws of new observations, or with `latent` of the function."""
+        noise_variance: ArrayLike | None = None,
+    ) -> Floats:
+        """Joint draws (n, n_samples), or (n, T, n_samples), of new observations or the function."""
         if not isinstance(n_samples, Integral) or n_samples < 1:
             raise InputError(f"n_samples must be a whole number from 1 up; got {n_samples!r}.")
         generator = np.random.default_rng(options.seed_from(random_state))
-        mean, covariance = self.predict(X, return_cov=True, latent=latent)
-        # Eigenvalues, unlike a Cholesky factor, need no jitter when the covariance is singular.
-        values, vectors = np.linalg.eigh(covariance)
-        draws = generator.standard_normal((len(mean), n_samples))
-        samples: Vector = mean[:, None] + (vectors * np.sqrt(values.clip(min=0))) @ draws
-        return samples
+        found = self._predictives(X, "covariance", latent, noise_variance)
+        draws = [each.samples(generator, n_samples) for each in found]
+        return draws[0] if len(draws) == 1 else np.stack(draws, axis=1)
+
+    def score(self, X: Any, y: Any, sample_weight: ArrayLike | None = None) -> float:
+        """R^2 over the rows that have a target, averaged over the targets."""
+        mean = self.predict(X)
+        truth, mean = as_targets(y, len(mean))[0], mean.reshape(len(mean), -1)
+        if truth.shape != mean.shape:
+            raise InputError(f"y has {truth.shape[1]} targets but the model has {mean.shape[1]}.")
+        weights = np.ones(len(mean)) if sample_weight is None else np.asarray(sample_weight)
+        scores = [
+            r2_score(truth[present, i], mean[present, i], sample_weight=weights[present])
+            for i, present in enumerate(~np.isnan(truth.T))
+        ]
+        return float(np.mean(scores))
 
     def summary(self) -> str:
         """What was chosen, why the fit stopped, and what to worry about."""
@@ -209,11 +294,12 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         regression.save(Path(path), self._model, arguments)
 
 
-def standard_deviations(level: float) -> float:
-    """The half-width of a Gaussian's central interval."""
-    if not isinstance(level, Real) or not 0 < level < 1:
-        raise InputError(f"level must lie between 0 and 1, such as 0.95; got {level!r}.")
-    return float(ndtri(0.5 + float(level) / 2))
+def _column(values: Floats | None, index: int) -> Floats | None:
+    return None if values is None else values[:, index]
+
+
+def _by_target(values: Sequence[Any]) -> Any:
+    return values[0] if len(values) == 1 else np.stack(values, axis=-1)
 
 
 def _storable(option: Any) -> Any:
@@ -221,7 +307,10 @@ def _storable(option: Any) -> Any:
         return None
     if isinstance(option, torch.device):
         return str(option)
-    return option.item() if isinstance(option, np.generic | np.ndarray | torch.Tensor) else option
+    if isinstance(option, np.generic | np.ndarray | torch.Tensor):
+        return option.tolist()
+    several = isinstance(option, Iterable) and not isinstance(option, str | Kernel)
+    return [_storable(each) for each in option] if several else option
 
 
 def load(path: str | os.PathLike[str], *, kernel: Kernel | None = None) -> GPRegressor:

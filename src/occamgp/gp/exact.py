@@ -61,6 +61,6 @@ def objective(model: Model) -> Evaluation:
     diagonal = inverse.diagonal()
     by_kernel = tiles.diag_gradient(points, diagonal)
     by_kernel += 2 * sum(tiles.run(below_diagonal, _strips(len(model))))
-    of_logdet = np.append(by_kernel, float(diagonal @ model.noise))
+    of_logdet = np.append(by_kernel, model.by_noise(diagonal * model.noise))
     through_weights, curvature = model.derivatives(weights, weights, invert)
     return Evaluation(value, model.evidence_gradient(of_logdet - through_weights), curvature)

@@ -209,10 +209,15 @@ class LowRank:
 
         strips = dense.Spares(inverse, min(_CHUNK, len(model)), len(inverse))
         squares = dense.Spares(inverse, *inverse.shape)
+        shaped = model.noise_slopes.shape[1] > 1
+        # The rows' leverages sum to this; how it is shared matters only if their noises differ.
+        leverage = torch.full_like(damping, (len(inverse) - float(inverse.trace())) / len(model))
 
         def share(rows: slice, chunk: Tensor) -> tuple[Vector, Tensor | None]:
             strip = strips.take()
             weights = dense.matmul(chunk, inverse, out=strip[: len(chunk)])
+            if shaped:
+                leverage[rows] = (weights * chunk).sum(dim=1)
             weights.addcmul_(damping[rows, None], chunk, value=-1)
             weights.addr_(misfit[rows, 0], coefficients[:, 0], alpha=-1).mul_(2 * scale[rows])
             weights = dense.times_lower(weights, unwhiten)
@@ -237,7 +242,6 @@ class LowRank:
         core.diagonal().mul_(1 + self.jitter)
         by_kernel += tiles.block_gradient(self.inducing, self.inducing, core)
 
-        by_noise = len(model) - len(inverse) + float(inverse.trace())
-        by_noise -= float(misfit.square().sum() + self.excess @ damping)
+        by_noise = model.by_noise(1 - leverage - misfit[:, 0].square() - self.excess * damping)
         value += self.logdet_above(per_point=per_point)
         return value, np.append(by_kernel, by_noise), (misfit * scale)[:, 0]

@@ -1,73 +1,43 @@
-"""Training rows, and a GP regression model of them at one setting of the hyperparameters."""
+"""A GP regression model of some rows, at one setting of the hyperparameters."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from occamgp.evidence import Evidence
+from occamgp.gp.data import Data
 from occamgp.kernels import Kernel
 from occamgp.parameters import Vector
 from occamgp.tiles import tiles_for
 
 
-@dataclass(frozen=True)
-class Data:
-    """Distinct inputs in random order. Rows with equal inputs are merged, which is exact.
+class Model:
+    """Data, kernel and noise, ready for algebra. Valid until the kernel changes.
+
+    Gradients are by the kernel's parameters, then `noise_shape`, then the log noise variance.
 
     Attributes:
-        inputs: (N, D).
-        targets: (N,) the mean target at each input.
-        counts: (N,) how many rows each stands for; its noise variance is divided by this.
-        centre: (D,) a point amid the inputs.
-        rows: The number of rows before merging.
-        scatter: The sum of squares of the targets about their own input's mean.
+        noise: (N,) each merged row's noise variance.
+        noise_slopes: (N, Q + 1) the derivatives of its logarithm.
     """
 
-    inputs: Tensor
-    targets: Tensor
-    counts: Tensor
-    centre: Tensor
-    rows: int
-    scatter: float
-
-    def __len__(self) -> int:
-        return len(self.inputs)
-
-
-def merge_rows(inputs: Vector, targets: Vector, seed: int, device: torch.device) -> Data:
-    """Merge and shuffle. The result does not depend on the order of the rows given."""
-    order = np.lexsort([targets, *inputs.T[::-1]])
-    inputs, targets = inputs[order], targets[order]
-    is_first = np.append(True, (inputs[1:] != inputs[:-1]).any(axis=1))
-    group = np.cumsum(is_first) - 1
-    counts = np.bincount(group).astype(np.float64)
-    means = np.bincount(group, weights=targets) / counts
-    shuffle = np.random.default_rng(seed).permutation(len(counts))
-    distinct = inputs[is_first]
-    return Data(
-        inputs=torch.from_numpy(distinct[shuffle]).to(device).contiguous(),
-        targets=torch.from_numpy(means[shuffle]).to(device),
-        counts=torch.from_numpy(counts[shuffle]).to(device),
-        centre=torch.from_numpy(np.median(distinct, axis=0)).to(device),
-        rows=len(targets),
-        scatter=float(np.sum((targets - means[group]) ** 2)),
-    )
-
-
-class Model:
-    """Data, kernel and noise variance, ready for algebra. Valid until the kernel changes."""
-
-    def __init__(self, data: Data, kernel: Kernel, noise_variance: float) -> None:
+    def __init__(
+        self, data: Data, kernel: Kernel, noise_variance: float, noise_shape: Vector | None = None
+    ) -> None:
         self.data = data
         self.noise_variance = noise_variance
+        self.noise_shape = np.empty(0) if noise_shape is None else noise_shape
         self.tiles = tiles_for(kernel, data.centre)
         self.points = self.tiles.points(data.inputs)
         self.targets = data.targets
-        self.noise = noise_variance / data.counts
+        self.levels, self.noise_slopes = data.noise_form.levels(
+            data.noise_features, noise_variance, self.noise_shape
+        )
+        self.noise = self.levels / data.precisions
 
     def __len__(self) -> int:
         return len(self.points)
@@ -76,38 +46,42 @@ class Model:
         """Kh @ right, for right (N, R)."""
         return self.tiles.product(self.points, right).addcmul_(self.noise[:, None], right)
 
+    def by_noise(self, by_log_noise: Tensor) -> Vector:
+        """The gradient by the noise parameters, from that (N,) by each row's log noise."""
+        return (by_log_noise @ self.noise_slopes).cpu().numpy()
+
     def derivatives(
         self, u: Tensor, v: Tensor, invert: Callable[[Tensor], Tensor]
     ) -> tuple[Vector, Callable[[], Vector] | None]:
         """The gradient of u'Kh v, and the evidence's curvature if v is Kh^-1 y.
 
-        Parameters are the kernel's and, last, the log noise variance. The curvature is the average
-        information (dKh v)' Kh^-1 (dKh v) / 2 of Gilmour et al. (1995); `invert` stands in for
-        Kh^-1. It is None where the tiles cannot give it cheaply.
+        The curvature is the average information (dKh v)' Kh^-1 (dKh v) / 2 of Gilmour et al.
+        (1995); `invert` stands in for Kh^-1. It is None where the tiles cannot give it cheaply.
         """
         by_kernel, products = self.tiles.product_derivatives(self.points, u, v)
-        gradient = np.append(by_kernel, float((u * self.noise) @ v))
+        gradient = np.append(by_kernel, self.by_noise(u * self.noise * v))
         if products is None:
             return gradient, None
 
         def information() -> Vector:
-            changes = torch.cat([products, (self.noise * v)[:, None]], dim=1)
-            matrix = (changes.T @ invert(changes)).numpy()
+            changes = torch.cat([products, (self.noise * v)[:, None] * self.noise_slopes], dim=1)
+            matrix = changes.numpy().T @ invert(changes).numpy()
             return self.with_repeats(0.25 * (matrix + matrix.T))
 
         return gradient, information
 
     def with_repeats(self, information: Vector) -> Vector:
         """Add what the merged rows' scatter says about the noise to a curvature."""
-        information[-1, -1] += 0.5 * self.data.scatter / self.noise_variance
+        slopes, count = self.noise_slopes, self.noise_slopes.shape[1]
+        weighted = slopes * (0.5 * self.data.scatter / self.levels)[:, None]
+        information[-count:, -count:] += (slopes.T @ weighted).cpu().numpy()
         return information
 
     def evidence(self, quadratic: float, logdet: float) -> float:
         """The evidence of all the rows, from the two terms for the merged ones."""
         data = self.data
-        repeats = (data.rows - len(data)) * math.log(self.noise_variance)
-        repeats += float(data.counts.log().sum()) + data.scatter / self.noise_variance
-        return -0.5 * (data.rows * math.log(2 * math.pi) + quadratic + logdet + repeats)
+        each = (data.counts - 1) * self.levels.log() + data.log_volume + data.scatter / self.levels
+        return -0.5 * (data.rows * math.log(2 * math.pi) + quadratic + logdet + float(each.sum()))
 
     def with_rounding(self, evidence: Evidence, weights: Tensor) -> Evidence:
         """Widen the bounds where rounding may exceed the 1e-6 (|evidence| + N) that they state.
@@ -124,6 +98,6 @@ class Model:
     def evidence_gradient(self, of_terms: Vector) -> Vector:
         """The gradient of `evidence`, from that of quadratic + logdet."""
         gradient = -0.5 * of_terms
-        data = self.data
-        gradient[-1] -= 0.5 * (data.rows - len(data) - data.scatter / self.noise_variance)
+        repeats = self.by_noise(self.data.counts - 1 - self.data.scatter / self.levels)
+        gradient[-len(repeats) :] -= 0.5 * repeats
         return gradient

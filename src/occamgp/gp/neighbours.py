@@ -13,7 +13,7 @@ from occamgp.gp.model import Model
 from occamgp.linalg.sparse import SparseTriangle
 from occamgp.optimise import Evaluation
 from occamgp.parameters import Vector
-from occamgp.tiles import Tiles
+from occamgp.tiles.base import Tiles, Wanted
 
 
 def find_neighbours(tiles: Tiles, points: Tensor, count: int, sample: int | None = None) -> Tensor:
@@ -35,8 +35,10 @@ def logdet_from(rows: Tensor, size: int) -> float:
 
 def likelihood(model: Model, index: Tensor, *, gradient: bool = True) -> Evaluation:
     """Vecchia's approximation to the evidence, scaled up to all rows if `index` is a sample."""
-    wanted = "likelihood" if gradient else None
-    found = model.tiles.condition(model.points, model.noise, model.targets, index, wanted)  # type: ignore[arg-type]
+    wanted: Wanted = "likelihood" if gradient else None
+    found = model.tiles.condition(
+        model.points, model.noise, model.targets, index, wanted, model.noise_slopes
+    )
     weight = len(model) / len(index)
     quadratic = weight * float(found.residuals.square().sum())
     value = model.evidence(quadratic, logdet_from(found.rows, len(model)))
@@ -45,6 +47,8 @@ def likelihood(model: Model, index: Tensor, *, gradient: bool = True) -> Evaluat
         """The scores' outer products, which estimate the Fisher information."""
         return model.with_repeats(weight * (found.scores.T @ found.scores))
 
+    if not gradient:
+        return Evaluation(value, np.empty(0))
     slope = model.evidence_gradient(2 * weight * np.einsum("ij->j", found.scores))
     return Evaluation(value, slope, information if model.tiles.scores_per_row else None)
 
@@ -54,15 +58,21 @@ class NeighbourFactor:
 
     Attributes:
         logdet: -2 logdet U, an upper bound on logdet Kh.
-        logdet_gradient: Its gradient, if asked for.
+        logdet_gradient: Its gradient, if the model's `noise_slopes` are given.
     """
 
     unit_diagonal = True  # of U Kh U'
 
     def __init__(
-        self, tiles: Tiles, points: Tensor, noise: Tensor, index: Tensor, *, gradient: bool = False
+        self,
+        tiles: Tiles,
+        points: Tensor,
+        noise: Tensor,
+        index: Tensor,
+        noise_slopes: Tensor | None = None,
     ) -> None:
-        found = tiles.condition(points, noise, noise, index, "logdet" if gradient else None)
+        wanted: Wanted = None if noise_slopes is None else "logdet"
+        found = tiles.condition(points, noise, noise, index, wanted, noise_slopes)
         self.logdet = logdet_from(found.rows, len(points))
         self.logdet_gradient = 2 * found.scores.sum(axis=0)
         self._noise = noise

@@ -144,7 +144,7 @@ class NeighbourPosterior(Posterior):
         found = tiles.nearest(x, points, torch.full_like(own, size), min(self.neighbours, size))
         index = torch.cat([found, own[:, None].to(found.dtype)], dim=1)
         # Noise on the new row keeps its block as well conditioned as a training row's.
-        own_noise = self.noise.max() + 1e-12 * tiles.diag(x)
+        own_noise = self.noise.median() + 1e-12 * tiles.diag(x)
         given = tiles.condition(
             torch.cat([points, x]),
             torch.cat([self.noise, own_noise]),
@@ -170,7 +170,7 @@ class NeighbourPosterior(Posterior):
         for columns in chunks(len(x), 64):
             cross = tiles.block(points, x[columns])
             cg = ConjugateGradients(multiply, guide.precondition, cross)
-            enough = 1e-6 * self.noise.max() + 1e-14 * tiles.diag(x[columns])
+            enough = 1e-6 * self.noise.median() + 1e-14 * tiles.diag(x[columns])
             for _ in range(1000):
                 if not (wanted := cg.healthy & (cg.energy > enough)).any():
                     break

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from occamgp.errors import InputError
 from occamgp.kernels.base import Kernel
+from occamgp.kernels.geometry import Geometry
 
 _PARAMETERS = ("lengthscale", "variance")
 
@@ -26,7 +27,8 @@ class Stationary(Kernel):
         variance: In the target's units, squared. Left out, fitting starts from the data.
         fixed: The names among these two that fitting must not change.
 
-    Outside a fit, a value that was left out is 1.
+    Outside a fit, a value that was left out is 1. A fitted kernel also knows which columns are
+    categories and which it compresses.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class Stationary(Kernel):
         self.log_variance = _log_parameter("variance", variance, held, most_dims=0)
         given = dict(zip(_PARAMETERS, (lengthscale, variance), strict=True))
         self._left_out = {name for name in _PARAMETERS if given[name] is None} - held
+        self._geometry = Geometry()
 
     def profile(self, distance: Tensor) -> Tensor:
         """Correlation at each scaled distance; 1 at distance 0."""
@@ -59,19 +62,8 @@ class Stationary(Kernel):
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         check_columns(self, a.shape[-1])
-        # Centring first keeps the digits of inputs that lie far from zero. The centre is the
-        # point of b's bounding box nearest to zero, so one wild row cannot cost the others theirs.
-        centre: Tensor | float = 0.0
-        if b.shape[-2]:
-            low, high = b.detach().amin(-2, keepdim=True), b.detach().amax(-2, keepdim=True)
-            centre = low.clamp(min=0) + high.clamp(max=0)
-        inverse = torch.exp(-self.log_lengthscale)
-        distance = torch.cdist(
-            (a - centre) * inverse,
-            (b - centre) * inverse,
-            compute_mode="donot_use_mm_for_euclid_dist",  # exact for near-equal points
-        )
-        return self.log_variance.exp() * self.profile(distance.clamp(max=1e150))
+        distance = self._geometry.distance(a, b, torch.exp(-self.log_lengthscale))
+        return self.log_variance.exp() * self.profile(distance)
 
     def diag(self, a: Tensor) -> Tensor:
         return self.log_variance.exp() * self.profile(a.new_zeros(a.shape[:-1]))
@@ -80,7 +72,12 @@ class Stationary(Kernel):
         lengths = ", ".join(f"{value:.4g}" for value in self.lengthscale.ravel())
         lengths = f"[{lengths}]" if self.log_lengthscale.ndim else lengths
         held = f", fixed={fixed_names(self)}" if fixed_names(self) else ""
-        return f"{type(self).__name__}(lengthscale={lengths}, variance={self.variance:.4g}{held})"
+        text = f"{type(self).__name__}(lengthscale={lengths}, variance={self.variance:.4g}{held})"
+        if self._geometry.categorical:
+            text += f"<categorical {list(self._geometry.categorical)}>"
+        if self._geometry.compressed:
+            text += f"<compressed {[each.column for each in self._geometry.compressed]}>"
+        return text
 
 
 def fixed_names(kernel: Stationary) -> list[str]:
@@ -88,6 +85,13 @@ def fixed_names(kernel: Stationary) -> list[str]:
 
 
 def check_columns(kernel: Stationary, columns: int) -> None:
+    geometry = kernel._geometry
+    special = [*geometry.categorical, *(each.column for each in geometry.compressed)]
+    if not all(0 <= column < columns for column in special):
+        raise InputError(
+            f"This {type(kernel).__name__} was fitted to more than {columns} input columns; give "
+            "it the same columns again, or use a new kernel."
+        )
     if kernel.log_lengthscale.ndim and len(kernel.log_lengthscale) not in (1, columns):
         raise InputError(
             f"{type(kernel).__name__} has {len(kernel.log_lengthscale)} lengthscales for "

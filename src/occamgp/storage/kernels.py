@@ -1,6 +1,7 @@
 """Kernels as JSON trees. A user's own class is stored by name and never imported."""
 
 import copy
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from occamgp.errors import ModelFileError
 from occamgp.kernels import Kernel, Stationary
 from occamgp.kernels.base import Columns, Combination, Product, Sum
+from occamgp.kernels.geometry import Compression, Geometry
 from occamgp.kernels.stationary import BY_NAME, NAMES, fixed_names
 
 _COMBINATIONS: dict[str, type[Combination]] = {"sum": Sum, "product": Product}
@@ -16,6 +18,11 @@ _COMBINATIONS: dict[str, type[Combination]] = {"sum": Sum, "product": Product}
 
 def describe(kernel: Kernel) -> dict[str, Any]:
     """The kernel's structure; its values are in its `state_dict`."""
+    geometry = {"geometry": asdict(kernel._geometry)} if isinstance(kernel, Stationary) else {}
+    return _structure(kernel) | geometry
+
+
+def _structure(kernel: Kernel) -> dict[str, Any]:
     if isinstance(kernel, Stationary) and type(kernel) in NAMES:
         left_out = sorted(kernel._left_out)
         return {"type": NAMES[type(kernel)], "fixed": fixed_names(kernel), "left_out": left_out}
@@ -28,6 +35,15 @@ def describe(kernel: Kernel) -> dict[str, Any]:
 
 
 def _build(tree: dict[str, Any], template: Any) -> Kernel:
+    kernel = _build_structure(tree, template)
+    if isinstance(kernel, Stationary):
+        stored = tree["geometry"]
+        compressed = tuple(Compression(**each) for each in stored["compressed"])
+        kernel._geometry = Geometry(tuple(stored["categorical"]), compressed)
+    return kernel
+
+
+def _build_structure(tree: dict[str, Any], template: Any) -> Kernel:
     kind = tree["type"]
     if kind in BY_NAME:
         kernel = BY_NAME[kind](fixed=tree["fixed"])

@@ -1,1 +1,1 @@
-"""Files and arrays in, checked float64 arrays out."""
+"""Files, frames and arrays in, float64 arrays out. Only `arrays` imports torch."""

@@ -1,16 +1,16 @@
-"""Arrays, tensors and data frames as finite float64 arrays, or a clear refusal."""
+"""The X, y and noise that Python callers pass, checked."""
 
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.utils.validation import check_array, column_or_1d
+from sklearn.utils.validation import check_array
 
 from occamgp.errors import InputError
-from occamgp.parameters import Vector
-
-# Beyond this, squares and their reciprocals leave the range of float64.
-_LARGEST = 1e100
+from occamgp.tables.cells import Cells
+from occamgp.tables.frames import as_table
+from occamgp.tables.layout import LARGEST, finite_numbers
+from occamgp.tables.table import Floats, Hints, Table, check_size
 
 
 def _plain(values: Any) -> Any:
@@ -19,64 +19,103 @@ def _plain(values: Any) -> Any:
         return (values.double() if values.is_floating_point() else values).numpy()
     if isinstance(values, np.ma.MaskedArray):
         return np.ma.filled(values.astype(np.float64), np.nan)
+    if isinstance(values, list | tuple):
+        try:
+            array = np.asarray(values)
+        except ValueError:
+            return values  # ragged, which check_array will explain
+        # NumPy would turn the numbers beside any text into text too.
+        return np.asarray(values, dtype=object) if array.dtype.kind in "US" else array
     return values
 
 
-def column_names(table: Any) -> list[str] | None:
-    """A data frame's column names, if they are all text."""
-    names = list(getattr(table, "columns", []))
-    return names if names and all(isinstance(name, str) for name in names) else None
-
-
-def _refuse_bad_values(array: Vector, what: str, names: list[str] | None) -> None:
-    bad = ~(np.abs(array) <= _LARGEST)
+def refuse_bad_values(array: Floats, what: str, *, allow_missing: bool = False) -> None:
+    bad = np.abs(array) > LARGEST if allow_missing else ~(np.abs(array) <= LARGEST)
     if not bad.any():
         return
     place = np.argwhere(bad)[0]
     value, where = array[tuple(place)], f"row {place[0]}"
-    if array.ndim == 2:
-        where += f", column {names[place[1]]!r}" if names else f", column {place[1]}"
+    if array.ndim == 2 and array.shape[1] > 1:
+        where += f", column {place[1]}"
     if np.isfinite(value):
-        raise InputError(f"{what} holds {value:.3g} at {where}; rescale it to below {_LARGEST:g}.")
+        raise InputError(f"{what} holds {value:.3g} at {where}; rescale it to below {LARGEST:g}.")
     found = "a missing value (NaN)" if np.isnan(value) else "an infinity"
     raise InputError(
         f"{what} holds {found} at {where} (counting from 0; {bad.sum()} bad in all); "
-        "drop those rows or fill them in."
+        "drop those rows or correct them."
     )
 
 
-def as_inputs(values: Any) -> Vector:
-    """(N, D) inputs."""
+def as_inputs(values: Any) -> Table | Floats:
+    """A table if X is a frame or holds more than numbers; else (N, D), NaN where missing."""
+    values = _plain(values)
+    numeric = isinstance(values, np.ndarray) and values.dtype.kind in "biufc"
+    if not numeric and (table := as_table(values, "X")) is not None:
+        return table
     try:
-        array: Vector = check_array(
-            _plain(values), dtype=np.float64, order="C", ensure_all_finite=False, input_name="X"
+        array: Floats = check_array(
+            values, dtype=np.float64, order="C", ensure_all_finite=False, input_name="X"
         )
     except ValueError as error:
-        raise InputError(f"X must be a numeric table of rows and columns. {error}") from None
-    _refuse_bad_values(array, "X", column_names(values))
+        raise InputError(f"X must be a table of rows and columns. {error}") from None
+    check_size("X", *array.shape)
+    refuse_bad_values(array, "X", allow_missing=True)
     return array
 
 
-def as_targets(values: Any, rows: int) -> Vector:
-    """(N,) targets for `rows` inputs; an (N, 1) column will do."""
+def all_numbers(table: Table | Floats) -> Floats:
+    if not isinstance(table, Table):
+        return table
+    cells = Cells(table, Hints())
+    return np.column_stack([finite_numbers(cells, i) for i in range(len(table.columns))])
+
+
+def as_targets(values: Any, rows: int) -> tuple[Floats, list[str]]:
+    """(N, T) targets for `rows` inputs, NaN where missing, and their names."""
     if values is None:
         raise InputError("This requires y to be passed, but the target y is None.")
-    try:
-        array = check_array(
-            _plain(values), dtype=np.float64, ensure_2d=False, ensure_all_finite=False
-        )
-        targets: Vector = column_or_1d(array, warn=True)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"y must hold one number for each row of X. {error}") from None
+    name = getattr(values, "name", None)
+    values = _plain(values.to_frame() if hasattr(values, "to_frame") else values)
+    if isinstance(values, np.ndarray) and values.ndim == 1:
+        values = values[:, None]
+    numeric = isinstance(values, np.ndarray) and values.dtype.kind in "biufc"
+    table = None if numeric else as_table(values, "y")
+    if table is not None:
+        targets = all_numbers(table)
+    else:
+        try:
+            targets = check_array(
+                values, dtype=np.float64, ensure_2d=False, ensure_all_finite=False
+            )
+        except (TypeError, ValueError) as error:
+            raise InputError(f"y must hold one number for each row of X. {error}") from None
+        targets = targets.reshape(len(targets), -1)
     if len(targets) != rows:
         raise InputError(f"X has {rows} rows but y has {len(targets)}; give one target per row.")
-    _refuse_bad_values(targets, "y", None)
-    return targets
+    refuse_bad_values(targets, "y", allow_missing=True)
+    if table is not None and table.named and all(table.names):
+        return targets, table.names
+    count = targets.shape[1]
+    return targets, [str(name or "y")] if count == 1 else [f"y{i}" for i in range(count)]
 
 
-def spread(array: Vector, what: str) -> Vector:
-    """Each column's standard deviation; for a constant column its size, or 1 if that is zero."""
-    span, size = np.ptp(array, axis=0), np.abs(array).max(axis=0)
-    if np.any((span > 0) & (span < 1 / _LARGEST)):
-        raise InputError(f"{what} varies by less than {1 / _LARGEST:g}; rescale it.")
-    return np.where(span > 0, array.std(axis=0), np.where(size > 1 / _LARGEST, size, 1.0))
+def as_noise(values: Any, needed: np.ndarray) -> Floats:
+    """Noise variances in the shape (N, T) of `needed`, which says where one must be given."""
+    rows, targets = needed.shape
+    try:
+        noise = np.asarray(_plain(values), dtype=np.float64)
+    except (TypeError, ValueError):
+        noise = np.empty(0)
+    if noise.shape not in ((), (rows,), (rows, 1), (rows, targets), (1, targets)):
+        several = f", or shape ({rows}, {targets}) or (1, {targets})" if targets > 1 else ""
+        raise InputError(
+            f"noise_variance must be one number, or one for each of the {rows} rows{several}; got "
+            f"shape {noise.shape}. Under cross-validation, pass it among the fit's params."
+        )
+    noise = np.broadcast_to(noise[:, None] if noise.ndim == 1 else noise, needed.shape)
+    for row, target in np.argwhere(needed & ~((noise >= 0) & (noise <= LARGEST**2)))[:1]:
+        raise InputError(
+            f"noise_variance holds {noise[row, target]:g} at row {row} (counting from 0); give "
+            "finite variances from 0 up, in y's units squared."
+        )
+    return noise

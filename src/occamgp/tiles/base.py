@@ -26,7 +26,7 @@ class Conditionals:
         rows: (n, m + 1) u = L^-T e_last for each block's Cholesky factor L. The conditional's
             standard deviation is 1 / u_last.
         residuals: (n,) u'y, each row's distance from its conditional mean in standard deviations.
-        scores: Gradients by the kernel's parameters and the log noise, which sum to the gradient
+        scores: Gradients by the kernel's parameters and the noise's, which sum to the gradient
             that was wanted. One line per row if `Tiles.scores_per_row`.
     """
 
@@ -90,17 +90,28 @@ class Tiles(ABC):
         return torch.cat(list(found))
 
     def condition(
-        self, points: Tensor, noise: Tensor, y: Tensor, index: Tensor, wanted: Wanted = None
+        self,
+        points: Tensor,
+        noise: Tensor,
+        y: Tensor,
+        index: Tensor,
+        wanted: Wanted = None,
+        noise_slopes: Tensor | None = None,
     ) -> Conditionals:
         """Condition the last row in each line of `index` (n, m + 1) on the rest; -1 is absent.
 
         `wanted` asks for the gradient of the summed log standard deviations ("logdet") or of
-        the summed negative log densities of y ("likelihood").
+        the summed negative log densities of y ("likelihood"). `noise_slopes` (N, Q) are the log
+        noise's derivatives by its parameters; without them it has one, a common factor.
         """
+        if noise_slopes is not None and noise_slopes.shape[1] == 1:
+            noise_slopes = None  # the common factor, which is quicker
         rows, residuals = points.new_empty(index.shape), points.new_empty(len(index))
         jobs = chunks(len(index), self._blocks_per_job(index.shape[1], points.shape[1]))
         scores = self.run(
-            lambda i: self._condition(points, noise, y, index[i], wanted, rows[i], residuals[i]),
+            lambda i: self._condition(
+                points, noise, y, index[i], wanted, noise_slopes, rows[i], residuals[i]
+            ),
             jobs,
         )
         result = Conditionals(rows, residuals, np.concatenate(list(scores)))
@@ -177,6 +188,7 @@ class Tiles(ABC):
         y: Tensor,
         index: Tensor,
         wanted: Wanted,
+        noise_slopes: Tensor | None,
         out: Tensor,
         residuals: Tensor,
     ) -> Vector:

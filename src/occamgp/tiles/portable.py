@@ -96,6 +96,7 @@ class TorchTiles(Tiles):
         y: Tensor,
         index: Tensor,
         wanted: Wanted,
+        noise_slopes: Tensor | None,
         out: Tensor,
         residuals: Tensor,
     ) -> Vector:
@@ -120,7 +121,9 @@ class TorchTiles(Tiles):
             z = whitened[:, -1:]
             t = _solve(factor.mT, 0.5 * (1 + z * z) * last - z * whitened, upper=True)
         by_kernel = self._backward(blocks, u[:, :, None] * t[:, None, :])
-        return np.append(by_kernel, float((u * t * noise[index]).sum()))[None]
+        by_row = (u * t * noise[index]).ravel()
+        by_noise = by_row.sum() if noise_slopes is None else by_row @ noise_slopes[index.ravel()]
+        return np.append(by_kernel, by_noise.cpu().numpy())[None]
 
     def _square_blocks(self, groups: Tensor) -> Tensor:
         """k(g, g) for each g in groups (n, size, D), from a kernel written for matrices."""

@@ -9,7 +9,8 @@ from typing import Any
 from occamgp.auto.budget import Budget
 from occamgp.auto.candidate import Candidate
 from occamgp.evidence import Evidence
-from occamgp.gp.model import Data, Model
+from occamgp.gp.data import Data
+from occamgp.gp.model import Model
 from occamgp.gp.posterior import Posterior
 from occamgp.optimise import Evaluation, Optimum
 

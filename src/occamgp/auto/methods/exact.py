@@ -4,7 +4,8 @@ from occamgp.auto import costs
 from occamgp.auto.candidate import Candidate
 from occamgp.auto.methods.base import Conclusion, Method
 from occamgp.gp import exact
-from occamgp.gp.model import Data, Model
+from occamgp.gp.data import Data
+from occamgp.gp.model import Model
 from occamgp.gp.posterior import ExactPosterior
 
 

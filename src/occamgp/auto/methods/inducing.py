@@ -12,8 +12,9 @@ from occamgp.auto.methods.base import Conclusion, Settings
 from occamgp.auto.methods.iterative import Iterative, corrected_weights
 from occamgp.errors import NumericalError
 from occamgp.gp import bounds
+from occamgp.gp.data import Data
 from occamgp.gp.inducing import LowRank, select_points
-from occamgp.gp.model import Data, Model
+from occamgp.gp.model import Model
 from occamgp.gp.posterior import InducingPosterior
 from occamgp.optimise import Evaluation, Optimum
 

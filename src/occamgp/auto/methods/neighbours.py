@@ -11,8 +11,9 @@ from occamgp.auto.methods.base import Conclusion, Settings
 from occamgp.auto.methods.iterative import Iterative, corrected_weights
 from occamgp.errors import NumericalError
 from occamgp.gp import bounds, neighbours
+from occamgp.gp.data import Data
 from occamgp.gp.inducing import LowRank, select_points
-from occamgp.gp.model import Data, Model
+from occamgp.gp.model import Model
 from occamgp.gp.posterior import NeighbourPosterior
 from occamgp.optimise import Evaluation
 
@@ -39,8 +40,8 @@ class Neighbours(Iterative):
         self, model: Model, index: Tensor, *, gradient: bool = False
     ) -> neighbours.NeighbourFactor:
         self.budget.spend(costs.conditionals(model, len(model), self.size))
-        tiles, points = model.tiles, model.points
-        return neighbours.NeighbourFactor(tiles, points, model.noise, index, gradient=gradient)
+        slopes = model.noise_slopes if gradient else None
+        return neighbours.NeighbourFactor(model.tiles, model.points, model.noise, index, slopes)
 
     def train(self, candidate: Candidate, data: Data) -> None:
         model, gain = candidate.model(data), self.settings.gain(data)

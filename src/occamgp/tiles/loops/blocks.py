@@ -20,7 +20,7 @@ from occamgp.linalg.simd import (
     total,
     wide,
 )
-from occamgp.tiles.loops.profiles import profile
+from occamgp.tiles.loops.profiles import capped_square, profile
 
 ROWS, COLUMNS = 16, 128
 TILE = ROWS * COLUMNS
@@ -37,38 +37,43 @@ def pack(source: Any, start: int, packed: Any) -> None:
 
 
 @compiled
-def squared_distances(a: Any, start: int, packed: Any, tile: Any) -> None:
+def squared_distances(caps: Any, a: Any, start: int, packed: Any, tile: Any) -> None:
     """Fill `tile` for ROWS rows of `a`; the last row stands in for those past it."""
     last, dims = a.shape[0] - 1, a.shape[1]
+    numeric = dims - caps.size
     for i in range(0, ROWS, 2):
         upper, lower = min(start + i, last) * dims, min(start + i + 1, last) * dims
         for j in range(0, COLUMNS, WIDE):
             first = second = wide(0.0)
-            for d in range(dims):
+            for d in range(numeric):
                 columns = load_wide(packed, d * COLUMNS + j)
                 step = columns - load_scalar(a, upper + d)
                 first = fma(step, step, first)
                 step = columns - load_scalar(a, lower + d)
                 second = fma(step, step, second)
+            for d in range(numeric, dims):
+                columns = load_wide(packed, d * COLUMNS + j)
+                first += capped_square(columns - load_scalar(a, upper + d), d - numeric, caps)
+                second += capped_square(columns - load_scalar(a, lower + d), d - numeric, caps)
             store(tile, i * COLUMNS + j, first)
             store(tile, (i + 1) * COLUMNS + j, second)
 
 
 @compiled
-def correlations(kind: int, a: Any, start: int, packed: Any, tile: Any) -> None:
-    squared_distances(a, start, packed, tile)
+def correlations(kind: int, caps: Any, a: Any, start: int, packed: Any, tile: Any) -> None:
+    squared_distances(caps, a, start, packed, tile)
     for at in range(0, min(ROWS, a.shape[0] - start) * COLUMNS, WIDE):
         store(tile, at, profile(kind, load_wide(tile, at))[0])
 
 
 @compiled
-def block(kind: int, a: Any, b: Any, variance: float, out: Any) -> None:
+def block(kind: int, caps: Any, a: Any, b: Any, variance: float, out: Any) -> None:
     """out (A, B) = variance * k(a, b)."""
     packed, tile = scratch(b.shape[1] * COLUMNS), scratch(TILE)
     for column in range(0, b.shape[0], COLUMNS):
         pack(b, column, packed)
         for row in range(0, a.shape[0], ROWS):
-            correlations(kind, a, row, packed, tile)
+            correlations(kind, caps, a, row, packed, tile)
             for i in range(min(ROWS, a.shape[0] - row)):
                 at = (row + i) * b.shape[0] + column
                 for j in range(min(COLUMNS, b.shape[0] - column)):
@@ -77,7 +82,7 @@ def block(kind: int, a: Any, b: Any, variance: float, out: Any) -> None:
 
 @compiled
 def vector_product(
-    kind: int, a: Any, b: Any, on_a: Any, on_b: Any, out_a: Any, out_b: Any, mirror: bool
+    kind: int, caps: Any, a: Any, b: Any, on_a: Any, on_b: Any, out_a: Any, out_b: Any, mirror: bool
 ) -> None:
     """out_a (A, 1) += k(a, b) on_b and, with `mirror`, out_b (B, 1) += k(b, a) on_a."""
     packed, tile = scratch(b.shape[1] * COLUMNS), scratch(TILE)
@@ -88,7 +93,7 @@ def vector_product(
         for j in range(COLUMNS):
             mirrored[j] = 0.0
         for row in range(0, a.shape[0], ROWS):
-            squared_distances(a, row, packed, tile)
+            squared_distances(caps, a, row, packed, tile)
             for i in range(min(ROWS, a.shape[0] - row)):
                 weight = on_a[row + i, 0] if mirror else 0.0
                 summed = wide(0.0)
@@ -131,7 +136,7 @@ def _multiply(
 
 @compiled
 def matrix_product(
-    kind: int, a: Any, b: Any, on_a: Any, on_b: Any, out_a: Any, out_b: Any, mirror: bool
+    kind: int, caps: Any, a: Any, b: Any, on_a: Any, on_b: Any, out_a: Any, out_b: Any, mirror: bool
 ) -> None:
     """As `vector_product`, for a multiple of LANES columns. Outputs have 8 spare rows."""
     packed, tile = scratch(b.shape[1] * COLUMNS), scratch(TILE)
@@ -139,7 +144,7 @@ def matrix_product(
         pack(b, column, packed)
         columns = min(COLUMNS, b.shape[0] - column)
         for row in range(0, a.shape[0], ROWS):
-            correlations(kind, a, row, packed, tile)
+            correlations(kind, caps, a, row, packed, tile)
             rows = min(ROWS, a.shape[0] - row)
             _multiply(tile, COLUMNS, 1, rows, columns, on_b[column:], out_a[row:])
             if mirror:
@@ -147,9 +152,9 @@ def matrix_product(
 
 
 @compiled
-def gradient(kind: int, a: Any, b: Any, weights: Any, out: Any) -> None:
+def gradient(kind: int, caps: Any, a: Any, b: Any, weights: Any, out: Any) -> None:
     """Gradient of sum(weights * k(a, b)) by each log lengthscale and, last, the log variance."""
-    dims = a.shape[1]
+    dims, numeric = a.shape[1], a.shape[1] - caps.size
     packed, tile = scratch(dims * COLUMNS), scratch(TILE)
     line, sums = scratch(COLUMNS), scratch((dims + 1) * WIDE)
     for column in range(0, b.shape[0], COLUMNS):
@@ -157,7 +162,7 @@ def gradient(kind: int, a: Any, b: Any, weights: Any, out: Any) -> None:
         for j in range(COLUMNS):
             line[j] = 0.0
         for row in range(0, a.shape[0], ROWS):
-            squared_distances(a, row, packed, tile)
+            squared_distances(caps, a, row, packed, tile)
             rows = min(ROWS, a.shape[0] - row)
             summed = load_wide(sums, dims * WIDE)
             for i in range(rows):
@@ -174,7 +179,8 @@ def gradient(kind: int, a: Any, b: Any, weights: Any, out: Any) -> None:
                     columns = load_wide(packed, d * COLUMNS + j)
                     for i in range(rows):
                         step = columns - load_scalar(a, (row + i) * dims + d)
-                        summed = fma(step * step, load_wide(tile, i * COLUMNS + j), summed)
+                        square = capped_square(step, d - numeric, caps)
+                        summed = fma(square, load_wide(tile, i * COLUMNS + j), summed)
                 store(sums, d * WIDE, summed)
     for d in range(dims + 1):
         out[d] = total(load_wide(sums, d * WIDE))
@@ -182,13 +188,13 @@ def gradient(kind: int, a: Any, b: Any, weights: Any, out: Any) -> None:
 
 @compiled
 def derivative_products(
-    kind: int, a: Any, b: Any, on_a: Any, on_b: Any, out_a: Any, out_b: Any
+    kind: int, caps: Any, a: Any, b: Any, on_a: Any, on_b: Any, out_a: Any, out_b: Any
 ) -> None:
     """out_a (A, D + 1) += dk(a, b) on_b and out_b (B, D + 1) = dk(b, a) on_a.
 
     The derivatives are by each log lengthscale and, last, the log variance.
     """
-    dims = a.shape[1]
+    dims, numeric = a.shape[1], a.shape[1] - caps.size
     packed, tile, values = scratch(dims * COLUMNS), scratch(TILE), scratch(TILE)
     weights, mirrored = scratch(COLUMNS), scratch((dims + 1) * COLUMNS)
     for column in range(0, b.shape[0], COLUMNS):
@@ -197,7 +203,7 @@ def derivative_products(
         for at in range(0, mirrored.size, WIDE):
             store(mirrored, at, wide(0.0))
         for row in range(0, a.shape[0], ROWS):
-            squared_distances(a, row, packed, tile)
+            squared_distances(caps, a, row, packed, tile)
             rows = min(ROWS, a.shape[0] - row)
             for at in range(0, rows * COLUMNS, WIDE):
                 value, slope = profile(kind, load_wide(tile, at))
@@ -209,7 +215,8 @@ def derivative_products(
                     for j in range(0, COLUMNS, WIDE):
                         if d < dims:
                             step = load_wide(packed, d * COLUMNS + j) - a[row + i, d]
-                            entry = step * step * load_wide(tile, i * COLUMNS + j)
+                            square = capped_square(step, d - numeric, caps)
+                            entry = square * load_wide(tile, i * COLUMNS + j)
                         else:
                             entry = load_wide(values, i * COLUMNS + j)
                         summed = fma(entry, load_wide(weights, j), summed)

@@ -24,7 +24,7 @@ from occamgp.linalg.simd import (
     store,
     wide,
 )
-from occamgp.tiles.loops.profiles import profile
+from occamgp.tiles.loops.profiles import capped_square, profile
 
 NO_GRADIENT, LOGDET_GRADIENT, LIKELIHOOD_GRADIENT = range(3)
 
@@ -41,17 +41,23 @@ def _panel(row: int) -> int:
 
 
 @compiled
-def _fill(kind: int, x: Any, dims: int, size: int, row: int, factor: Any, slopes: Any) -> None:
+def _fill(
+    kind: int, caps: Any, x: Any, dims: int, size: int, row: int, factor: Any, slopes: Any
+) -> None:
     """One panel of correlations, and of their slopes if there is room for them."""
-    panel = _panel(row)
+    panel, numeric = _panel(row), dims - caps.size
     for column in range(0, row + 4, 2):
         first = second = wide(0.0)
-        for d in range(dims):
+        for d in range(numeric):
             rows = load_wide(x, (d * size + row) * LANES)
             step = rows - load_narrow(x, (d * size + column) * LANES)
             first = fma(step, step, first)
             step = rows - load_narrow(x, (d * size + column + 1) * LANES)
             second = fma(step, step, second)
+        for d in range(numeric, dims):
+            rows, at = load_wide(x, (d * size + row) * LANES), (d * size + column) * LANES
+            first += capped_square(rows - load_narrow(x, at), d - numeric, caps)
+            second += capped_square(rows - load_narrow(x, at + LANES), d - numeric, caps)
         store(factor, panel + column * WIDE, first)
         store(factor, panel + (column + 1) * WIDE, second)
     for at in range(panel, panel + (row + 4) * WIDE, WIDE):
@@ -136,7 +142,9 @@ def _solve_upper(factor: Any, inverse: Any, size: int, b: Any) -> None:
 
 
 @compiled
-def _contract(x: Any, dims: int, size: int, slopes: Any, u: Any, t: Any, sums: Any) -> None:
+def _contract(
+    caps: Any, x: Any, dims: int, size: int, slopes: Any, u: Any, t: Any, sums: Any
+) -> None:
     """sums[d] = u' dK t for each log lengthscale d. Overwrites `slopes`."""
     for d in range(dims):
         store(sums, d * LANES, narrow(0.0))
@@ -152,13 +160,15 @@ def _contract(x: Any, dims: int, size: int, slopes: Any, u: Any, t: Any, sums: A
             rows, summed = load_wide(x, (d * size + row) * LANES), wide(0.0)
             for j in range(row + 4):
                 step = rows - load_narrow(x, (d * size + j) * LANES)
-                summed = fma(step * step, load_wide(slopes, panel + j * WIDE), summed)
+                square = capped_square(step, d - dims + caps.size, caps)
+                summed = fma(square, load_wide(slopes, panel + j * WIDE), summed)
             store(sums, d * LANES, load_narrow(sums, d * LANES) + fold(summed))
 
 
 @compiled
 def condition(
     kind: int,
+    caps: Any,
     points: Any,
     noise: Any,
     y: Any,
@@ -168,12 +178,14 @@ def condition(
     rows: Any,
     residuals: Any,
     scores: Any,
+    by_row: Any,
 ) -> None:
     """Condition the last row named in each line of `index` (n, m + 1) on the others.
 
     -1 marks an absent neighbour. With L the block's Cholesky factor, `rows` (n, m + 1) gets
     u = L^-T e_last and `residuals` (n,) gets u'y. `scores` (n, D + 2) gets the gradient of
     -log u_last, or of -log p(y_last | others), by the log lengthscales, variance and noise.
+    `by_row`, unless empty, gets that by the log noise of each row in `index`.
     """
     count, padding = index.shape[0], -index.shape[1] % 4
     size = padding + index.shape[1]
@@ -197,7 +209,7 @@ def condition(
         for first in range(0, size, _BAND):
             stop = min(first + _BAND, size)
             for row in range(first, stop, 4):
-                _fill(kind, x, dims, size, row, factor, slopes)
+                _fill(kind, caps, x, dims, size, row, factor, slopes)
             _factorise(first, stop, diagonal, factor, inverse)
         for at in range(0, last, LANES):
             store(u, at, narrow(0.0))
@@ -220,11 +232,12 @@ def condition(
             by_scale = fms(z, z, 1.0) * 0.5
             store(t, last, by_scale)
             _solve_upper(factor, inverse, size, t)
-            _contract(x, dims, size, slopes, u, t, sums)
+            _contract(caps, x, dims, size, slopes, u, t, sums)
             by_noise = narrow(0.0)
             for at in range(0, size * LANES, LANES):
                 weighted = load_narrow(u, at) * load_narrow(diagonal, at)
-                by_noise = fma(weighted, load_narrow(t, at), by_noise)
+                store(t, at, weighted * load_narrow(t, at))
+                by_noise += load_narrow(t, at)
             # Variance and noise together scale the whole block.
             store(sums, dims * LANES, by_scale - by_noise)
             store(sums, (dims + 1) * LANES, by_noise)
@@ -237,3 +250,5 @@ def condition(
             if wanted:
                 for d in range(dims + 2):
                     scores[start + lane, d] = load_scalar(sums, d * LANES + lane)
+                for i in range(by_row.shape[1]):
+                    by_row[start + lane, i] = load_scalar(t, (padding + i) * LANES + lane)

@@ -1,4 +1,4 @@
-"""Radial profiles on vector registers."""
+"""Squared differences and radial profiles on vector registers."""
 
 from typing import Any
 
@@ -16,6 +16,12 @@ DISTANCE_FACTOR = {
 
 # exp(-150) is nothing beside 1, and its products stay clear of the slow subnormal numbers.
 _FARTHEST = 150.0
+
+
+@inlined
+def capped_square(step: Any, category: int, caps: Any) -> Any:
+    """A squared difference. `category` indexes `caps`, and is negative for a numeric column."""
+    return step * step if category < 0 else at_most(step * step, caps[category])
 
 
 @inlined

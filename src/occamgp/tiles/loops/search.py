@@ -58,7 +58,7 @@ def _keep_nearest(distances: Any, names: Any, count: int, size: int, spare: Any)
 
 
 @compiled
-def nearest(queries: Any, points: Any, limits: Any, out: Any) -> None:
+def nearest(caps: Any, queries: Any, points: Any, limits: Any, out: Any) -> None:
     """out[i] = the rows of points[: limits[i]] nearest to query i, in row order, padded with -1."""
     count, size = out.shape
     room = 2 * size + COLUMNS
@@ -72,7 +72,7 @@ def nearest(queries: Any, points: Any, limits: Any, out: Any) -> None:
     for column in range(0, farthest, COLUMNS):
         pack(points, column, packed)
         for row in range(0, count, ROWS):
-            squared_distances(queries, row, packed, tile)
+            squared_distances(caps, queries, row, packed, tile)
             for i in range(row, min(row + ROWS, count)):
                 held, allowed, at = found[i], limits[i] - column, (i - row) * COLUMNS
                 for j in range(0, min(COLUMNS, allowed), WIDE):

@@ -1,0 +1,72 @@
+"""What keeps many hyperparameters from overfitting: ties between them, and a penalty.
+
+Both shape training only. The evidence reported is always that at the fitted values.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+from occamgp.gp.data import Data
+from occamgp.optimise import Evaluation
+from occamgp.parameters import Vector
+
+_LARGEST_CURVATURE = 600  # parameters; beyond that it costs more than the steps that it saves
+_CURVE_PENALTY = 2.5  # nats per e-fold of a curve's squared size: half of five free parameters
+
+
+@dataclass(frozen=True, eq=False)
+class Ties:
+    """Parameters with equal `labels` (P,) move together, each at its own `offset` (P,)."""
+
+    labels: NDArray[np.intp]
+    offset: Vector
+
+    @cached_property
+    def _group(self) -> NDArray[np.intp]:
+        return np.unique(self.labels, return_inverse=True)[1]
+
+    def expand(self, free: Vector) -> Vector:
+        return self.offset + free[self._group]
+
+    def reduce(self, point: Vector) -> Vector:
+        return np.bincount(self._group, point - self.offset) / np.bincount(self._group)
+
+    def reduce_bounds(self, low: Vector, high: Vector) -> tuple[Vector, Vector]:
+        lowest, highest = (np.full(self._group.max() + 1, end) for end in (-np.inf, np.inf))
+        np.maximum.at(lowest, self._group, low - self.offset)
+        np.minimum.at(highest, self._group, high - self.offset)
+        return lowest, highest
+
+    def reduce_evaluation(self, whole: Evaluation) -> Evaluation:
+        count, curvature = len(self.labels), whole.curvature
+        summing = csr_array((np.ones(count), (self._group, np.arange(count))))
+        if curvature is None or count > _LARGEST_CURVATURE:
+            return Evaluation(whole.value, summing @ whole.gradient)
+        return Evaluation(
+            whole.value, summing @ whole.gradient, lambda: summing @ (summing @ curvature()).T
+        )
+
+
+def penalised(evaluation: Evaluation, point: Vector, data: Data) -> Evaluation:
+    """Less the Occam factor of each input's noise curve, so that only a clear one leaves zero.
+
+    That is about (k / 2) log(1 + |b|^2 / its sampling variance) for k coefficients b.
+    """
+    counts = data.noise_form.curves
+    if not any(counts):
+        return evaluation
+    span, owner = slice(-1 - sum(counts), -1), np.repeat(np.arange(len(counts)), counts)
+    information = data.rows / 2
+    squared = information * np.bincount(owner, point[span] ** 2)
+    stiffness = np.zeros(len(point))
+    stiffness[span] = 2 * _CURVE_PENALTY * information / (1 + squared[owner])
+    curvature = evaluation.curvature
+    return Evaluation(
+        evaluation.value - _CURVE_PENALTY * float(np.log1p(squared).sum()),
+        evaluation.gradient - stiffness * point,
+        None if curvature is None else lambda: curvature() + np.diag(stiffness),
+    )

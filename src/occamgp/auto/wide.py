@@ -1,0 +1,172 @@
+"""The search for wide tables, whose rows are too few to pay for a lengthscale per input.
+
+Left free, hundreds of lengthscales fit the noise. Here all inputs share one, in units of their
+own spreads, and an input gets its own only if that gains more evidence than the luckiest of so
+many useless inputs would: about log D nats.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from scipy.stats import rankdata
+
+from occamgp.auto import costs
+from occamgp.auto.budget import Budget
+from occamgp.auto.candidate import Candidate
+from occamgp.auto.problem import Scales
+from occamgp.auto.restraints import Ties
+from occamgp.auto.starts import OTHER, VARIANCE, Starts
+from occamgp.auto.tails import Tails
+from occamgp.errors import NumericalError
+from occamgp.gp import exact, leave_one_out
+from occamgp.gp.data import Data
+
+_FEWEST_INPUTS, _ROWS_PER_INPUT = 10, 25
+_SAMPLE = 1000  # rows on which inputs are selected
+_WORK = 2e12
+_HARMONICS = 4
+_TRIED_LENGTHS = (10.0, 3.0, 1.0, 0.3)  # in spreads
+_SHARED_LENGTH, _SHARED_GAP_NOISE, _HELD = -1, -2, -3  # labels in `Ties`
+
+
+def is_wide(data: Data, scales: Scales) -> bool:
+    inputs = int(np.sum(~scales.constant))
+    return inputs >= _FEWEST_INPUTS and len(data) < inputs * min(inputs, _ROWS_PER_INPUT)
+
+
+def tied_inputs(candidate: Candidate, starts: Starts) -> list[int]:
+    if candidate.ties is None:
+        return []
+    return [int(column) for column in starts.columns[candidate.ties.labels == _SHARED_LENGTH]]
+
+
+class WideSearch:
+    """`on_leader` is told of each candidate that is the best so far."""
+
+    def __init__(
+        self, data: Data, scales: Scales, budget: Budget, on_leader: Callable[[Candidate], None]
+    ) -> None:
+        self._data, self._scales, self._budget = data.sample(_SAMPLE), scales, budget
+        self._whole, self._on_leader = len(data) <= _SAMPLE, on_leader
+        self._last_work = budget.spent + _WORK
+        self._threshold = math.log(np.sum(~scales.constant))
+        inputs = self._data.inputs.cpu().numpy()
+        angles = (np.pi * (rankdata(inputs, axis=0) - 0.5) / len(inputs)).astype(np.float32)
+        self._waves = [np.cos(k * angles) for k in range(1, _HARMONICS + 1)]
+        for wave in self._waves:
+            wave -= wave.mean(axis=0)
+            wave /= np.maximum(wave.std(axis=0), 1e-3)
+
+    def search(self, kernels: list[Starts]) -> list[tuple[float, Candidate]]:
+        """As `Pilot.search`. The first kernel selects the inputs for all."""
+        self._starts = starts = kernels[0]
+        self._own: list[int] = []
+        self._on_leader(self._tied(starts.first, []))
+        tails = Tails(self._data, self._scales, self._climb, margin=3.0)
+        best = tails.all_or_none(self._tied(starts.first, []))
+        smoother = best.moved_to(starts.stretched(1.5, -2.0).point)
+        best = max(best, self._climb(smoother), key=lambda candidate: candidate.value)
+        if math.isfinite(best.value):
+            best = tails.one_by_one(self._prune(self._grow(best)), self._own, self._proceed)
+        self._on_leader(best)
+        found = [best]
+        for other in kernels[1:]:
+            start = other.first.moved_to(best.point).compressing(best.compressed)
+            found.append(self._climb(replace(start, ties=best.ties), most=40))
+        found.sort(key=lambda candidate: -candidate.value)
+        if not self._whole:
+            return [(math.inf, found[0])]
+        return [(candidate.value + 0.5, candidate) for candidate in found]
+
+    def _proceed(self) -> bool:
+        return self._budget.spent < self._last_work and self._budget.allows(0.0)
+
+    def _tied(self, candidate: Candidate, own: list[int]) -> Candidate:
+        """A copy whose inputs share a lengthscale, and a noise for gaps, except those in `own`."""
+        starts, (low, high) = self._starts, candidate.bounds
+        shares = (starts.columns >= 0) & ~np.isin(starts.columns, own)
+        labels = np.arange(len(low))
+        labels[shares & starts.is_length] = _SHARED_LENGTH
+        labels[shares & (starts.roles == OTHER)] = _SHARED_GAP_NOISE
+        labels[low == high] = _HELD
+        return replace(candidate.moved_to(candidate.point), ties=Ties(labels, starts.usual))
+
+    def _climb(self, candidate: Candidate, most: int = 25) -> Candidate:
+        cost = 3 * costs.cholesky(candidate.model(self._data))
+        options = {"stage": "selecting inputs", "cost": cost, "gain": 0.1, "most": most}
+        candidate.climb(self._data, exact.objective, self._budget, **options)  # type: ignore[arg-type]
+        return candidate
+
+    def _value(self, candidate: Candidate) -> float:
+        model = candidate.model(self._data)
+        self._budget.spend(costs.cholesky(model))
+        try:
+            return exact.evidence(model)[0].estimate
+        except NumericalError:
+            return -math.inf
+
+    def _promising(self, best: Candidate) -> list[int]:
+        """A few inputs that may deserve their own lengthscale.
+
+        The gradient finds those with a nearly linear effect, or one that interacts with inputs
+        already chosen. A curved effect shows in the leave-one-out residuals, and a pure
+        interaction in their size.
+        """
+        starts, model = self._starts, best.model(self._data)
+        self._budget.spend(5 * costs.cholesky(model))
+        open_ = starts.is_length & ~np.isin(starts.columns, self._own)
+        columns, slopes = starts.columns[open_], exact.objective(model).gradient[open_]
+        residuals = leave_one_out.exact_residuals(model).cpu().numpy().astype(np.float32)
+        curved, interacting = (
+            sum((values @ wave)[columns] ** 2 for wave in waves)
+            for values, waves in ((residuals, self._waves), (np.abs(residuals), self._waves[:2]))
+        )
+        rankings = [(-slopes, 2), (curved, 2), (interacting, 1), (slopes, 1)]
+        picked = [columns[np.argsort(-score)[:count]] for score, count in rankings if len(columns)]
+        return list(dict.fromkeys(int(column) for some in picked for column in some))
+
+    def _freed(self, best: Candidate, column: int) -> Candidate:
+        """The optimum with `column` set free, from the best of several lengthscales for it."""
+        starts, start = self._starts, self._tied(best, [*self._own, column])
+        place = starts.is_length & (starts.columns == column)
+        # If the kernel has given up and calls everything noise, no lengthscale would matter.
+        revived, others = best.point.copy(), starts.is_length & ~np.isin(starts.columns, self._own)
+        revived[others] = np.maximum(revived, starts.usual + 1.5)[others]
+        revived[starts.roles == VARIANCE] = starts.usual[starts.roles == VARIANCE]
+        revived[-1] = max(revived[-1], starts.usual[-1] + math.log(3))
+        lengths = np.log(np.multiply(_TRIED_LENGTHS, self._scales.inputs[column]))
+        trials = [np.where(place, best.point + change, best.point) for change in (-0.7, 2.0)]
+        trials += [
+            np.where(place, each, base) for base in (best.point, revived) for each in lengths
+        ]
+        return self._climb(max(map(start.moved_to, trials), key=self._value), most=12)
+
+    def _grow(self, best: Candidate) -> Candidate:
+        while self._proceed() and len(self._own) < len(self._data) // 5:
+            before = len(self._own)
+            for column in self._promising(best):
+                if not self._proceed():
+                    break
+                if (trial := self._freed(best, column)).value > best.value + self._threshold:
+                    best, self._own = self._climb(trial), [*self._own, column]
+                    self._on_leader(best)
+            if len(self._own) == before:
+                break
+        return best
+
+    def _prune(self, best: Candidate) -> Candidate:
+        """Tie again the inputs that only stood in for others chosen after them."""
+        starts = self._starts
+        for column in self._own[:-1]:
+            tied = starts.is_length & ~np.isin(starts.columns, self._own)
+            if not self._proceed() or not tied.any():
+                break
+            kept = [other for other in self._own if other != column]
+            shared = starts.usual + np.mean((best.point - starts.usual)[tied])
+            place = starts.is_length & (starts.columns == column)
+            trial = self._tied(best.moved_to(np.where(place, shared, best.point)), kept)
+            if self._climb(trial, most=8).value > best.value - self._threshold:
+                best, self._own = trial, kept
+        return best

@@ -1,0 +1,162 @@
+"""What to worry about in a fit, in plain words."""
+
+import math
+from collections.abc import Iterator
+
+from occamgp.auto import costs, starts
+from occamgp.auto.budget import Budget
+from occamgp.auto.fit import Fit, Fitted
+from occamgp.auto.inference import TRAIN_EXACTLY
+from occamgp.auto.methods import Settings
+from occamgp.auto.problem import NOISE_FLOOR, Scales
+from occamgp.errors import NumericalError
+from occamgp.estimators.summary import kernel_name
+from occamgp.gp import leave_one_out
+from occamgp.gp.inducing import JITTERS
+from occamgp.gp.model import Model
+from occamgp.storage.model import Account
+from occamgp.tables.table import counted, listed
+
+_LEFT_OUT, _NEIGHBOURS = 2000, 63  # for tables too large to leave every row out exactly
+# Half-widths in standard deviations, and the coverage of each that passes without a warning.
+_INTERVALS = {0.95: (1.959964, 0.92, 0.98), 0.5: (0.674490, 0.35, 0.65)}
+
+
+def _coverage(model: Model, budget: Budget) -> tuple[dict[float, float], int]:
+    """The share of left-out rows inside each interval, and how many rows were tried."""
+    exactly = len(model) <= TRAIN_EXACTLY
+    cost = (
+        2 * costs.cholesky(model) if exactly else costs.conditionals(model, _LEFT_OUT, _NEIGHBOURS)
+    )
+    if len(model) < 2 or not budget.take(cost, final=True):
+        return {}, 0
+    try:
+        if exactly:
+            sizes = leave_one_out.exact_residuals(model).abs()
+        else:
+            sizes = leave_one_out.local_residuals(model, _LEFT_OUT, _NEIGHBOURS).abs()
+    except NumericalError:
+        return {}, 0
+    inside = {level: (sizes <= limits[0]).double().mean() for level, limits in _INTERVALS.items()}
+    return {level: float(share) for level, share in inside.items()}, len(sizes)
+
+
+def _calibration(coverage: dict[float, float], rows: int, *, noise_free: bool) -> Iterator[str]:
+    for level, share in coverage.items():
+        _, least, most = _INTERVALS[level]
+        chance = math.sqrt(level * (1 - level) / rows)
+        narrow = share < min(least, level - 3 * chance)
+        if narrow or (share > max(most, level + 3 * chance) and not noise_free):
+            yield (
+                f"Leave-one-out calibration is poor: {share:.0%} of rows lie in their {level:.0%} "
+                f"interval, so it is too {'narrow' if narrow else 'wide'}. The noise may vary with "
+                "the inputs, or have outliers; see the options heteroscedastic and warp."
+            )
+            return
+
+
+def _explanation(best: Fitted, model: Model, scales: Scales) -> Iterator[str]:
+    data = model.data
+    # The better of two models without a function: one common noise, or the fitted noises.
+    rows, variances = data.rows, model.noise
+    only_noise = max(
+        -0.5 * rows * (math.log(2 * math.pi * scales.target) + 1)
+        if scales.known_noise is None
+        else -math.inf,
+        model.evidence(float((data.targets**2 / variances).sum()), float(variances.log().sum())),
+    )
+    if not best.cut_short and best.conclusion.evidence.estimate < only_noise + _luck(best):
+        yield (
+            "The model does no better than one that explains everything as noise: these inputs "
+            "may say nothing of the target."
+        )
+
+
+def _luck(best: Fitted) -> float:
+    """The nats that fitting the kernel's free parameters to pure noise seldom exceeds."""
+    return 3 + best.free_parameters
+
+
+def _noise(best: Fitted, model: Model, floor: float, floored: int) -> Iterator[str]:
+    data = model.data
+    at_floor = "noise variance is at its floor, 1e-6 of the target's variance"
+    repeats = data.rows - len(data)
+    if floored:
+        rows = counted(floored, "row")
+        yield f"In {rows} the known noise was too small to use; there the {at_floor}."
+    elif (starts.NOISE, -1, False) in best.at_limits or float(model.levels.min()) < 1.5 * floor:
+        if repeats and float(data.scatter.sum()) <= floor * repeats:
+            yield (
+                f"The {at_floor}: {counted(repeats, 'row')} repeat another exactly, target "
+                "included, which inflates the evidence. If they are copies and not new "
+                "measurements, remove the repeated rows."
+            )
+        else:
+            yield f"The {at_floor}: the model takes the targets to be free of noise."
+    if best.noise_raised:
+        yield (
+            f"The noise variance was held above {best.noise_variance:.3g} or so, because the "
+            "covariance matrix could not be factorised with less."
+        )
+
+
+def _limits(best: Fitted, names: list[str]) -> Iterator[str]:
+    meanings = {
+        (starts.LENGTHSCALE, False): "the model relates only equal values of it",
+        (starts.LENGTHSCALE, True): "it has no effect that the model can see",
+        (starts.VARIANCE, False): "the kernel explains nothing",
+        (starts.VARIANCE, True): "the target is close to a simple trend; far from the data, the "
+        "standard deviations mean little",
+        (starts.NOISE, True): "the kernel may be fixed at values that do not suit the data",
+    }
+    for (role, upper), meaning in meanings.items():
+        columns = [column for r, column, u in best.at_limits if (r, u) == (role, upper)]
+        # Inputs without effect are the point of a shared lengthscale, and no worry.
+        if columns := [column for column in columns if not (upper and column in best.tied)]:
+            of = f" of {listed(names[c] for c in columns if c >= 0)}" if max(columns) >= 0 else ""
+            yield f"The {role}{of} is at its {'upper' if upper else 'lower'} limit: {meaning}."
+
+
+def _inference(best: Fitted, settings: Settings, model: Model) -> Iterator[str]:
+    if best.conclusion.jitter > JITTERS[0]:
+        yield "The inducing points needed extra jitter; the bounds still hold."
+    if not best.conclusion.gap <= settings.allowed(model.data):
+        yield (
+            f"The tolerance of {settings.tolerance:g} nats per row was not reached, so the model "
+            "may be further from the exact GP than you asked; the bounds still hold."
+        )
+    if best.cut_short:
+        yield "Training ended before it converged; better hyperparameters may exist."
+
+
+def account_of(
+    fit: Fit, model: Model, scales: Scales, settings: Settings, names: list[str], floored: int
+) -> Account:
+    """`names` are the kernel's inputs, and `floored` the rows whose known noise was raised."""
+    best, stop_reason, floor = fit.best(), fit.stop_reason(), NOISE_FLOOR * scales.target
+    coverage, left_out = _coverage(model, settings.budget)
+    noise_free = float(model.levels.median()) < 2 * floor
+    warnings = [
+        *_explanation(best, model, scales),
+        *_noise(best, model, floor, floored),
+        *_limits(best, names),
+        *_calibration(coverage, left_out, noise_free=noise_free),
+    ]
+    if not model.targets.any() and not model.data.scatter.any():  # which explains all of those
+        warnings = ["The target is constant, so the standard deviations mean little."]
+        warnings += _noise(best, model, floor, floored)
+    return Account(
+        stop_reason=stop_reason,
+        tolerance=settings.tolerance,
+        path=best.path,
+        distinct_rows=len(model),
+        inducing=best.conclusion.inducing,
+        neighbours=best.conclusion.neighbours,
+        cg_steps=best.conclusion.cg_steps,
+        jitter=best.conclusion.jitter,
+        noise_floor=floor,
+        tried=[(kernel_name(result.kernel), result.score) for result in fit.results.values()],
+        tied=best.tied,
+        coverage=coverage.get(0.95),
+        warnings=[*warnings, *_inference(best, settings, model)],
+    )

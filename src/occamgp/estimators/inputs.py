@@ -1,0 +1,77 @@
+"""A Python caller's X as encoded columns."""
+
+import warnings
+from collections.abc import Iterable
+from numbers import Integral
+from typing import Any
+
+from occamgp.errors import InputError
+from occamgp.tables.arrays import as_inputs
+from occamgp.tables.cells import Cells
+from occamgp.tables.frames import as_table
+from occamgp.tables.layout import NUMBER, Layout, infer_layout
+from occamgp.tables.table import Floats, Hints, Table
+
+
+def _tabled(inputs: Table | Floats) -> Table:
+    table = inputs if isinstance(inputs, Table) else as_table(inputs, "X")
+    assert table is not None
+    return table
+
+
+def _position(table: Table, column: Any) -> int:
+    if isinstance(column, str):
+        return table.find(column, Hints(), "Correct the name in categorical.")
+    if (
+        isinstance(column, bool)
+        or not isinstance(column, Integral)
+        or int(column) not in range(len(table.names))
+    ):
+        raise InputError(
+            f"categorical takes column names, or positions from 0 to {len(table.names) - 1}; got "
+            f"{column!r}."
+        )
+    return int(column)
+
+
+def learn(X: Any, categorical: Any) -> tuple[Layout, Floats, list[str]]:
+    """The layout of X, X encoded by it, and what the user should be told."""
+    inputs = as_inputs(X)
+    if categorical is None and not isinstance(inputs, Table):
+        return Layout.of_numbers(inputs.shape[1]), inputs, []
+    table = _tabled(inputs)
+    several = isinstance(categorical, Iterable) and not isinstance(categorical, str)
+    named = categorical if several else [] if categorical is None else [categorical]
+    cells, positions = Cells(table, Hints()), range(len(table.names))
+    layout = infer_layout(cells, positions, {_position(table, column) for column in named})
+    return layout, layout.encode(cells, positions), table.notices
+
+
+def encode(layout: Layout, X: Any) -> Floats:
+    """Columns go by name if both X and the training data have names, and else by position."""
+    inputs = as_inputs(X)
+    named = isinstance(inputs, Table) and inputs.named
+    count = len(inputs.names) if isinstance(inputs, Table) else inputs.shape[1]
+    if not (named and layout.named) and count != len(layout.columns):
+        raise InputError(
+            f"X has {count} features, but GPRegressor is expecting {len(layout.columns)} features "
+            "as input; give the columns that it was fitted on."
+        )
+    if named != layout.named:
+        warnings.warn(
+            f"Only the {'new' if named else 'training'} X has column names, so its columns are "
+            "matched by position.",
+            stacklevel=4,
+        )
+    if (
+        not isinstance(inputs, Table)
+        and all(column.kind == NUMBER for column in layout.columns)
+        and not layout.missing
+    ):
+        return inputs
+    cells = Cells(_tabled(inputs), layout.completing(Hints()))
+    by_name = named and layout.named
+    encoded = layout.encode(cells, layout.positions_in(cells) if by_name else range(count))
+    for notice in cells.table.notices:
+        warnings.warn(notice, stacklevel=4)
+    return encoded

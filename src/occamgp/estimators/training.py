@@ -1,0 +1,155 @@
+"""From encoded columns and targets to a fitted model: one independent GP for each target."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from occamgp.auto.fit import Fit
+from occamgp.auto.inference import check_memory
+from occamgp.auto.methods import Settings
+from occamgp.auto.problem import Problem
+from occamgp.auto.warping import WarpSearch, check_ties
+from occamgp.errors import InputError
+from occamgp.estimators import options
+from occamgp.estimators.diagnosis import account_of
+from occamgp.gp.model import Model
+from occamgp.kernels import Kernel
+from occamgp.storage.model import Noise, TargetModel
+from occamgp.tables.features import learn_features
+from occamgp.tables.layout import LARGEST, Layout
+from occamgp.tables.table import Floats, quoted
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The estimator's options, checked. `adapt` says that the kernels were given by name."""
+
+    kernels: list[Kernel]
+    adapt: bool
+    method: str
+    warp: bool
+    heteroscedastic: bool
+    device: torch.device
+    settings: Settings
+
+
+class TargetFit:
+    """One target's fit. Making it checks the data; all that takes time is in `run`."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        layout: Layout,
+        encoded: Floats,
+        name: str,
+        targets: Floats,
+        known_noise: Floats | None,
+    ) -> None:
+        self._recipe, self._layout, self._name = recipe, layout, name
+        self._present = present = ~np.isnan(targets)
+        encoded, targets = encoded[present], targets[present]
+        if 0 < np.ptp(targets) < 1 / LARGEST:
+            raise InputError(
+                f"Target {quoted(name)} varies by less than {1 / LARGEST:g}; rescale it."
+            )
+        if recipe.warp:
+            check_ties(targets, name)
+        # A user's kernel counts on its columns, so it gets no flags.
+        self._features = features = learn_features(
+            encoded, layout, flags=recipe.adapt, curves=recipe.heteroscedastic
+        )
+        self._noise_features = features.noise_features(encoded)
+        self._problem = Problem(
+            features.inputs(encoded),
+            targets,
+            categorical=np.append(features.categorical, np.zeros(features.flagged.sum(), bool)),
+            noise_features=self._noise_features,
+            noise_form=features.noise_form,
+            known_noise=None if known_noise is None else known_noise[present],
+            seed=recipe.settings.seed,
+            device=recipe.device,
+        )
+        self._floored = (
+            0
+            if known_noise is None
+            else int(np.sum(known_noise[present] != self._problem.known_noise))
+        )
+        self._centred = self._problem.centred(None)
+        check_memory(recipe.method, self._centred[0])
+        self._warps: WarpSearch | None = None
+        self._fit: Fit | None = None
+
+    def run(self, settings: Settings) -> TargetModel:
+        recipe = self._recipe
+        if recipe.warp:
+            self._warps = WarpSearch(self._problem)
+            own = replace(settings, budget=settings.budget.share(2))
+            self._warps.run(recipe.kernels[0], own, adapt=recipe.adapt)
+        self._started(settings).run()
+        return self._result(settings)
+
+    def salvage(self, settings: Settings) -> TargetModel:
+        """After an interrupt: the best state so far."""
+        self._started(settings).salvage()
+        return self._result(settings)
+
+    def _started(self, settings: Settings) -> Fit:
+        if self._fit is None:
+            recipe = self._recipe
+            if self._warps is not None:
+                self._centred = self._problem.centred(self._warps.best)
+            data, scales, _ = self._centred
+            self._fit = Fit(
+                data, scales, recipe.kernels, recipe.method, settings, adapt=recipe.adapt
+            )
+        return self._fit
+
+    def _result(self, settings: Settings) -> TargetModel:
+        fit, (data, scales, mean) = self._started(settings), self._centred
+        best, per_row = fit.best(), self._problem.known_noise
+        variance = best.noise_variance if scales.known_noise is None else scales.known_noise
+        if any(data.noise_form.curves):
+            features = torch.from_numpy(self._noise_features)
+            per_row = data.noise_form.levels(features, variance, best.noise_shape)[0].numpy()
+        if per_row is not None and not (any(data.noise_form.curves) or np.ptp(per_row)):
+            per_row = None
+        if per_row is not None:
+            per_row, known_here = np.full(len(self._present), np.nan), per_row
+            per_row[self._present] = known_here
+        model = Model(data, best.kernel, variance, best.noise_shape)
+        names = self._features.input_names(self._layout)
+        return TargetModel(
+            name=self._name,
+            features=self._features,
+            kernel=best.kernel,
+            noise=Noise(
+                variance=variance,
+                shape=best.noise_shape,
+                form=data.noise_form,
+                known=scales.known_noise is not None,
+                per_row=per_row,
+            ),
+            mean=mean,
+            warp=None if self._warps is None else self._warps.best,
+            posterior=best.conclusion.posterior,
+            evidence=options.labelled(best.conclusion.evidence, self._problem.targets),
+            account=account_of(fit, model, scales, settings, names, self._floored),
+        )
+
+
+def fit_all(
+    fits: list[TargetFit], settings: Settings
+) -> tuple[list[TargetModel], KeyboardInterrupt | None]:
+    """The targets share a time limit. After Ctrl-C, each that is left gets a quick model."""
+    models, interrupt = [], None
+    for number, fit in enumerate(fits):
+        own = replace(settings, budget=settings.budget.share(len(fits) - number))
+        if interrupt is None:
+            try:
+                models.append(fit.run(own))
+                continue
+            except KeyboardInterrupt as error:
+                interrupt = error
+        models.append(fit.salvage(own))
+    return models, interrupt

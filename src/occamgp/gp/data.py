@@ -1,0 +1,111 @@
+"""Training rows, with equal inputs merged.
+
+Rows at one input with targets y_i and noise variances s v_i say the same of the function as one
+row with their precision-weighted mean and noise s / sum(1 / v_i). The rest of their evidence
+depends only on s and on their scatter about that mean.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from occamgp.gp.noise import NoiseForm
+from occamgp.parameters import Vector
+
+_PER_ROW = ("inputs", "noise_features", "targets", "counts", "precisions", "scatter", "log_volume")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    """Distinct inputs in random order.
+
+    Attributes:
+        inputs, noise_features: (N, D), and (N, Q) for `noise_form`.
+        targets: (N,) the weighted mean target at each input.
+        counts, precisions: (N,) how many rows each stands for, and their sum of 1 / v.
+        scatter: (N,) their sum of (y - mean)^2 / v.
+        log_volume: (N,) their sum of log v, plus the log precision.
+        centre: (D,) a point amid the inputs.
+        rows: The number of rows before merging.
+    """
+
+    inputs: Tensor
+    noise_features: Tensor
+    noise_form: NoiseForm
+    targets: Tensor
+    counts: Tensor
+    precisions: Tensor
+    scatter: Tensor
+    log_volume: Tensor
+    centre: Tensor
+    rows: int
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def sample(self, size: int) -> "Data":
+        """A random `size` of the distinct inputs, with all their rows."""
+        parts = {name: getattr(self, name)[:size] for name in _PER_ROW}
+        return replace(self, rows=int(parts["counts"].sum()), **parts)
+
+
+class Groups:
+    """The rows that share an input. What it merges does not depend on the order of the rows.
+
+    `relative_noise` (N,) is v, and `noise_features` (N, Q) count as part of the input.
+    """
+
+    def __init__(
+        self,
+        inputs: Vector,
+        seed: int,
+        device: torch.device,
+        *,
+        relative_noise: Vector | None = None,
+        noise_features: Vector | None = None,
+        noise_form: NoiseForm = NoiseForm(),  # noqa: B008  (frozen)
+    ) -> None:
+        features = np.empty((len(inputs), 0)) if noise_features is None else noise_features
+        keys = np.hstack([inputs, features[:, : len(noise_form.gaps)]])
+        order = np.lexsort(keys.T[::-1])
+        keys = keys[order]
+        is_first = np.append(True, (keys[1:] != keys[:-1]).any(axis=1))
+        shuffle = np.random.default_rng(seed).permutation(int(is_first.sum()))
+        self._group = np.empty(len(inputs), dtype=np.intp)
+        self._group[order] = np.argsort(shuffle)[np.cumsum(is_first) - 1]
+        self._device, self._form = device, noise_form
+        self._relative = np.ones(len(inputs)) if relative_noise is None else relative_noise
+        firsts = order[is_first][shuffle]
+        self._inputs, self._features = self._tensor(inputs[firsts]), self._tensor(features[firsts])
+        self._centre = self._tensor(np.median(inputs[firsts], axis=0))
+
+    def _tensor(self, array: Vector) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array, np.float64)).to(self._device)
+
+    def merge(self, targets: Vector) -> Data:
+        """The data for one target (N,) per row."""
+        order = np.lexsort([self._relative, targets]) if len(self._inputs) < len(targets) else ...
+        group, targets, relative = self._group[order], targets[order], self._relative[order]
+
+        def total(values: Vector) -> Vector:
+            return np.bincount(group, weights=values).astype(np.float64)
+
+        counts, precisions = total(np.ones(len(group))), total(1 / relative)
+        # Measured from one of the group's own targets, so that equal ones leave no scatter.
+        origins = np.empty(len(counts))
+        origins[group] = targets
+        means = origins + total((targets - origins[group]) / relative) / precisions
+        return Data(
+            inputs=self._inputs,
+            noise_features=self._features,
+            noise_form=self._form,
+            targets=self._tensor(means),
+            counts=self._tensor(counts),
+            precisions=self._tensor(precisions),
+            scatter=self._tensor(total((targets - means[group]) ** 2 / relative)),
+            log_volume=self._tensor(total(np.log(relative)) + np.log(precisions)),
+            centre=self._centre,
+            rows=len(targets),
+        )

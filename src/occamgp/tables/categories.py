@@ -1,0 +1,82 @@
+"""Categories as whole-number codes. Only whether two codes are equal means anything."""
+
+import re
+import zlib
+from collections.abc import Callable
+
+import numpy as np
+import polars as pl
+
+from occamgp.tables.cells import TRUTH
+from occamgp.tables.table import Floats, folded, tidied
+
+_FEW_VALUES, _SENTENCE_WORDS, _MANY_SENTENCES = 10, 5, 50
+_SHORT_TRUTH = TRUTH | {"y": True, "t": True, "n": False, "f": False}
+
+
+def as_text(values: pl.Series) -> pl.Series:
+    return (
+        values.cast(pl.Int8).replace_strict({1: "true", 0: "false"}, return_dtype=pl.String)
+        if values.dtype == pl.Boolean
+        else values.cast(pl.String)
+    )
+
+
+def key(text: str, *, keep_case: bool = False) -> str:
+    """One spelling for a category. pandas writes the code 3 as 3.0 if its column has gaps."""
+    return re.sub(r"^(-?\d+)[.,]0$", r"\1", tidied(text) if keep_case else folded(text))
+
+
+def _meaning(text: str, words: dict[str, bool]) -> str:
+    """Equal for 01 and 1, and for yes, TRUE and 1: a spreadsheet turns one into another."""
+    text = text.casefold()
+    try:
+        return repr(float(words.get(text, text.replace(",", "."))))
+    except ValueError:
+        return text
+
+
+def spellings(text: pl.Series, *, keep_case: bool) -> dict[str, list[str]]:
+    """Each category's key, in sorted order, and the ways in which it is written."""
+    found: dict[str, list[str]] = {}
+    for cell in text.drop_nulls().unique(maintain_order=True):
+        found.setdefault(key(cell, keep_case=keep_case), []).append(cell)
+    return dict(sorted(found.items()))
+
+
+def why_no_category(text: pl.Series) -> str | None:
+    """What the column is instead, if its values repeat too little to learn from."""
+    present = text.drop_nulls().str.to_lowercase()
+    distinct, alone = present.n_unique(), int(present.is_unique().sum())
+    words = (present.head(1000).str.count_matches(r"\s+") + 1).to_numpy().mean()
+    rare = alone == len(present) > 2 or (distinct > _FEW_VALUES and 2 * alone > len(present))
+    if words >= _SENTENCE_WORDS and (rare or distinct > _MANY_SENTENCES):
+        return "free text"
+    return "an identifier" if rare else None
+
+
+def coder(categories: list[str]) -> Callable[[str], int]:
+    """From a cell to its code. A new category gets a negative one of its own, below -1."""
+    codes = {category: code for code, category in enumerate(categories)}
+    words = _SHORT_TRUTH if {*map(str.casefold, codes)} <= {*_SHORT_TRUTH, "0", "1"} else {}
+    by_meaning: dict[str, int | None] = {}
+    for category, code in codes.items():
+        meaning = _meaning(category, words)
+        by_meaning[meaning] = None if meaning in by_meaning else code
+
+    def code_of(cell: str) -> int:
+        plain = key(cell)
+        found = codes.get(key(cell, keep_case=True), codes.get(plain))
+        found = by_meaning.get(_meaning(plain, words)) if found is None else found
+        return -2 - zlib.crc32(plain.encode(errors="replace")) if found is None else found
+
+    return code_of
+
+
+def encode(text: pl.Series, categories: list[str]) -> Floats:
+    """(N,) codes, NaN where a cell is missing."""
+    distinct = text.drop_nulls().unique()
+    if distinct.is_empty():
+        return np.full(len(text), np.nan)
+    codes = [float(code) for code in map(coder(categories), distinct)]
+    return text.replace_strict(distinct, codes, return_dtype=pl.Float64).to_numpy()

@@ -1,0 +1,122 @@
+"""Dates and times as people write them.
+
+The forms are listed here, not left to a guessing parser: those read "12" or "May" as a date, and
+swap day and month cell by cell.
+"""
+
+import re
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from functools import lru_cache
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+Moment = datetime | timedelta  # the second is a time of day, or a duration
+
+_MONTHS = (
+    *("january", "february", "march", "april", "may", "june", "july", "august"),
+    *("september", "october", "november", "december"),
+)
+_ISO = re.compile(r"\d{4}-(\d\d-\d\d|W\d\d)|\d{8}T")
+_CLOCK = re.compile(
+    r"(?<![\d:])(\d{1,4}):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))? ?(?:([ap])\.?m\b\.?)? ?(\S+)?$",
+    re.IGNORECASE,
+)
+_BEFORE_CLOCK = re.compile(r"(?<=\d)T$|[, ]+(at )?$", re.IGNORECASE)
+_OFFSET = re.compile(r"(?:Z|UTC|GMT)?(?:([+-])(\d\d?)(?::?(\d\d))?)?", re.IGNORECASE)
+_THREE_NUMBERS = re.compile(r"(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{1,4})")
+_YEAR_AND_MONTH = re.compile(r"([12]\d{3})[-/](\d\d)|(\d\d?)/([12]\d{3})")
+_QUARTER = re.compile(r"([12]\d{3})[- ]?q([1-4])|q([1-4])[- ]([12]\d{3})")
+_DAYS = re.compile(r"(-?\d+) days?,?(?: \+)?")
+_DECORATION = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? |(?<=\d)(st|nd|rd|th)\b| of\b")
+
+
+def _year(digits: str) -> int:
+    """Two digits mean 1969 to 2068, as in POSIX."""
+    if len(digits) not in (2, 4):
+        raise ValueError
+    return int(digits) if len(digits) == 4 else 1969 + (int(digits) - 69) % 100
+
+
+def _with_month_name(text: str) -> datetime:
+    words = re.findall(r"[^\W\d]+|\d+", _DECORATION.sub("", text))
+    (name,), numbers = [w for w in words if not w.isdigit()], [w for w in words if w.isdigit()]
+    (month,) = [i + 1 for i, full in enumerate(_MONTHS) if len(name) > 2 and full.startswith(name)]
+    if len(numbers) == 1 and (len(numbers[0]) == 4 or text.startswith(name + "-")):
+        return datetime(_year(numbers[0]), month, 1)
+    day, year = numbers[::-1] if numbers and len(numbers[0]) == 4 else numbers
+    return datetime(_year(year), month, int(day))
+
+
+@lru_cache(maxsize=4096)
+def _day(text: str, order: str) -> Moment:
+    """Raises ValueError if `text`, in lower case, is no day."""
+    if found := _THREE_NUMBERS.fullmatch(text):
+        first, mark, second, third = found.groups()
+        if mark == "." and len(text) < 8:  # more likely a version
+            raise ValueError
+        parts = dict(zip("ymd" if len(first) == 4 else order, (first, second, third), strict=True))
+        return datetime(_year(parts["y"]), int(parts["m"]), int(parts["d"]))
+    if found := _YEAR_AND_MONTH.fullmatch(text):
+        return datetime(int(found[1] or found[4]), int(found[2] or found[3]), 1)
+    if found := _QUARTER.fullmatch(text):
+        return datetime(int(found[1] or found[4]), 3 * int(found[2] or found[3]) - 2, 1)
+    if found := _DAYS.fullmatch(text):
+        return timedelta(days=int(found[1]))
+    return _with_month_name(text)
+
+
+def _zone(text: str) -> tzinfo:
+    """An offset, or a name such as Europe/Paris. Abbreviations such as CST mean several zones."""
+    if found := _OFFSET.fullmatch(text):
+        sign, hours, minutes = found.groups("0")
+        offset = timedelta(hours=int(hours), minutes=int(minutes))
+        return timezone(-offset if sign == "-" else offset)
+    if re.fullmatch(r"[A-Z]\w+(/[\w-]+)+", text):
+        with suppress(ZoneInfoNotFoundError, OSError):
+            return ZoneInfo(text)
+    raise ValueError
+
+
+def _moment(text: str, order: str) -> Moment:
+    if _ISO.match(text):
+        with suppress(ValueError):
+            return datetime.fromisoformat(text)
+    if not (clock := _CLOCK.search(text)):
+        return _day(text.lower(), order)
+    hours, seconds, half, zone = int(clock[1]), clock[3] or "0", clock[4], clock[5]
+    if half and not 1 <= hours <= 12:
+        raise ValueError
+    hours = hours % 12 + 12 * (half.lower() == "p") if half else hours
+    time = timedelta(hours=hours, minutes=int(clock[2]), seconds=float(seconds.replace(",", ".")))
+    before = _BEFORE_CLOCK.sub("", text[: clock.start()])
+    day = _day(before.lower(), order) if before else timedelta()
+    if isinstance(day, timedelta):
+        if zone:
+            raise ValueError
+        return day + time
+    if hours > 24:
+        raise ValueError
+    return (day + time).replace(tzinfo=_zone(zone) if zone else None)
+
+
+def parse(text: str, order: str) -> Moment | None:
+    """`order`, such as "dmy", applies only to three numbers that do not start with a whole year.
+
+    A date with a time zone comes back in UTC.
+    """
+    if len(text) > 80:
+        return None
+    try:
+        found = _moment(" ".join(text.split()), order)
+        return found.astimezone(UTC) if isinstance(found, datetime) and found.tzinfo else found
+    except (ValueError, OverflowError):
+        return None
+
+
+def depends_on_order(text: str) -> bool:
+    found = _THREE_NUMBERS.match(text)
+    return found is not None and len(found[1]) < 4
+
+
+def has_short_year(text: str) -> bool:
+    return not re.search(r"\d{4}", _CLOCK.sub("", text))

@@ -1,0 +1,124 @@
+"""From encoded columns with gaps to what one target's kernel and noise see."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from occamgp.errors import InputError
+from occamgp.gp.noise import NoiseForm
+from occamgp.tables.layout import CATEGORY, LARGEST, Layout
+from occamgp.tables.table import Floats, quoted
+
+MOST_NOISE_INPUTS = 500
+_KNOTS = 17
+_MISSING_CODE = -1.0
+_FEWEST_ROWS = 5  # from which to learn a flag's lengthscale, or a category's noise
+_WELL_LEARNED = 20  # gaps in a column, beyond which their noise needs no further allowance
+_NOISE_TERMS, _MOST_PER_INPUT = 96, 8
+_FAR = 0.25  # of the training range
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Features:
+    """A gap becomes the column's median, with a flag as a further input; in a category, a level.
+
+    Attributes:
+        knots: (D, 17) each column's quantiles, or its commonest codes.
+        categorical: (D,) which columns are categories.
+        gaps: (D,) how many training rows lacked each.
+        flagged: (D,) which have a flag.
+        curves: (D,) how many terms each has in the log noise.
+    """
+
+    knots: Floats
+    categorical: NDArray[np.bool_]
+    gaps: NDArray[np.int64]
+    flagged: NDArray[np.bool_]
+    curves: NDArray[np.int64]
+
+    @property
+    def noise_form(self) -> NoiseForm:
+        gaps, curves = np.flatnonzero(self.gaps), self.curves[self.curves > 0]
+        return NoiseForm(tuple(gaps.tolist()), tuple(curves.tolist()))
+
+    @property
+    def constant(self) -> NDArray[np.bool_]:
+        """(D,) which columns had a single value; in a category, a gap is a second."""
+        return np.asarray((np.ptp(self.knots, axis=1) == 0) & ~(self.categorical & (self.gaps > 0)))
+
+    def input_names(self, layout: Layout) -> list[str]:
+        names = layout.names
+        return names + [f"{names[column]} is missing" for column in np.flatnonzero(self.flagged)]
+
+    def inputs(self, encoded: Floats) -> Floats:
+        """(N, D + flags), all finite."""
+        missing = np.isnan(encoded)
+        filling = np.where(self.categorical, _MISSING_CODE, self.knots[:, _KNOTS // 2])
+        return np.hstack([np.where(missing, filling, encoded), missing[:, self.flagged]])
+
+    def noise_features(self, encoded: Floats) -> Floats:
+        """(N, Q) for `noise_form`."""
+        parts = [np.isnan(encoded[:, self.gaps > 0]).astype(np.float64)]
+        for column in np.flatnonzero(self.curves):
+            values, knots, count = encoded[:, column, None], self.knots[column], self.curves[column]
+            if self.categorical[column]:
+                parts.append((values == knots[:count]).astype(np.float64))
+                continue
+            # Cosines of the rank: blind to outliers, level beyond the data, and ever smaller.
+            distinct, which = np.unique(knots, return_inverse=True)
+            ranks = np.bincount(which, np.linspace(0, 1, _KNOTS)) / np.bincount(which)
+            harmonics = np.arange(1, count + 1)
+            waves = np.cos(np.pi * harmonics * np.interp(values, distinct, ranks))
+            parts.append(np.nan_to_num(waves) * np.sqrt(2) / harmonics)
+        return np.hstack(parts)
+
+    def stand_ins(self, encoded: Floats) -> list[tuple[int, NDArray[np.intp], Floats]]:
+        """(column, rows, typical values) for gaps of which training saw too few to judge by."""
+        missing = np.isnan(encoded)
+        columns = missing.any(axis=0) & ~self.categorical & (self.gaps < _WELL_LEARNED)
+        return [
+            (column, np.flatnonzero(missing[:, column]), self.knots[column, 1::2])
+            for column in np.flatnonzero(columns).tolist()
+        ]
+
+    def far_outside(self, encoded: Floats) -> NDArray[np.bool_]:
+        """(N, D) which numbers lie far beyond their column's training range."""
+        low, high = self.knots[:, 0], self.knots[:, -1]
+        margin = _FAR * (high - low) + 1e-12 * np.abs(high)
+        return ((encoded < low - margin) | (encoded > high + margin)) & ~self.categorical
+
+
+def learn_features(encoded: Floats, layout: Layout, *, flags: bool, curves: bool) -> Features:
+    """From the training rows (N, D). `curves` lets the noise vary with the inputs."""
+    categorical = np.array([column.kind == CATEGORY for column in layout.columns])
+    knots, terms = np.zeros((len(categorical), _KNOTS)), np.zeros(len(categorical), np.int64)
+    for index, column in enumerate(np.ascontiguousarray(encoded.T)):
+        present = column[~np.isnan(column)]
+        if not len(present):
+            continue
+        if 0 < np.ptp(present) < 1 / LARGEST:
+            name = quoted(layout.names[index])
+            raise InputError(f"Column {name} varies by less than {1 / LARGEST:g}; rescale it.")
+        if categorical[index]:
+            codes, counts = np.unique(present, return_counts=True)
+            knots[index] = np.resize(codes[np.argsort(-counts, kind="stable")], _KNOTS)
+            terms[index] = min(int(np.sum(counts >= _FEWEST_ROWS)), _KNOTS, len(codes) - 1)
+        else:
+            knots[index] = np.quantile(present, np.linspace(0, 1, _KNOTS))
+            terms[index] = len(np.unique(knots[index])) - 1
+    varying = int(np.sum(terms > 0))
+    if curves and varying > MOST_NOISE_INPUTS:
+        raise InputError(
+            f"Input-dependent noise is limited to {MOST_NOISE_INPUTS} inputs, and there are "
+            f"{varying:,}; keep fewer, or fit without it."
+        )
+    most = np.clip(_NOISE_TERMS // max(1, varying), 1, _MOST_PER_INPUT)
+    gaps = np.isnan(encoded).sum(axis=0)
+    return Features(
+        knots=knots,
+        categorical=categorical,
+        gaps=gaps,
+        flagged=flags & ~categorical & (gaps >= _FEWEST_ROWS),
+        curves=curves * np.where(categorical, terms, np.minimum(terms, most)),
+    )

@@ -1,0 +1,120 @@
+"""CSV and its relatives: the encoding, the delimiter and the quotes."""
+
+import codecs
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+
+from occamgp.errors import InputError
+from occamgp.tables.files.grid import Record, tabulate
+from occamgp.tables.table import Hints, Table
+
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_DELIMITERS = "\t;|,"  # the comma loses ties, as it is also a decimal mark
+_SNIFFED_LINES = 200
+_END = "\0"  # a last line, which only a quote that is never closed would swallow
+
+
+def _encoding(content: bytes, name: str, hints: Hints, notices: list[str]) -> str:
+    choices = [coding for mark, coding in _MARKS.items() if content.startswith(mark)][:1]
+    if not choices and b"\0" in content[:64]:  # UTF-16 without its mark
+        even, odd = content[:256:2].count(0), content[1:256:2].count(0)
+        choices = ["utf-16-be" if even > odd else "utf-16-le"]
+    for coding in [hints.encoding] if hints.encoding else choices or ["utf-8-sig", "cp1252"]:
+        try:
+            text = content.decode(coding)
+        except LookupError:
+            raise InputError(f"Unknown encoding {coding!r}; name one such as cp1251.") from None
+        except UnicodeError:
+            continue
+        if "\0" in text or len(re.findall("[\x01-\x08\x0e-\x19]", text[:4096])) > 8:
+            break
+        if coding == "cp1252" and not hints.encoding:
+            option = hints.option("encoding", "NAME")
+            notices.append(
+                f"{name} is read as Windows-1252; if its letters look wrong, use {option}."
+            )
+        return "utf-8-sig" if codecs.lookup(coding).name == "utf-8" else coding
+    raise InputError(
+        f"{name} is not a text, xlsx or Parquet file that occamgp can decode; save it as 'CSV "
+        f"UTF-8', or name its encoding with {hints.option('encoding', 'NAME')}."
+    )
+
+
+def _rows(lines: Iterable[str], delimiter: str) -> list[list[str]]:
+    found: list[list[str]] = []
+    with suppress(csv.Error):
+        for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True):
+            found += [row] if "".join(row).strip() else []
+    return found
+
+
+def _sniff(lines: list[str]) -> str:
+    """The delimiter that splits the most lines into equally many cells, the header among them."""
+
+    def agreement(delimiter: str) -> int:
+        widths = Counter(len(row) for row in _rows(lines, delimiter))
+        lone = widths.pop(1, 0)
+        best = max(widths.values(), default=0)
+        return best if best >= min(lone, 2) else 0
+
+    cells = [line.strip() for line in lines if line.strip()]
+    if not any(mark in "".join(cells[:1]) for mark in _DELIMITERS) and all(
+        re.fullmatch(r'"?[-+\d., ]+"?', cell) for cell in cells[1:]
+    ):
+        return "\t"  # one column, in which a comma is part of a number
+    return max(_DELIMITERS, key=agreement) if any(map(agreement, _DELIMITERS)) else ","
+
+
+def _records(lines: Iterator[str], name: str, delimiter: str, *, padded: bool) -> Iterator[Record]:
+    pieces: list[str] = []
+
+    def remembered() -> Iterator[str]:
+        for line in itertools.chain(lines, [_END]):
+            pieces.append(line)
+            yield line
+
+    def reader(lines: Iterable[str], *, strict: bool) -> Iterator[list[str]]:
+        return csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=strict)
+
+    line = 1
+    try:
+        for row in reader(remembered(), strict=False):
+            if len(pieces) > 1:  # a stray quote must not make several rows one
+                list(reader(pieces, strict=True))
+            if pieces == [_END]:
+                return
+            yield line, row
+            line += len(pieces)
+            pieces.clear()
+    except csv.Error:
+        raise InputError(
+            f"{name}, row {line}: a quote is not closed, or a cell is over the limit of "
+            f"{csv.field_size_limit():,} characters. Correct it there."
+        ) from None
+
+
+def read_delimited(content: bytes, name: str, hints: Hints, expected: Collection[str]) -> Table:
+    notices: list[str] = []
+    content = content.removesuffix(b"\x1a")  # how DOS ended a file
+    coding = _encoding(content, name, hints, notices)
+    file = io.TextIOWrapper(io.BytesIO(content), coding, newline="")
+    head = list(itertools.islice(file, _SNIFFED_LINES + (hints.header_row or 0)))
+    if stated := re.fullmatch(r'"?sep=([^\r\n"])"?\s*', "".join(head[:1])):
+        delimiter, head[0] = stated[1], "\n"
+    else:
+        delimiter = _sniff(head[(hints.header_row or 1) - 1 :])
+    padded = bool(re.search(f'(^|{re.escape(delimiter)}) +"', "".join(head), re.MULTILINE))
+    records = _records(itertools.chain(head, file), name, delimiter, padded=padded)
+    table = tabulate(records, name, hints, expected, delimiter=delimiter)
+    table.notices[:0] = notices
+    return table

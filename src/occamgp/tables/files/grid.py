@@ -1,0 +1,147 @@
+"""The table inside a grid of cells: below any title, without empty rows and columns."""
+
+import itertools
+import re
+from collections.abc import Collection, Iterator
+
+import numpy as np
+import polars as pl
+
+from occamgp.errors import InputError
+from occamgp.tables.cells import MISSING
+from occamgp.tables.table import Hints, Table, check_size, counted, folded, quoted
+
+Record = tuple[int, list[str]]  # a row's number in the file, and its cells
+
+_SEARCHED_ROWS, _MOST_SKIPPED_FULL_ROWS, _BATCH_CELLS = 200, 5, 500_000
+_VALUE = re.compile(r"[-+(]?[.,]?\d[-+\d.,:/ eET%)]*")
+_TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
+
+
+def _filled(cells: list[str]) -> list[str]:
+    return [cell.strip() for cell in cells if cell.strip()]
+
+
+def _find_header(head: list[Record], source: str, hints: Hints, expected: Collection[str]) -> int:
+    """Of the first rows that are about as full as any, the one that looks most like names."""
+    rows, wanted = [_filled(cells) for _, cells in head], {folded(name) for name in expected}
+    typical = sorted(map(len, rows))[3 * len(rows) // 4]
+    full = [i for i, row in enumerate(rows) if 2 * len(row) > typical]
+
+    def likeness(i: int) -> tuple[int, bool, int]:
+        keys = {folded(cell) for cell in rows[i]}
+        wordy = not any(_VALUE.fullmatch(key) for key in keys) and not keys <= set(MISSING)
+        return len(wanted & keys), wordy, len(rows[i]) if wordy else 0
+
+    best = max(full[: _SEARCHED_ROWS if wanted else _MOST_SKIPPED_FULL_ROWS], key=likeness)
+    if not likeness(best)[0]:
+        best = max(full[:_MOST_SKIPPED_FULL_ROWS], key=likeness)
+        numbered = rows[best] == [str(i) for i in range(len(rows[best]))]
+        if all(map(_VALUE.fullmatch, rows[best])) and not numbered:
+            line = head[best][0]
+            raise InputError(
+                f"{source}, row {line}: there are only values where column names should be. Add a "
+                "header row or, if these are the names, say "
+                f"{hints.option('header_row', str(line))}."
+            )
+    return best
+
+
+def _tail_note(cells: list[str], width: int, *, ragged: bool) -> str | None:
+    """What a last row is, if it is no data."""
+    filled = _filled(cells)
+    if len(filled) > 1:
+        return "a row of totals" if folded(filled[0]).rstrip(":") in _TOTALS else None
+    lone_text = bool(cells[0].strip()) and not _VALUE.fullmatch(filled[0]) and width > 1
+    sentence = len(filled[0].split()) > 2 or filled[0].startswith("#")
+    return "a note" if lone_text and (sentence or (not ragged and len(cells) == 1)) else None
+
+
+class _Body:
+    """Collects the rows below a header into columns of text."""
+
+    def __init__(self, source: str, header: Record, *, ragged: bool) -> None:
+        self._source, self._header, self._ragged = source, header, ragged
+        self._width = len(header[1])
+        self._named = max(i + 1 for i, name in enumerate(header[1]) if name.strip())
+        self.columns = [pl.Series(dtype=pl.String) for _ in range(self._width)]
+        self.lines: list[int] = []
+
+    def _fit(self, line: int, cells: list[str]) -> list[str]:
+        """A text row of the wrong length may have shifted; a sheet's cells cannot."""
+        last = self._width if self._ragged else self._named
+        if "".join(cells[last:]).strip() or (len(cells) < self._named and not self._ragged):
+            raise InputError(
+                f"{self._source}, row {line}: {counted(len(cells), 'cell')}, but the header in row "
+                f"{self._header[0]} names {self._named}. Name every column, fill every row, and "
+                "quote any cell that holds the separator."
+            )
+        return (cells + [""] * self._width)[: self._width]
+
+    def extend(self, records: list[Record]) -> None:
+        exact = self._named if self._named == self._width else -1
+        rows = [cells if len(cells) == exact else self._fit(line, cells) for line, cells in records]
+        self.lines += [line for line, _ in records]
+        check_size(self._source, len(self.lines), self._width)
+        for column, cells in zip(self.columns, zip(*rows, strict=True), strict=False):
+            column.append(pl.Series(cells, dtype=pl.String))
+
+
+def tabulate(
+    records: Iterator[Record],
+    source: str,
+    hints: Hints,
+    expected: Collection[str],
+    *,
+    delimiter: str | None,
+) -> Table:
+    """`delimiter` is None for a sheet, whose rows end at their last filled cell."""
+    ragged, empty, notices = delimiter is None, list[int](), []
+
+    def with_content() -> Iterator[Record]:
+        for line, cells in records:
+            if "".join(cells).strip():
+                yield line, cells
+            else:
+                empty.append(line)
+
+    rest = itertools.dropwhile(lambda record: record[0] < (hints.header_row or 0), with_content())
+    head = list(itertools.islice(rest, 1))
+    check_size(source, 0, len(_filled(head[0][1])) if head else 0)
+    head += itertools.islice(rest, _SEARCHED_ROWS)
+    start = _find_header(head, source, hints, expected) if head and not hints.header_row else 0
+    if len(head) < start + 2:
+        raise InputError(f"{source} has no data; it needs a header row and at least one row below.")
+    line, names = head[start][0], [name.strip() for name in head[start][1]]
+    if ragged:
+        names += [""] * (max(len(cells) for _, cells in head) - len(names))
+    if start:
+        notices.append(
+            f"{source}: the header is row {line}, below {counted(start, 'row')} of title or notes."
+        )
+    check_size(source, 0, len(names))
+
+    body, batch = _Body(source, (line, names), ragged=ragged), head[start + 1 :]
+    while more := list(itertools.islice(rest, max(20, _BATCH_CELLS // len(names)))):
+        body.extend(batch[:-10])  # the last few may yet prove to be notes
+        batch = batch[-10:] + more
+    while len(batch) > 1 and (note := _tail_note(batch[-1][1], len(_filled(names)), ragged=ragged)):
+        first = _filled(batch[-1][1])[0]
+        if note != "a note" and any(first in map(str.strip, cells) for _, cells in batch[:-1]):
+            break  # just a category of that name
+        notices.append(f"{source}, row {batch.pop()[0]} ({quoted(first)}) is skipped as {note}.")
+    body.extend(batch)
+    if skipped := [number for number in empty if line < number < body.lines[-1]]:
+        notices.append(
+            f"{source}: skipped {counted(len(skipped), 'empty row')}, from row {skipped[0]}."
+        )
+    kept = [i for i, name in enumerate(names) if name or body.columns[i].str.contains(r"\S").any()]
+    return Table(
+        source=source,
+        names=[names[i] for i in kept],
+        columns=[body.columns[i].rechunk() for i in kept],
+        lines=np.array(body.lines),
+        header_line=line,
+        delimiter=delimiter or ",",
+        notices=notices,
+    )

@@ -1,0 +1,121 @@
+"""A table as the bytes of a file. Text that looks like a formula stays text."""
+
+import gzip
+import io
+import re
+from collections import Counter
+from typing import Any
+
+import polars as pl
+
+from occamgp.errors import InputError
+from occamgp.tables.table import MOST_COLUMNS, Table, quoted
+
+_FORMULA = r"^\s*[=+\-@\uff1d\uff0b\uff0d\uff20]"
+_HARMLESS = r"^\s*(-+|[+-](?i:inf|nan)|[+-][$€£]?[\d.,' ]*\d\.?([eE][+-]?\d+)? ?[%$€£]?)\s*$"
+# Numbers that survive being typed as such: no leading zero, and no more digits than a float has.
+_PLAIN_NUMBER = r"^\s*(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]?\d{1,2})?)?\s*$"
+_SHEET_ROWS, _SHEET_CELL = 1_048_575, 32_767
+
+
+def _as_text(column: pl.Series) -> pl.Series:
+    if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Duration):
+        cells = [None if cell is None else str(cell) for cell in column.to_list()]
+        return pl.Series(cells, dtype=pl.String)
+    return column.cast(pl.String)
+
+
+def _inert(column: pl.Series) -> pl.Series:
+    if column.dtype.is_numeric():
+        return column
+    text = _as_text(column).replace("", None)
+    risky = text.str.contains(_FORMULA) & ~text.str.contains(_HARMLESS)
+    return ("'" + text).zip_with(risky.fill_null(False), text)
+
+
+def _delimited(table: Table, delimiter: str) -> bytes:
+    out = io.BytesIO()
+    for columns in ([pl.Series([name]) for name in table.names], table.columns):
+        frame = pl.DataFrame({str(i): _inert(column) for i, column in enumerate(columns)})
+        frame.write_csv(out, include_header=False, separator=delimiter)
+    return out.getvalue()
+
+
+def _typed(table: Table) -> list[pl.Series]:
+    """Where a file had no types, its columns of plain numbers as numbers."""
+
+    def typed(text: pl.Series) -> pl.Series:
+        if text.dtype != pl.String or not text.str.contains(_PLAIN_NUMBER).all():
+            return text
+        whole = not text.str.contains("[.eE]").any()
+        return text.str.strip_chars().cast(pl.Int64 if whole else pl.Float64, strict=False)
+
+    return table.columns if table.lines is None else [typed(column) for column in table.columns]
+
+
+def _parquet(table: Table) -> bytes:
+    names, out = [table.name(position) for position in range(len(table.names))], io.BytesIO()
+    pl.DataFrame(dict(zip(names, _typed(table), strict=True))).write_parquet(out)
+    return out.getvalue()
+
+
+def _workbook(table: Table) -> bytes:
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+
+    book, out = Workbook(write_only=True), io.BytesIO()
+    sheet = book.create_sheet("predictions")
+
+    def cell(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        # XML cannot hold control characters; this is how a workbook writes them.
+        text = WriteOnlyCell(
+            sheet, re.sub("[\0-\x08\x0b\x0c\x0e-\x1f]", lambda c: f"_x{ord(c[0]):04X}_", value)
+        )
+        text.data_type = "s"  # never a formula
+        return text
+
+    def storable(column: pl.Series) -> list[Any]:
+        dtype = column.dtype
+        native = dtype.is_numeric() or dtype.is_temporal() or dtype == pl.Boolean
+        return (
+            column if native and not getattr(dtype, "time_zone", None) else _as_text(column)
+        ).to_list()
+
+    sheet.append([cell(name) for name in table.names])
+    for row in zip(*map(storable, _typed(table)), strict=True):
+        sheet.append([cell(value) for value in row])
+    book.save(out)
+    return out.getvalue()
+
+
+def check_fits(table: Table, file_name: str, added_columns: int) -> None:
+    """Refuse, before any work is done, what this kind of file cannot hold."""
+    suffix = file_name.lower().removesuffix(".gz")
+    ((name, count),) = Counter(map(table.name, range(len(table.names)))).most_common(1)
+    if suffix.endswith(".parquet") and count > 1:
+        raise InputError(
+            f"Parquet cannot repeat the column name {quoted(name)}; write a .csv file."
+        )
+    if not suffix.endswith(".xlsx"):
+        return
+    texts = (column for column in table.columns if column.dtype == pl.String)
+    too_long = any((column.str.len_chars() > _SHEET_CELL).any() for column in texts)
+    if too_long or len(table) > _SHEET_ROWS or len(table.names) + added_columns > MOST_COLUMNS:
+        raise InputError(
+            f"A sheet holds {_SHEET_ROWS:,} rows, {MOST_COLUMNS:,} columns and {_SHEET_CELL:,} "
+            "characters in a cell; write a .csv or .parquet file."
+        )
+
+
+def render(table: Table, file_name: str) -> bytes:
+    """In the format that the name's ending says; comma-separated if it says none."""
+    name = file_name.lower()
+    if name.endswith(".gz"):
+        return gzip.compress(render(table, name.removesuffix(".gz")), compresslevel=6, mtime=0)
+    if name.endswith(".parquet"):
+        return _parquet(table)
+    if name.endswith(".xlsx"):
+        return _workbook(table)
+    return _delimited(table, "\t" if name.endswith(".tsv") else ",")

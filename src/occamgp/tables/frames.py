@@ -1,0 +1,88 @@
+"""pandas and Polars frames, and arrays of objects, as tables."""
+
+import math
+from datetime import date, time, timedelta
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from occamgp.errors import InputError
+from occamgp.tables.table import Table, check_size
+
+
+def cell_text(value: Any) -> str | None:
+    """A Python value as text that reads back to it."""
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        value = value.astype("M8[us]" if isinstance(value, np.datetime64) else "m8[us]").item()
+    if value is None or type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, bool | np.bool_):
+        return "true" if value else "false"
+    if isinstance(value, Real | Decimal):
+        return None if math.isnan(value) else str(value)
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, timedelta):
+        return str(timedelta(value.days, value.seconds, value.microseconds))
+    if isinstance(value, dict | list | set | tuple | np.ndarray | complex):
+        raise TypeError(
+            f"Each cell of this argument must be a string, a number or a date; got a "
+            f"{type(value).__name__}. Leave its column out."
+        )
+    return str(value)
+
+
+def _from_array(values: np.ndarray) -> pl.Series:
+    if values.dtype.kind in "biu":
+        return pl.Series(values)
+    if values.dtype.kind in "Mm":
+        return pl.Series(values.astype(values.dtype.kind + "8[us]"))
+    if values.dtype.kind == "f" or all(type(value) in (int, float) for value in values):
+        return pl.Series(values.astype(np.float64))
+    return pl.Series([cell_text(value) for value in values], dtype=pl.String)
+
+
+def _from_pandas(column: Any) -> pl.Series:
+    """By way of NumPy, since Polars' own conversion needs PyArrow."""
+    dtype = column.dtype
+    if dtype.name == "category":
+        levels = [cell_text(level) for level in column.cat.categories]
+        cells = np.array([*levels, None], dtype=object)[column.cat.codes.to_numpy()]
+        return pl.Series(cells.tolist(), dtype=pl.String).cast(pl.Categorical)
+    if getattr(dtype, "tz", None) is not None:
+        return _from_array(column.dt.tz_convert(None).to_numpy()).dt.replace_time_zone("UTC")
+    if isinstance(dtype, np.dtype):
+        return _from_array(column.to_numpy())
+    if dtype.kind in "iuf":
+        return pl.Series(column.to_numpy(dtype=np.float64, na_value=np.nan))
+    return _from_array(column.to_numpy(dtype=object))
+
+
+def as_table(values: Any, source: str) -> Table | None:
+    """A frame or a 2-D array that is not all numbers; None for anything else."""
+    if isinstance(values, pl.LazyFrame):
+        values = values.collect()
+    if isinstance(values, np.ndarray) and values.ndim == 2:
+        names: list[Any] = list(range(values.shape[1]))
+        columns = [_from_array(column) for column in values.T]
+    elif hasattr(values, "iloc") and values.ndim == 2:
+        names = list(values.columns)
+        columns = [_from_pandas(values.iloc[:, position]) for position in range(len(names))]
+    elif isinstance(values, pl.DataFrame) or hasattr(values, "column_names"):  # or Arrow's
+        frame = pl.DataFrame(values)
+        names, columns = frame.columns, frame.get_columns()
+    else:
+        return None
+    if not columns or not len(columns[0]):
+        raise InputError(f"{source} is empty; it needs at least one row and one column.")
+    check_size(source, len(columns[0]), len(columns))
+    named = any(isinstance(name, str) for name in names)
+    names = [str(name) if named else f"x{position}" for position, name in enumerate(names)]
+    return Table(source=source, names=names, columns=columns, named=named)
