@@ -45,6 +45,7 @@ def trees(data: str, table: str) -> Result:
 
     X, y, new_X, new_y = _frames(data, table)
     X, new_X = (part.select(pl.all().cast(pl.Float64)).to_numpy() for part in (X, new_X))
+    boosted_trees(X[:210], y[:210], new_X)
     start = time.perf_counter()
     mean = boosted_trees(X, y, new_X)[0]
     seconds = time.perf_counter() - start

@@ -67,6 +67,15 @@ def test_a_messy_file_on_standard_input_gives_the_same_model(fit, monkeypatch):
     assert fit(data="-")["evidence"] == pytest.approx(fit()["evidence"], rel=1e-9)
 
 
+def test_the_sheet_with_the_target_is_found(fit):
+    with pd.ExcelWriter("book.xlsx") as book:
+        pd.DataFrame({"key": ["by"], "value": ["us"]}).to_excel(book, sheet_name="About")
+        TABLE.to_excel(book, sheet_name="Plots", index=False)
+    printed = fit(data="book.xlsx")
+    assert "'Plots' is read" in printed["notes"][0]
+    assert printed["evidence"] == fit()["evidence"]
+
+
 def test_options_override_the_guesses(fit):
     assert fit("--features", "dose,SAMPLE", "--features", "seeds")["features"] == [
         "sample",

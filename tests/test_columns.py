@@ -167,6 +167,13 @@ def test_a_gap_first_met_at_prediction_gets_an_honest_interval():
     assert std.mean() < 1.2
 
 
+def test_a_gap_is_filled_from_a_related_column():
+    X, y = wavy(500)
+    X[:, 1] = np.exp(X[:, 0] + 0.05 * X[:, 1])
+    X[::4, 0] = X[1::4, 1] = np.nan
+    assert rmse(GPRegressor(kernel="se").fit(X[:300], y[:300]), X[300:], y[300:]) < 0.2
+
+
 def test_that_a_value_is_missing_can_itself_tell():
     X, y = wavy(200)
     X[::4, 1], y[::4] = np.nan, y[::4] + 3
@@ -211,6 +218,22 @@ def test_a_wide_table_with_a_few_real_inputs():
     assert set(np.argsort(gp.kernel_.lengthscale)[:3]) == {7, 50, 120}
     assert error < 0.25
     assert coverage > 0.88
+
+
+@pytest.mark.parametrize(
+    ("signal", "rows"), [(lambda X: X[:, 3] * X[:, 9], 150), (lambda X: X[:, :5].sum(axis=1), 60)]
+)
+def test_a_wide_table_whose_inputs_pay_only_together(signal, rows):
+    assert wide(signal, rows)[1] < 0.25
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_shared_lengthscales_train_with_every_method(method):
+    X, y = wavy(200, 40)
+    X[::9, 5] = np.nan
+    gp = GPRegressor(kernel="matern52", method=method).fit(X, y)
+    assert "one shared by 39 inputs" in gp.summary()
+    assert rmse(gp, *wavy(200, 40, seed=1)) < 0.16
 
 
 def test_a_wide_table_in_which_every_input_counts_a_little():

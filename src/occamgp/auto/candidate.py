@@ -112,4 +112,4 @@ class Candidate:
             improved=improved,
         )
         self.value, self.curvature = optimum.value, optimum.curvature
-        return optimum
+        return optimum if ties is None else replace(optimum, point=ties.expand(optimum.point))

@@ -17,7 +17,7 @@ from occamgp.auto.inference import CONCLUDE_EXACTLY, TRAIN_EXACTLY
 from occamgp.auto.methods import Settings
 from occamgp.auto.problem import Scales
 from occamgp.auto.starts import Starts
-from occamgp.auto.tails import Tails
+from occamgp.auto.tails import MARGIN, Tails
 from occamgp.auto.wide import WideSearch, is_wide
 from occamgp.errors import NumericalError
 from occamgp.gp import exact, neighbours
@@ -27,9 +27,8 @@ _EXACT_UP_TO = 200  # rows; a Cholesky factorisation is then as cheap as the nei
 # (rows sampled, neighbours, most rounds) for scouting each start and for refining the best.
 _SCOUT, _REFINE = (2000, 15, 3), (8000, 31, 2)
 _ALWAYS_TRIED, _MOST_STARTS = 2, 8
-_SCOUTING_WORK = 1e10  # no further starts beyond this
+_SCOUTING_WORK = 1.1e10  # no further starts beyond this
 _TAILS_WORK = 3e10  # nor further inputs tried for compression
-_TAILS_MARGIN = 3.0  # nats, of the rows sampled
 
 
 def search(
@@ -59,7 +58,7 @@ class Pilot:
     ) -> None:
         self._data, self._budget, self._on_leader = data, budget, on_leader
         self._generator = np.random.default_rng([seed, 2])
-        self._best = -math.inf
+        self._best, self._last_scouting = -math.inf, budget.spent + _SCOUTING_WORK
 
     def search(self, kernels: list[Starts], scales: Scales | None) -> list[tuple[float, Candidate]]:
         """The first kernel gets many starts, and its best optimum seeds the other kernels.
@@ -100,7 +99,10 @@ class Pilot:
     def _shape(self, kernels: list[Starts], scales: Scales) -> list[Candidate]:
         """`_scout_widely` for the first kernel, compressing the inputs that gain by it."""
         data, budget, starts = self._data, self._budget, kernels[0]
-        tails = Tails(data, scales, self._scout, _TAILS_MARGIN * max(1, len(data) / _SCOUT[0]))
+        # Another metric means other neighbours, which alone moves each row's term by half a nat.
+        sample = min(len(data), _SCOUT[0])
+        chance = 0.7 * math.sqrt(sample) if sample > _EXACT_UP_TO else 0.0
+        tails = Tails(data, scales, self._scout, max(MARGIN, chance) * len(data) / sample)
         starts.first = tails.all_or_none(starts.first)
         found = self._scout_widely(starts, scouted_first=True)
         relevant_first = starts.columns[starts.is_length][
@@ -115,9 +117,8 @@ class Pilot:
     def _scout_widely(self, starts: Starts, *, scouted_first: bool = False) -> list[Candidate]:
         first = starts.first
         scouted = [first if scouted_first else self._scout(first.moved_to(first.point))]
-        before = self._budget.spent
         for tried, candidate in enumerate(starts.alternatives(self._generator, _MOST_STARTS)):
-            if tried >= _ALWAYS_TRIED and self._budget.spent - before > _SCOUTING_WORK:
+            if tried >= _ALWAYS_TRIED and self._budget.spent > self._last_scouting:
                 break
             scouted.append(self._scout(candidate))
         best = max(scouted, key=lambda candidate: candidate.value)

@@ -15,6 +15,7 @@ from occamgp.gp.data import Data
 from occamgp.kernels.geometry import Compression
 from occamgp.parameters import Vector
 
+MARGIN = 3.0  # nats that a compression must gain, if the evidence is exact
 _SAMPLE, _FEWEST_VALUES = 4000, 6
 _LOPSIDED = 5.0  # how many times longer one tail must be than the other
 _WILD = 20.0  # typical distances from the median, beyond which a value is an outlier

@@ -5,6 +5,7 @@ own spreads, and an input gets its own only if that gains more evidence than the
 many useless inputs would: about log D nats.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,15 +19,16 @@ from occamgp.auto.candidate import Candidate
 from occamgp.auto.problem import Scales
 from occamgp.auto.restraints import Ties
 from occamgp.auto.starts import OTHER, VARIANCE, Starts
-from occamgp.auto.tails import Tails
+from occamgp.auto.tails import MARGIN, Tails
 from occamgp.errors import NumericalError
 from occamgp.gp import exact, leave_one_out
 from occamgp.gp.data import Data
 
 _FEWEST_INPUTS, _ROWS_PER_INPUT = 10, 25
 _SAMPLE = 1000  # rows on which inputs are selected
-_WORK = 2e12
-_HARMONICS = 4
+_WORK, _TRIAL_WORK, _MOST_ON_TRIAL = 2e12, 2e11, 4
+_LEAST_TRIAL_GAIN = 1.0  # nats
+_HARMONICS, _MOST_PAIRED = 4, 500
 _TRIED_LENGTHS = (10.0, 3.0, 1.0, 0.3)  # in spreads
 _SHARED_LENGTH, _SHARED_GAP_NOISE, _HELD = -1, -2, -3  # labels in `Ties`
 
@@ -64,7 +66,7 @@ class WideSearch:
         self._starts = starts = kernels[0]
         self._own: list[int] = []
         self._on_leader(self._tied(starts.first, []))
-        tails = Tails(self._data, self._scales, self._climb, margin=3.0)
+        tails = Tails(self._data, self._scales, self._climb, MARGIN)
         best = tails.all_or_none(self._tied(starts.first, []))
         smoother = best.moved_to(starts.stretched(1.5, -2.0).point)
         best = max(best, self._climb(smoother), key=lambda candidate: candidate.value)
@@ -107,53 +109,84 @@ class WideSearch:
         except NumericalError:
             return -math.inf
 
-    def _promising(self, best: Candidate) -> list[int]:
-        """A few inputs that may deserve their own lengthscale.
+    def _promising(self, best: Candidate) -> list[list[int]]:
+        """A few inputs, and one pair, that may deserve their own lengthscales.
 
         The gradient finds those with a nearly linear effect, or one that interacts with inputs
-        already chosen. A curved effect shows in the leave-one-out residuals, and a pure
-        interaction in their size.
+        already chosen. Curved effects and pure interactions show in the leave-one-out residuals.
+        An input that a chosen one partly stands in for shows only in the targets themselves.
         """
         starts, model = self._starts, best.model(self._data)
         self._budget.spend(5 * costs.cholesky(model))
         open_ = starts.is_length & ~np.isin(starts.columns, self._own)
+        if not open_.any():
+            return []
         columns, slopes = starts.columns[open_], exact.objective(model).gradient[open_]
         residuals = leave_one_out.exact_residuals(model).cpu().numpy().astype(np.float32)
-        curved, interacting = (
-            sum((values @ wave)[columns] ** 2 for wave in waves)
-            for values, waves in ((residuals, self._waves), (np.abs(residuals), self._waves[:2]))
+        targets = model.targets.cpu().numpy()
+        targets = (targets / max(np.abs(targets).max(), 1e-300)).astype(np.float32)
+        curved, related, spreading = (
+            np.sum([(values @ wave)[columns] ** 2 for wave in self._waves[:count]], axis=0)
+            for values, count in (
+                (residuals, _HARMONICS),
+                (targets, _HARMONICS),
+                (np.abs(residuals), 2),
+            )
         )
-        rankings = [(-slopes, 2), (curved, 2), (interacting, 1), (slopes, 1)]
-        picked = [columns[np.argsort(-score)[:count]] for score, count in rankings if len(columns)]
-        return list(dict.fromkeys(int(column) for some in picked for column in some))
+        rankings = [(-slopes, 2), (curved, 1), (related, 2), (slopes, 1)]
+        picked = np.concatenate([columns[np.argsort(-score)[:count]] for score, count in rankings])
+        found = [[column] for column in dict.fromkeys(picked.tolist())]
+        paired = columns[np.argsort(-spreading)[:_MOST_PAIRED]]
+        ranks = self._waves[0][:, paired]
+        products = np.triu(np.abs((ranks * residuals[:, None]).T @ ranks), 1)
+        if products.any():
+            found.append(paired[list(np.unravel_index(products.argmax(), products.shape))].tolist())
+        return found
 
-    def _freed(self, best: Candidate, column: int) -> Candidate:
-        """The optimum with `column` set free, from the best of several lengthscales for it."""
-        starts, start = self._starts, self._tied(best, [*self._own, column])
-        place = starts.is_length & (starts.columns == column)
+    def _freed(self, best: Candidate, columns: list[int]) -> Candidate:
+        """The optimum with `columns` set free, from the best of several lengthscales for them."""
+        starts, start = self._starts, self._tied(best, [*self._own, *columns])
+        place = starts.is_length & np.isin(starts.columns, columns)
         # If the kernel has given up and calls everything noise, no lengthscale would matter.
         revived, others = best.point.copy(), starts.is_length & ~np.isin(starts.columns, self._own)
         revived[others] = np.maximum(revived, starts.usual + 1.5)[others]
         revived[starts.roles == VARIANCE] = starts.usual[starts.roles == VARIANCE]
         revived[-1] = max(revived[-1], starts.usual[-1] + math.log(3))
-        lengths = np.log(np.multiply(_TRIED_LENGTHS, self._scales.inputs[column]))
+        spreads = np.log(self._scales.inputs[starts.columns])
         trials = [np.where(place, best.point + change, best.point) for change in (-0.7, 2.0)]
-        trials += [
-            np.where(place, each, base) for base in (best.point, revived) for each in lengths
-        ]
+        for base, length in itertools.product((best.point, revived), _TRIED_LENGTHS):
+            trials.append(np.where(place, spreads + math.log(length), base))
         return self._climb(max(map(start.moved_to, trials), key=self._value), most=12)
 
-    def _grow(self, best: Candidate) -> Candidate:
+    def _grow(self, present: Candidate) -> Candidate:
+        """Free inputs while that pays, and a few more on trial.
+
+        Several inputs of equal weight each explain too little to pay while the others are noise.
+        """
+        best, best_own, on_trial = present, self._own, 0
+        last_trial = self._budget.spent + _TRIAL_WORK
+
+        def pays(candidate: Candidate, own: list[int]) -> bool:
+            return candidate.value > best.value + self._threshold * (len(own) - len(best_own))
+
         while self._proceed() and len(self._own) < len(self._data) // 5:
-            before = len(self._own)
-            for column in self._promising(best):
-                if not self._proceed():
-                    break
-                if (trial := self._freed(best, column)).value > best.value + self._threshold:
-                    best, self._own = self._climb(trial), [*self._own, column]
+            start, before = present, self._own
+            tried = [(self._freed(start, c), c) for c in self._promising(start) if self._proceed()]
+            tried.sort(key=lambda pair: self._threshold * len(pair[1]) - pair[0].value)
+            for trial, columns in [pair for pair in tried if pays(pair[0], [*before, *pair[1]])]:
+                if set(columns) & set(self._own) or not self._proceed():
+                    continue
+                trial = trial if present is start else self._freed(present, columns)
+                if pays(trial, own := [*self._own, *columns]):
+                    best = present = self._climb(trial)
+                    best_own, self._own, on_trial = own, own, 0
                     self._on_leader(best)
-            if len(self._own) == before:
-                break
+            if present is start:
+                hopeless = not tried or tried[0][0].value < start.value + _LEAST_TRIAL_GAIN
+                if hopeless or on_trial == _MOST_ON_TRIAL or self._budget.spent > last_trial:
+                    break
+                present, self._own, on_trial = tried[0][0], [*before, *tried[0][1]], on_trial + 1
+        self._own = best_own
         return best
 
     def _prune(self, best: Candidate) -> Candidate:

@@ -40,10 +40,10 @@ class Geometry:
         """The inputs (..., D) with their tails drawn in."""
         if not self.compressed:
             return inputs
-        columns = list(inputs.unbind(-1))
+        out = inputs.clone()
         for compression in self.compressed:
-            columns[compression.column] = compression(columns[compression.column])
-        return torch.stack(columns, dim=-1)
+            out[..., compression.column] = compression(inputs[..., compression.column])
+        return out
 
     def distance(self, a: Tensor, b: Tensor, inverse_lengthscale: Tensor) -> Tensor:
         """Scaled distances (A, B) between the rows of a (A, D) and b (B, D)."""

@@ -44,6 +44,13 @@ def spellings(text: pl.Series, *, keep_case: bool) -> dict[str, list[str]]:
     return dict(sorted(found.items()))
 
 
+def look_alikes(categories: list[str]) -> list[str]:
+    """Two that differ only by a final full stop or the like, which may be a slip."""
+    known = set(categories)
+    pairs = ([each.rstrip(".,;:"), each] for each in categories if each.endswith(tuple(".,;:")))
+    return next((pair for pair in pairs if pair[0] in known), [])
+
+
 def why_no_category(text: pl.Series) -> str | None:
     """What the column is instead, if its values repeat too little to learn from."""
     present = text.drop_nulls().str.to_lowercase()

@@ -107,6 +107,8 @@ class Cells:
     ) -> NoReturn:
         option, name, rows = self.hints.option, self.table.name(position), failed.arg_true()
         remedies = [f"read it as missing with {option('missing', text[rows[0]])}"]
+        if rows.to_list() == [0]:
+            remedies.insert(0, "delete the row if it gives units")
         if guessed:
             remedies.append(f"make the column a category with {option('categorical', name)}")
         if guessed and self.hints.caller == "command":
@@ -138,11 +140,8 @@ class Cells:
         if not fitting:
             mark = min(found, key=lambda mark: found[mark].null_count())
             failed = found[mark].is_null() & text.is_not_null()
-            marked = (
-                f" with a decimal {mark}"
-                if text.filter(failed).str.contains(r"\d[.,]\d")[0]
-                else ""
-            )
+            otherwise = numbers.parse(text.filter(failed).head(1)).values()
+            marked = f" with a decimal {mark}" * any(not each.has_nulls() for each in otherwise)
             self._refuse_stray(position, text, failed, "a number" + marked, guessed)
         if len(fitting) == 1:
             (mark,) = fitting

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from occamgp.errors import InputError
 from occamgp.gp.noise import NoiseForm
+from occamgp.tables import imputation
 from occamgp.tables.layout import CATEGORY, LARGEST, Layout
 from occamgp.tables.table import Floats, quoted
 
@@ -21,13 +22,14 @@ _FAR = 0.25  # of the training range
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Features:
-    """A gap becomes the column's median, with a flag as a further input; in a category, a level.
+    """A gap is imputed, with a flag as a further input; in a category it is a level.
 
     Attributes:
         knots: (D, 17) each column's quantiles, or its commonest codes.
         categorical: (D,) which columns are categories.
         gaps: (D,) how many training rows lacked each.
         flagged: (D,) which have a flag.
+        precision: Of the numeric columns, for `imputation`; empty if gaps become medians.
         curves: (D,) how many terms each has in the log noise.
     """
 
@@ -35,6 +37,7 @@ class Features:
     categorical: NDArray[np.bool_]
     gaps: NDArray[np.int64]
     flagged: NDArray[np.bool_]
+    precision: Floats
     curves: NDArray[np.int64]
 
     @property
@@ -55,7 +58,12 @@ class Features:
         """(N, D + flags), all finite."""
         missing = np.isnan(encoded)
         filling = np.where(self.categorical, _MISSING_CODE, self.knots[:, _KNOTS // 2])
-        return np.hstack([np.where(missing, filling, encoded), missing[:, self.flagged]])
+        inputs = np.hstack([np.where(missing, filling, encoded), missing[:, self.flagged]])
+        if self.precision.size and missing.any():
+            cells = np.ix_(missing.any(axis=1), ~self.categorical)
+            knots = self.knots[~self.categorical]
+            inputs[cells] = imputation.impute(encoded[cells], knots, self.precision)
+        return inputs
 
     def noise_features(self, encoded: Floats) -> Floats:
         """(N, Q) for `noise_form`."""
@@ -66,10 +74,8 @@ class Features:
                 parts.append((values == knots[:count]).astype(np.float64))
                 continue
             # Cosines of the rank: blind to outliers, level beyond the data, and ever smaller.
-            distinct, which = np.unique(knots, return_inverse=True)
-            ranks = np.bincount(which, np.linspace(0, 1, _KNOTS)) / np.bincount(which)
             harmonics = np.arange(1, count + 1)
-            waves = np.cos(np.pi * harmonics * np.interp(values, distinct, ranks))
+            waves = np.cos(np.pi * harmonics * imputation.ranks(values, knots))
             parts.append(np.nan_to_num(waves) * np.sqrt(2) / harmonics)
         return np.hstack(parts)
 
@@ -115,7 +121,11 @@ def learn_features(encoded: Floats, layout: Layout, *, flags: bool, curves: bool
         )
     most = np.clip(_NOISE_TERMS // max(1, varying), 1, _MOST_PER_INPUT)
     gaps = np.isnan(encoded).sum(axis=0)
+    numeric, precision = ~categorical, np.empty((0, 0))
+    if gaps[numeric].any() and 1 < numeric.sum() <= imputation.MOST_COLUMNS:
+        precision = imputation.learn_precision(encoded[:, numeric], knots[numeric])
     return Features(
+        precision=precision,
         knots=knots,
         categorical=categorical,
         gaps=gaps,

@@ -133,6 +133,8 @@ def _category(cells: Cells, position: int, values: pl.Series) -> Column:
         table.notices.append(
             f"In column {quoted(name)}, spellings such as {listed(ways, 3)} are one category."
         )
+    if alike := categories.look_alikes(list(found)):
+        table.notices.append(f"In column {quoted(name)}, {listed(alike)} are two categories.")
     return Column(name, CATEGORY, categories=list(found))
 
 

@@ -36,7 +36,7 @@ def read_table(
 
     Args:
         source: A path, "-" for standard input, or a binary file. It may be gzipped.
-        sheet: The name of the workbook's sheet; by default the first with anything in it.
+        sheet: The name of the workbook's sheet; by default the first that holds a table.
         header_row: The row that names the columns, counted from 1.
         encoding: Of a text file that is not UTF-8, UTF-16 or Windows-1252.
         decimal: "point" or "comma".

@@ -26,6 +26,11 @@ def folded(text: str) -> str:
     return tidied(text).casefold()
 
 
+def name_key(name: str) -> str:
+    """As `folded`, and blind to underscores and to the mark before a commented header."""
+    return folded(name.replace("_", " ")).removeprefix("# ")
+
+
 def tidied(text: str) -> str:
     visible = text.replace("\u200b", "").replace("\ufeff", "")
     return " ".join(unicodedata.normalize("NFKC", visible).split())
@@ -133,18 +138,18 @@ class Table:
         loose: dict[str, list[int]] = {}
         for position in range(len(self.names)):
             exact.setdefault(self.name(position), []).append(position)
-            loose.setdefault(folded(self.name(position)), []).append(position)
+            loose.setdefault(name_key(self.name(position)), []).append(position)
         return exact, loose
 
     def matches(self, name: str) -> list[int]:
         """The columns with this name or, failing that, with it in another letter case."""
-        return self._positions[0].get(name) or self._positions[1].get(folded(name), [])
+        return self._positions[0].get(name) or self._positions[1].get(name_key(name), [])
 
     def find_all(self, name: str, remedy: str) -> list[int]:
         if found := self.matches(name):
             return found
         loose = self._positions[1]
-        (closest,) = difflib.get_close_matches(folded(name), loose, n=1, cutoff=0.0)
+        (closest,) = difflib.get_close_matches(name_key(name), loose, n=1, cutoff=0.0)
         raise InputError(
             f"{self.source} has no column {quoted(name)}; the closest is "
             f"{quoted(self.name(loose[closest][0]))} (of {listed(self._positions[0])}). {remedy}"

@@ -26,7 +26,7 @@ _END = "\0"  # a last line, which only a quote that is never closed would swallo
 
 def _encoding(content: bytes, name: str, hints: Hints, notices: list[str]) -> str:
     choices = [coding for mark, coding in _MARKS.items() if content.startswith(mark)][:1]
-    if not choices and b"\0" in content[:64]:  # UTF-16 without its mark
+    if not choices and content[:64].count(0) > 2:  # UTF-16 without its mark
         even, odd = content[:256:2].count(0), content[1:256:2].count(0)
         choices = ["utf-16-be" if even > odd else "utf-16-le"]
     for coding in [hints.encoding] if hints.encoding else choices or ["utf-8-sig", "cp1252"]:
@@ -36,8 +36,11 @@ def _encoding(content: bytes, name: str, hints: Hints, notices: list[str]) -> st
             raise InputError(f"Unknown encoding {coding!r}; name one such as cp1251.") from None
         except UnicodeError:
             continue
-        if "\0" in text or len(re.findall("[\x01-\x08\x0e-\x19]", text[:4096])) > 8:
+        if len(re.findall("[\0-\x08\x0e-\x19]", text[:4096])) > 4:
             break
+        if "\0" in text:
+            row = text.count("\n", 0, text.index("\0")) + 1
+            raise InputError(f"{name}, row {row}: a NUL character, a sign of damage; remove it.")
         if coding == "cp1252" and not hints.encoding:
             option = hints.option("encoding", "NAME")
             notices.append(

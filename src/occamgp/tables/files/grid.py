@@ -9,7 +9,7 @@ import polars as pl
 
 from occamgp.errors import InputError
 from occamgp.tables.cells import MISSING
-from occamgp.tables.table import Hints, Table, check_size, counted, folded, quoted
+from occamgp.tables.table import Hints, Table, check_size, counted, folded, name_key, quoted
 
 Record = tuple[int, list[str]]  # a row's number in the file, and its cells
 
@@ -24,12 +24,12 @@ def _filled(cells: list[str]) -> list[str]:
 
 def _find_header(head: list[Record], source: str, hints: Hints, expected: Collection[str]) -> int:
     """Of the first rows that are about as full as any, the one that looks most like names."""
-    rows, wanted = [_filled(cells) for _, cells in head], {folded(name) for name in expected}
+    rows, wanted = [_filled(cells) for _, cells in head], set(map(name_key, expected))
     typical = sorted(map(len, rows))[3 * len(rows) // 4]
     full = [i for i, row in enumerate(rows) if 2 * len(row) > typical]
 
     def likeness(i: int) -> tuple[int, bool, int]:
-        keys = {folded(cell) for cell in rows[i]}
+        keys = set(map(name_key, rows[i]))
         wordy = not any(_VALUE.fullmatch(key) for key in keys) and not keys <= set(MISSING)
         return len(wanted & keys), wordy, len(rows[i]) if wordy else 0
 

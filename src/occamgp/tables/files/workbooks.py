@@ -1,6 +1,7 @@
 """One sheet of an xlsx workbook. Formulas give the values that the spreadsheet last saved."""
 
 import io
+import itertools
 import warnings
 import zipfile
 from collections.abc import Collection, Iterator
@@ -10,7 +11,18 @@ from typing import Any
 from occamgp.errors import InputError
 from occamgp.tables.files.grid import Record, tabulate
 from occamgp.tables.frames import cell_text
-from occamgp.tables.table import MOST_BYTES, Hints, Table, folded, listed, quoted, too_large
+from occamgp.tables.table import (
+    MOST_BYTES,
+    Hints,
+    Table,
+    folded,
+    listed,
+    name_key,
+    quoted,
+    too_large,
+)
+
+_SEARCHED_ROWS = 200
 
 
 def _text(value: Any) -> str:
@@ -24,19 +36,29 @@ def _records(sheet: Any) -> Iterator[Record]:
         yield line, [_text(value) for value in row]
 
 
-def _choose(sheets: list[Any], name: str, hints: Hints) -> tuple[Any, list[str]]:
+def _choose(
+    sheets: list[Any], name: str, hints: Hints, expected: Collection[str]
+) -> tuple[Any, list[str]]:
     titles = listed(sheet.title for sheet in sheets)
     if hints.sheet is not None:
         for sheet in sheets:
             if folded(sheet.title) == folded(str(hints.sheet)):
                 return sheet, []
         raise InputError(f"{name} has no sheet {quoted(str(hints.sheet))}; choose from {titles}.")
-    visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
-    filled = [s for s in visible if any("".join(row).strip() for _, row in _records(s))] or sheets
-    if len(filled) == 1:
-        return filled[0], []
-    option = hints.option("sheet", filled[1].title)
-    return filled[0], [f"{name} has the sheets {titles}; the first is read. For another: {option}."]
+    wanted = set(map(name_key, expected))
+
+    def likeness(sheet: Any) -> tuple[bool, int]:
+        """A sheet of notes has none of the expected names, and one cell to a row."""
+        head = [row for _, row in itertools.islice(_records(sheet), _SEARCHED_ROWS)]
+        named = any(name_key(cell) in wanted for row in head for cell in row if cell)
+        return named, min(2, max((sum(map(bool, row)) for row in head), default=0))
+
+    scores = {sheet: likeness(sheet) for sheet in sheets if sheet.sheet_state == "visible"}
+    chosen = max(scores, key=scores.__getitem__, default=sheets[0])
+    if not (others := [sheet for sheet, score in scores.items() if score[1] and sheet != chosen]):
+        return chosen, []
+    option = hints.option("sheet", others[0].title)
+    return chosen, [f"{name}: of {titles}, {quoted(chosen.title)} is read. For another: {option}."]
 
 
 def read_workbook(content: bytes, name: str, hints: Hints, expected: Collection[str]) -> Table:
@@ -49,7 +71,7 @@ def read_workbook(content: bytes, name: str, hints: Hints, expected: Collection[
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of styles and extensions, which are not read
             book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
-            sheet, notices = _choose(book.worksheets, name, hints)
+            sheet, notices = _choose(book.worksheets, name, hints, expected)
             source = f"{name} (sheet {quoted(sheet.title)})" if notices else name
             table = tabulate(_records(sheet), source, hints, expected, delimiter=None)
     except InputError:
