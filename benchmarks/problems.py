@@ -27,7 +27,7 @@ class Problem:
 def _size(generator: np.random.Generator, bands: dict[tuple[int, int], float]) -> int:
     low, high = list(bands)[generator.choice(len(bands), p=list(bands.values()))]
     # A little past each end, so that the ends themselves come up.
-    return int(np.clip(np.exp(generator.uniform(np.log(low) - 0.1, np.log(high) + 0.1)), low, high))
+    return int(np.clip(np.exp(generator.uniform(np.log(low) - 0.1, np.log(high) + 0.3)), low, high))
 
 
 def _inputs(

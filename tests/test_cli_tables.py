@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -64,7 +65,7 @@ def test_a_messy_file_on_standard_input_gives_the_same_model(fit, monkeypatch):
     messy.loc[::2, " Soil "] = messy[" Soil "].str.upper() + " "
     text = "Trial;;\n" + messy.to_csv(sep=";", decimal=",", date_format="%d.%m.%Y", na_rep="n/a")
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode("cp1252"))))
-    assert fit(data="-")["evidence"] == pytest.approx(fit()["evidence"], rel=1e-9)
+    assert fit(data="-")["evidence"]["lower"] == pytest.approx(fit()["evidence"]["lower"], rel=1e-9)
 
 
 def test_the_sheet_with_the_target_is_found(fit):
@@ -116,7 +117,9 @@ def test_predict_reads_each_column_as_fit_did(fit, predict, capsys):
     ]
     Path("new.csv").write_text("day,code,size\n12/31/2020,01,1\n")
     assert run(["predict", "model.occam", "new.csv"]) == 2
-    assert "row 2, column 'day'" in capsys.readouterr().err
+    assert re.search("row 2, column 'day'.*--dates mdy", capsys.readouterr().err)
+    points = [predict(f"day,code,size\n2020-03-02,01,{size}\n")[0] for size in ("1.234", "1.2340")]
+    assert points[0]["yield_mean"][0] == points[1]["yield_mean"][0]
 
 
 def test_predict_says_which_rows_are_strange(fit, predict):
@@ -168,6 +171,7 @@ def test_every_output_format_keeps_the_users_cells_as_text(fit, predict):
     }
     assert (cells["remark"].value, cells["remark"].data_type) == ("=1+1", "s")
     assert (cells["zip"].value, cells["seeds"].value) == ("007", TABLE["seeds"][0])
+    assert (cells["sown"].value, cells["watered"].value) == (TABLE["sown"][0], TABLE["watered"][0])
     assert pl.read_parquet("out.parquet")["remark"][0] == "=1+1"
     assert read_table("out.tsv.gz")["remark"][0] == "'=1+1"
 

@@ -77,6 +77,39 @@ def test_declared_levels_keep_their_letter_case():
         assert "label (2)" in GPRegressor(kernel="se").fit(X, y).summary()
 
 
+@pytest.mark.parametrize(
+    "levels",
+    [
+        pd.Categorical(["None", "-", "NA"]),
+        pd.array([10**17, 10**17 + 1, 10**17 + 2], dtype="Int64"),
+        pd.to_datetime([0, 1, 2], unit="D"),
+        pd.to_timedelta([1, 2, 3], unit="h"),
+    ],
+)
+def test_any_type_of_level_stays_apart_and_is_known_as_text(levels):
+    X, y = pd.DataFrame({"c": levels.take([0, 1, 2] * 5)}), np.tile([0.0, 5.0, 2.0], 5)
+    gp = GPRegressor(kernel="se", categorical="c").fit(X, y)
+    assert rmse(gp, X, y) < 0.01
+    if levels.dtype.kind != "m":
+        assert rmse(gp, X.astype(str), y) < 0.01
+
+
+def test_labels_that_are_numbers_and_several_targets_go_by_name():
+    X, y = wavy(60)
+    X, Y = pd.DataFrame(X, columns=[400, 500, 600]), pd.DataFrame({"a": y, "b": 100 * y})
+    gp = GPRegressor(kernel="se").fit(
+        X, Y, noise_variance=pd.DataFrame({"b": [100.0], "a": [0.01]})
+    )
+    np.testing.assert_array_equal(gp.noise_variance_, [0.01, 100.0])
+    shuffled = X[[600, 400, 500]].assign(extra=[[1, 2]] * 60)
+    assert gp.score(shuffled, Y[["b", "a"]]) == gp.score(X, Y) > 0.9
+
+
+def test_measurements_read_as_text_are_mentioned():
+    with pytest.warns(UserWarning, match="such as '5 mg'"):
+        GPRegressor(kernel="se").fit(pd.DataFrame({"dose": ["5 mg", "10 mg"] * 3}), np.arange(6))
+
+
 def test_a_users_kernel_keeps_its_column_positions():
     X, y = labelled(120)
     X.insert(0, "id", [f"row{i}" for i in range(120)])

@@ -72,6 +72,7 @@ SAVINGS = {
     "Windows-1252": lambda: CLEAN.encode("cp1252"),
     "titles": lambda: "Field trial, 2023\n\nExported:,2024-01-05,,,,,,\n" + CLEAN,
     "footers": lambda: CLEAN + "Total,,,,40,9000,,1\n\nSource: our own notes\n",
+    "statistics": lambda: CLEAN + "Mean,,,,1,9,,1\nSD,,,,1,9,,1\n",
     "empty rows and columns": lambda: CLEAN.replace("\n", ",,\n\n,,,,,,,,,\n"),
     "spaces": lambda: saved(sep=";", quoting=1).replace(";", " ; "),
     "day first": lambda: saved(date_format="%d/%m/%Y"),
@@ -163,6 +164,13 @@ def test_spellings(cells, expected):
             {"number_repeats": True},
             1,
         ),
+        ("d,y\n24-03-15,1\n", "row 2.*dates='ymd'", {"dates": "ymd"}, datetime(2024, 3, 15)),
+        (
+            'x,wells\n1.234,"3,4"\n',
+            "row 2, column 'x'",
+            {"decimal": "point", "categorical": "wells"},
+            1.234,
+        ),
         ("400,402\n0.5,0.6\n", "row 1.*header_row=1", {"header_row": 1}, 0.5),
     ],
 )
@@ -187,8 +195,13 @@ def test_doubt_names_the_place_and_the_option_that_settles_it(content, words, op
         ("a,y,\n1,2,\n1,5,2\n", "row 3: 3 cells"),
         ('a,y\n1,"x\n2,y\n3,z\n', "row 2: a quote is not closed"),
         ('a,y\n1,"x\n2,y\n3,"z\n4,w\n', "row 2: a quote is not closed"),
+        ('site,y\nA,1\n",2\n",3\nB,4\n', "row 3: .*ditto"),
+        ("a,y\n1,1\n2,1\n10²,1\n", "'10²' is not a number"),
+        ("a,y\n12%,1\n0,1\n15,1\n", "row 4.*no % sign"),
+        ("d,y\n2024-01-31 10:00,1\n2024-01-31 14.30,1\n", "row 3.*is not a date"),
+        ("d,y\n2024-01-31 10:00 CST,1\n", "clear time zone"),
         ("", "has no data"),
-        (b"\x89PNG\r\n\x1a\n\0\0\0\0\0\0", "not a text, xlsx or Parquet file"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\1\0", "not a text, xlsx or Parquet file"),
         (workbook()[:-200], "damaged"),
         (parquet()[:-20], "damaged Parquet"),
         (b"\xd0\xcf\x11\xe0" + bytes(99), "save it as .xlsx"),
@@ -205,7 +218,7 @@ def test_what_cannot_be_read_is_refused(content, words):
     ("saving", "words"),
     [
         ("titles", "the header is row 4"),
-        ("footers", "is skipped as a row of totals"),
+        ("footers", "skipped 2 rows of totals or notes, from row 32"),
         ("empty rows and columns", "skipped 60 empty rows"),
         ("Windows-1252", "read as Windows-1252"),
         ("day first", "are read day first"),
@@ -217,10 +230,40 @@ def test_what_is_skipped_or_assumed_is_said(saving, words):
         read(SAVINGS[saving]())
 
 
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("c,y\nNa,1\nK,2\n", r"read as missing: 'Na'.*not_missing=\['Na'\]"),
+        ("c,y\nA,1\nSubtotal,1\nB,2\n", "row 3, column 'c': 'Subtotal' is read as data"),
+        ("c,y\nlow,1\nhigh,3\nmean,2\n", "'mean' is read as data"),
+        ("d,y\nMar-15,1\n", "as a month and a year"),
+        ('a,y\n"1,234",1\n', "read as thousands"),
+    ],
+)
+def test_readings_that_may_surprise_are_said(content, words):
+    with pytest.warns(UserWarning, match=words):
+        assert len(read(content)) == content.count("\n") - 1
+
+
+@pytest.mark.parametrize("content", ["s,400,500\na,1,2\nb,NA,NA\n", ",p,q\nr1,x,u\nr2,y,v\n"])
+def test_a_row_of_words_is_not_taken_for_the_header(content):
+    assert read(content).columns == content.split("\n")[0].split(",")
+
+
+def test_a_sheets_own_numbers_and_unsaved_formulas():
+    book, out = openpyxl.Workbook(), io.BytesIO()
+    for row in (["a", "b", "c"], [1.125, "2,5", "=A2"], [2.375, "1,5", 4]):
+        book.active.append(row)
+    book.save(out)
+    with pytest.warns(UserWarning, match="formulas without saved values"):
+        assert read(out.getvalue()).rows() == [(1.125, 2.5, None), (2.375, 1.5, 4)]
+
+
 def test_options_for_sheets_encodings_and_sentinels():
     assert read(workbook(extra_sheet=True), sheet="other")["a"].to_list() == [1.5]
     assert read("имя,y\nящик,1\n".encode("cp1251"), encoding="cp1251")["имя"].to_list() == ["ящик"]
     assert read("a,y\n-999.0,1\n2,1\n", missing=[-999])["a"].to_list() == [None, 2]
+    assert read("c,y\nNa,1\nK,1\n", not_missing="Na")["c"].to_list() == ["Na", "K"]
     assert read("a,y\n007,1\n", categorical="A")["a"].to_list() == ["007"]
 
 

@@ -41,6 +41,7 @@ Dates = Annotated[str | None, _reading("The order in dates such as 01/02/03: dmy
 Missing = Annotated[
     list[str] | None, _reading("A further spelling of a missing value; repeatable.")
 ]
+NotMissing = Annotated[list[str] | None, _reading("A word such as None that is a value here.")]
 NumberRepeats = Annotated[
     bool, _reading("Keep a repeated column name, as name_2.", "--number-repeats")
 ]
@@ -51,7 +52,8 @@ def _hints(context: typer.Context) -> "Hints":
 
     names = ("sheet", "header_row", "encoding", "decimal", "dates", "number_repeats")
     given = {name: context.params[name] for name in names}
-    return Hints(caller="command", missing=tuple(context.params["missing"] or ()), **given)
+    given |= {name: tuple(context.params[name] or ()) for name in ("missing", "not_missing")}
+    return Hints(caller="command", **given)
 
 
 def _show_version(asked: bool) -> None:
@@ -110,6 +112,7 @@ def fit(
     decimal: Decimal = None,
     dates: Dates = None,
     missing: Missing = None,
+    not_missing: NotMissing = None,
     number_repeats: NumberRepeats = False,
 ) -> None:
     """Fit a model, print its evidence and save it. Ctrl-C saves the best model so far."""
@@ -147,6 +150,7 @@ def predict(
     decimal: Decimal = None,
     dates: Dates = None,
     missing: Missing = None,
+    not_missing: NotMissing = None,
     number_repeats: NumberRepeats = False,
 ) -> None:
     """Add each target's mean, std, and lower and upper interval ends to each row."""

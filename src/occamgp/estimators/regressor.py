@@ -26,7 +26,7 @@ from occamgp.estimators.training import Recipe, TargetFit, fit_all
 from occamgp.kernels import Kernel
 from occamgp.storage import regression
 from occamgp.storage.model import Regression
-from occamgp.tables.arrays import as_noise, as_targets
+from occamgp.tables.arrays import as_noise, as_targets, in_order
 from occamgp.tables.layout import Layout, target_notices
 from occamgp.tables.table import Floats
 
@@ -103,7 +103,8 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         device = options.device_for(self.device, X)
         layout, encoded, notices = inputs.learn(X, self.categorical)
         targets, names = as_targets(y, len(encoded))
-        known = None if noise_variance is None else as_noise(noise_variance, ~np.isnan(targets))
+        noise = in_order(noise_variance, names)
+        known = None if noise is None else as_noise(noise, ~np.isnan(targets))
         notices += target_notices(targets, names)
 
         def warn() -> None:
@@ -190,7 +191,8 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             )
         known = None
         if noise_variance is not None:
-            known = as_noise(noise_variance, np.ones((len(encoded), len(targets)), dtype=bool))
+            noise = in_order(noise_variance, [target.name for target in targets])
+            known = as_noise(noise, np.ones((len(encoded), len(targets)), dtype=bool))
         elif spread and not latent and any(map(typical_known_noise, targets)):
             warnings.warn(
                 "Each training row had its own known noise, so their mean is used for the new "
@@ -272,6 +274,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def score(self, X: Any, y: Any, sample_weight: ArrayLike | None = None) -> float:
         """R^2 over the rows that have a target, averaged over the targets."""
         mean = self.predict(X)
+        y = in_order(y, [target.name for target in self._model.targets])
         truth, mean = as_targets(y, len(mean))[0], mean.reshape(len(mean), -1)
         if truth.shape != mean.shape:
             raise InputError(f"y has {truth.shape[1]} targets but the model has {mean.shape[1]}.")

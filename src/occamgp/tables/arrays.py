@@ -99,6 +99,14 @@ def as_targets(values: Any, rows: int) -> tuple[Floats, list[str]]:
     return targets, [str(name or "y")] if count == 1 else [f"y{i}" for i in range(count)]
 
 
+def in_order(values: Any, names: list[str]) -> Any:
+    """A frame whose columns are the targets' in another order, put in theirs."""
+    given = list(getattr(values, "columns", []))
+    if given and sorted(map(str, given)) == sorted(names):
+        return values[sorted(given, key=lambda name: names.index(str(name)))]
+    return values
+
+
 def as_noise(values: Any, needed: np.ndarray) -> Floats:
     """Noise variances in the shape (N, T) of `needed`, which says where one must be given."""
     rows, targets = needed.shape

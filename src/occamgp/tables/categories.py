@@ -14,14 +14,6 @@ _FEW_VALUES, _SENTENCE_WORDS, _MANY_SENTENCES = 10, 5, 50
 _SHORT_TRUTH = TRUTH | {"y": True, "t": True, "n": False, "f": False}
 
 
-def as_text(values: pl.Series) -> pl.Series:
-    return (
-        values.cast(pl.Int8).replace_strict({1: "true", 0: "false"}, return_dtype=pl.String)
-        if values.dtype == pl.Boolean
-        else values.cast(pl.String)
-    )
-
-
 def key(text: str, *, keep_case: bool = False) -> str:
     """One spelling for a category. pandas writes the code 3 as 3.0 if its column has gaps."""
     return re.sub(r"^(-?\d+)[.,]0$", r"\1", tidied(text) if keep_case else folded(text))

@@ -1,5 +1,6 @@
 """What a column of text says: numbers, dates, or just text. Doubt is an error, never a guess."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -9,7 +10,7 @@ import polars as pl
 
 from occamgp.errors import InputError
 from occamgp.tables import dates, numbers
-from occamgp.tables.table import Hints, Table, quoted
+from occamgp.tables.table import Hints, Table, listed, quoted
 
 MISSING = (
     *("", "na", "n/a", "n.a.", "nan", "-nan", "nat", "<na>", "null", "(null)", "\\n", "none"),
@@ -35,12 +36,16 @@ class Cells:
 
     def __init__(self, table: Table, hints: Hints) -> None:
         self.table, self.hints = table, hints
-        self._missing = [*MISSING, *(word.strip().lower() for word in hints.missing)]
+        self._missing = {*MISSING, *(word.strip().lower() for word in hints.missing)}
+        self._missing -= {word.strip().lower() for word in hints.not_missing}
         stated = numbers.parse(pl.Series(hints.missing, dtype=pl.String).str.strip_chars())
         self._missing_numbers = stated["point"].drop_nulls().to_list()
 
-    def plain(self, position: int) -> pl.Series:
-        """The column with nulls for what is missing, and text stripped."""
+    def plain(self, position: int, levels: Collection[str] = ()) -> pl.Series:
+        """The column with text stripped, and nulls for what is missing.
+
+        No word among `levels`, or among those that a frame declares, counts as missing.
+        """
         column = self.table.columns[position]
         if column.dtype.is_numeric():
             column = column.fill_nan(None) if column.dtype.is_float() else column
@@ -48,7 +53,8 @@ class Cells:
         if column.dtype not in (pl.String, pl.Categorical, pl.Enum):
             return column
         text = column.cast(pl.String).str.strip_chars(_SPACES)
-        return text.set(text.str.to_lowercase().is_in(self._missing).fill_null(False), None)
+        words = self._missing - set(map(str.lower, levels)) if column.dtype == pl.String else {""}
+        return text.set(text.str.to_lowercase().is_in(list(words)).fill_null(False), None)
 
     def _without_sentinels(self, values: pl.Series) -> pl.Series:
         if not self._missing_numbers:
@@ -70,7 +76,8 @@ class Cells:
             max((v.is_not_null() for v in numbers.parse(sample).values()), key=pl.Series.sum),
         ):
             return self._numbers(position, text, None, guessed=True)
-        dated = [any(dates.parse(cell, order) is not None for order in _ORDERS) for cell in sample]
+        bare = map(dates.without_zone_abbreviation, sample)
+        dated = [any(dates.parse(cell, order) is not None for order in _ORDERS) for cell in bare]
         if _mostly(sample, pl.Series(dated)):
             return self._dates(position, text, None, guessed=True)
         if (lower := text.str.to_lowercase()).drop_nulls().is_in(list(TRUTH)).all():
@@ -95,6 +102,18 @@ class Cells:
             if column.dtype == pl.String
             else column
         )
+
+    def mention_missing_words(self, position: int, values: pl.Series) -> None:
+        """Among text `values`, a word such as "None" may have been meant as a category."""
+        given = self.table.columns[position]
+        if not given.dtype == values.dtype == pl.String:
+            return
+        blanked = given.filter(values.is_null()).drop_nulls().str.strip_chars(_SPACES)
+        if words := [word for word in blanked.unique(maintain_order=True) if word]:
+            self.table.notices.append(
+                f"In column {quoted(self.table.name(position))}, read as missing: {listed(words)}. "
+                f"To keep one as a category: {self.hints.option('not_missing', words[0])}."
+            )
 
     def require_empty(self, position: int, values: pl.Series, expected: str) -> None:
         for row in values.is_not_null().arg_true()[:1]:
@@ -143,6 +162,12 @@ class Cells:
             otherwise = numbers.parse(text.filter(failed).head(1)).values()
             marked = f" with a decimal {mark}" * any(not each.has_nulls() for each in otherwise)
             self._refuse_stray(position, text, failed, "a number" + marked, guessed)
+        if (percent := text.str.contains("%", literal=True)).any():
+            for row in (~percent & (next(iter(fitting.values())) != 0)).arg_true()[:1]:
+                raise InputError(
+                    f"{self.table.place(row, position)}: {quoted(text[row])} has no % sign, though "
+                    "other cells have. Give all of them one, or none."
+                )
         if len(fitting) == 1:
             (mark,) = fitting
         elif (differ := fitting["point"].ne_missing(fitting["comma"])).any():
@@ -156,15 +181,26 @@ class Cells:
     ) -> str:
         """For a column in which every number is like 1,234 or every one like 1.234."""
         delimiter, cell, place = self.table.delimiter, text[row], self.table.place(row, position)
-        usual = delimiter == "," or (delimiter != ";" and "." in cell)
-        mark = self._proven_decimal or convention or ("point" if usual else None)
+        proven = self._proven_decimal
+        votes: set[str | None]
+        if delimiter == "," and "." in cell:
+            votes = {"point"} if convention == "point" else {"point", proven}
+        elif delimiter == ";" and proven == "comma":
+            votes = {proven}
+        else:
+            votes = {proven, convention}
+        if not (votes := votes - {None}) and (
+            delimiter == "," or (delimiter != ";" and "." in cell)
+        ):
+            votes = {"point"}
+        mark = votes.pop() if len(votes) == 1 else None
         point, comma = (self.hints.option("decimal", mark) for mark in ("point", "comma"))
         if mark is None:
             raise InputError(
                 f"{place}: {quoted(cell)} may have a decimal mark or a thousands separator. Say "
                 f"which mark is the decimal one, with {point} or {comma}."
             )
-        if not self._proven_decimal and ("," if mark == "point" else ".") in cell:
+        if ("," if mark == "point" else ".") in cell:
             other = comma if mark == "point" else point
             self.table.notices.append(
                 f"{place}: {quoted(cell)} is read as thousands; if not, use {other}."
@@ -183,13 +219,17 @@ class Cells:
         kinds = pl.Series([_kind(meaning.get(cell)) for cell in cells], dtype=pl.String)
         usual = min(kinds.drop_nulls().mode(), default="a date or a time")
         if (failed := kinds.ne_missing(usual) & text.is_not_null()).any():
-            expected = (
-                f"{usual}, {_ORDERS[order]} as with {self.hints.option('dates', order)}"
-                if order
-                else usual
-            )
+            expected, cell = usual, text[failed.arg_true()[0]]
+            if dates.without_zone_abbreviation(cell) != cell:
+                expected = "a date with a clear time zone, such as +01:00 or Europe/Paris"
+            if order and (other := [each for each in _ORDERS if dates.parse(cell, each)]):
+                option = self.hints.option("dates", other[0])
+                expected += f", {_ORDERS[order]} (if all dates are like it, use {option})"
             self._refuse_stray(position, text, failed, expected, guessed)
         self._check_century(position, cells, meaning)
+        if distinct and all(map(dates.could_be_month_and_day, distinct)):
+            place, cell = self.table.place(cells.index(distinct[0]), position), quoted(distinct[0])
+            self.table.notices.append(f"{place}: {cell} is read as a month and a year, not a day.")
         return Reading(pl.Series([meaning.get(cell) for cell in cells]), order)
 
     def _order(
@@ -201,18 +241,20 @@ class Cells:
         read = {order: [dates.parse(cell, order) for cell in open_] for order in _ORDERS}
         order = min(read, key=lambda order: read[order].count(None))
         place = self.table.place(cells.index(open_[0]), position)
-        # Nobody who puts the month first writes dots.
-        if order == "dmy" and None not in read["mdy"] and "." not in open_[0][:3]:
-            for cell, one, other in zip(open_, read["dmy"], read["mdy"], strict=True):
+        option, mark = self.hints.option, open_[0].lstrip("0123456789")[0]
+        rivals = [other for other in _ORDERS if other != order and None not in read[other]]
+        # Nobody writes dots with the month first, and a short year is first only with dashes.
+        for rival in (r for r in rivals if (mark == "-" if r == "ymd" else mark != ".")):
+            for cell, one, other in zip(open_, read[order], read[rival], strict=True):
                 if one != other:
                     raise InputError(
                         f"{self.table.place(cells.index(cell), position)}: the date {quoted(cell)} "
-                        "may have the day or the month first, and no other row tells. Say which, "
-                        f"with {self.hints.option('dates', 'dmy')} or "
-                        f"{self.hints.option('dates', 'mdy')}."
+                        f"may be {_ORDERS[order]} or {_ORDERS[rival]}, and no other row tells. Say "
+                        f"which, with {option('dates', order)} or {option('dates', rival)}."
                     )
+        otherwise = f"; if not, use {option('dates', rivals[0])}" if rivals else ""
         self.table.notices.append(
-            f"{place}: dates such as {quoted(open_[0])} are read {_ORDERS[order]}."
+            f"{place}: dates such as {quoted(open_[0])} are read {_ORDERS[order]}{otherwise}."
         )
         return order
 

@@ -16,7 +16,7 @@ _MONTHS = (
     *("january", "february", "march", "april", "may", "june", "july", "august"),
     *("september", "october", "november", "december"),
 )
-_ISO = re.compile(r"\d{4}-(\d\d-\d\d|W\d\d)|\d{8}T")
+_ISO = re.compile(r"(\d{4}-(\d\d-\d\d|W\d\d)|\d{8}(?=T))(?!.\d\d(:\d\d)?[.,])")
 _CLOCK = re.compile(
     r"(?<![\d:])(\d{1,4}):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))? ?(?:([ap])\.?m\b\.?)? ?(\S+)?$",
     re.IGNORECASE,
@@ -116,6 +116,14 @@ def parse(text: str, order: str) -> Moment | None:
 def depends_on_order(text: str) -> bool:
     found = _THREE_NUMBERS.match(text)
     return found is not None and len(found[1]) < 4
+
+
+def could_be_month_and_day(text: str) -> bool:
+    return re.fullmatch(r"[A-Za-z]+-([0-2]\d|3[01])", text) is not None
+
+
+def without_zone_abbreviation(text: str) -> str:
+    return re.sub(r"(?<=:\d\d) [A-Z]{3,4}$", "", text)
 
 
 def has_short_year(text: str) -> bool:

@@ -29,7 +29,7 @@ class Features:
         categorical: (D,) which columns are categories.
         gaps: (D,) how many training rows lacked each.
         flagged: (D,) which have a flag.
-        precision: Of the numeric columns, for `imputation`; empty if gaps become medians.
+        precision: Of the varying numeric columns, for `imputation`; empty for medians.
         curves: (D,) how many terms each has in the log noise.
     """
 
@@ -60,9 +60,9 @@ class Features:
         filling = np.where(self.categorical, _MISSING_CODE, self.knots[:, _KNOTS // 2])
         inputs = np.hstack([np.where(missing, filling, encoded), missing[:, self.flagged]])
         if self.precision.size and missing.any():
-            cells = np.ix_(missing.any(axis=1), ~self.categorical)
-            knots = self.knots[~self.categorical]
-            inputs[cells] = imputation.impute(encoded[cells], knots, self.precision)
+            numeric = _varying_numbers(self.knots, self.categorical)
+            cells = np.ix_(missing.any(axis=1), numeric)
+            inputs[cells] = imputation.impute(encoded[cells], self.knots[numeric], self.precision)
         return inputs
 
     def noise_features(self, encoded: Floats) -> Floats:
@@ -95,6 +95,10 @@ class Features:
         return ((encoded < low - margin) | (encoded > high + margin)) & ~self.categorical
 
 
+def _varying_numbers(knots: Floats, categorical: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    return np.asarray(~categorical & (np.ptp(knots, axis=1) > 0))
+
+
 def learn_features(encoded: Floats, layout: Layout, *, flags: bool, curves: bool) -> Features:
     """From the training rows (N, D). `curves` lets the noise vary with the inputs."""
     categorical = np.array([column.kind == CATEGORY for column in layout.columns])
@@ -121,7 +125,7 @@ def learn_features(encoded: Floats, layout: Layout, *, flags: bool, curves: bool
         )
     most = np.clip(_NOISE_TERMS // max(1, varying), 1, _MOST_PER_INPUT)
     gaps = np.isnan(encoded).sum(axis=0)
-    numeric, precision = ~categorical, np.empty((0, 0))
+    numeric, precision = _varying_numbers(knots, categorical), np.empty((0, 0))
     if gaps[numeric].any() and 1 < numeric.sum() <= imputation.MOST_COLUMNS:
         precision = imputation.learn_precision(encoded[:, numeric], knots[numeric])
     return Features(

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from occamgp.errors import InputError
-from occamgp.tables.table import Table, check_size
+from occamgp.tables.table import Table, check_size, quoted
 
 
 def cell_text(value: Any) -> str | None:
@@ -60,9 +60,34 @@ def _from_pandas(column: Any) -> pl.Series:
         return _from_array(column.dt.tz_convert(None).to_numpy()).dt.replace_time_zone("UTC")
     if isinstance(dtype, np.dtype):
         return _from_array(column.to_numpy())
-    if dtype.kind in "iuf":
+    if dtype.kind == "f":
         return pl.Series(column.to_numpy(dtype=np.float64, na_value=np.nan))
-    return _from_array(column.to_numpy(dtype=object))
+    cells = column.to_numpy(dtype=object, na_value=None)
+    if dtype.kind in "iu":
+        return pl.Series(cells.tolist(), dtype=pl.Int64 if dtype.kind == "i" else pl.UInt64)
+    return _from_array(cells)
+
+
+def _any_from_pandas(column: Any) -> pl.Series:
+    try:
+        return _from_pandas(column)
+    except TypeError:  # cells that are collections; a list column is left out with a notice
+        return pl.Series([[str(cell)] for cell in column])
+
+
+def typed_table(
+    source: str, names: list[str], columns: list[pl.Series], *, named: bool = True
+) -> Table:
+    """Another library's own column type, such as pandas' periods, gives what is stored for it."""
+    table = Table(source=source, names=names, columns=columns, named=named)
+    for position, column in enumerate(columns):
+        if hasattr(column.dtype, "ext_storage"):
+            columns[position] = column.ext.storage()
+            table.notices.append(
+                f"Column {quoted(table.name(position))} has a type that only its maker knows, and "
+                f"is read as the {columns[position].dtype.base_type()} values stored for it."
+            )
+    return table
 
 
 def as_table(values: Any, source: str) -> Table | None:
@@ -74,7 +99,7 @@ def as_table(values: Any, source: str) -> Table | None:
         columns = [_from_array(column) for column in values.T]
     elif hasattr(values, "iloc") and values.ndim == 2:
         names = list(values.columns)
-        columns = [_from_pandas(values.iloc[:, position]) for position in range(len(names))]
+        columns = [_any_from_pandas(values.iloc[:, position]) for position in range(len(names))]
     elif isinstance(values, pl.DataFrame) or hasattr(values, "column_names"):  # or Arrow's
         frame = pl.DataFrame(values)
         names, columns = frame.columns, frame.get_columns()
@@ -83,6 +108,6 @@ def as_table(values: Any, source: str) -> Table | None:
     if not columns or not len(columns[0]):
         raise InputError(f"{source} is empty; it needs at least one row and one column.")
     check_size(source, len(columns[0]), len(columns))
-    named = any(isinstance(name, str) for name in names)
-    names = [str(name) if named else f"x{position}" for position, name in enumerate(names)]
-    return Table(source=source, names=names, columns=columns, named=named)
+    named = names != list(range(len(names)))
+    names = [str(name) if named else f"x{name}" for name in names]
+    return typed_table(source, names, columns, named=named)

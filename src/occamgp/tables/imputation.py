@@ -32,7 +32,7 @@ def _conditioned(scores: Floats, precision: Floats) -> tuple[Floats, Floats]:
     patterns: dict[bytes, list[int]] = {}
     for row in np.flatnonzero(missing.any(axis=1)).tolist():
         patterns.setdefault(missing[row].tobytes(), []).append(row)
-    for rows in patterns.values():
+    for rows in map(np.array, patterns.values()):
         gaps = np.flatnonzero(missing[rows[0]])
         covariance = np.linalg.inv(precision[np.ix_(gaps, gaps)])
         filled[np.ix_(rows, gaps)] = -filled[rows] @ precision[:, gaps] @ covariance

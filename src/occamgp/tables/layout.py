@@ -9,11 +9,12 @@ import polars as pl
 from occamgp.errors import InputError
 from occamgp.tables import categories
 from occamgp.tables.cells import Cells
-from occamgp.tables.table import MOST_CATEGORIES, Floats, Hints, counted, listed, quoted
+from occamgp.tables.table import MOST_CATEGORIES, Floats, Hints, as_text, counted, listed, quoted
 
 NUMBER, CATEGORY, UNUSED = "number", "category", "unused"
 # Days since 1970 (in UTC if there is a zone), and hours since midnight or of a duration.
 DATE, ZONED_DATE, TIME = "date without a time zone", "date with a time zone", "time"
+_MEASUREMENT = r"^([<>≤≥~]=? ?[-+]?[.,]?\d|[-+]?[.,]?\d[\d.,]*[^\d.,])"
 LARGEST = 1e100  # beyond this, squares and their reciprocals leave the range of float64
 
 
@@ -37,12 +38,13 @@ class Column:
 class Layout:
     """Attributes:
     named: False if the columns came without names, and so go by position.
-    missing, number_repeats: The `Hints` that hold for later files too.
+    missing, not_missing, number_repeats: The `Hints` that hold for later files too.
     """
 
     columns: list[Column]
     named: bool
     missing: list[str] = field(default_factory=list)
+    not_missing: list[str] = field(default_factory=list)
     number_repeats: bool = False
 
     @classmethod
@@ -55,8 +57,12 @@ class Layout:
 
     def completing(self, hints: Hints) -> Hints:
         """`hints`, and those of the training file."""
-        repeats = hints.number_repeats or self.number_repeats
-        return replace(hints, missing=(*hints.missing, *self.missing), number_repeats=repeats)
+        return replace(
+            hints,
+            missing=(*hints.missing, *self.missing),
+            not_missing=(*hints.not_missing, *self.not_missing),
+            number_repeats=hints.number_repeats or self.number_repeats,
+        )
 
     def positions_in(self, cells: Cells) -> list[int | None]:
         """Where each column that is needed stands in a table with names."""
@@ -109,7 +115,9 @@ def _encode(column: Column, cells: Cells, position: int) -> Floats:
     if column.kind == NUMBER:
         return finite_numbers(cells, position, column.convention)
     if column.kind == CATEGORY:
-        return categories.encode(categories.as_text(cells.plain(position)), column.categories)
+        return categories.encode(
+            as_text(cells.plain(position, column.categories)), column.categories
+        )
     values = cells.moments(position, column.convention)
     if _temporal_kind(values) != column.kind:
         cells.require_empty(position, values, f"a {column.kind}, as in the training data")
@@ -120,7 +128,7 @@ def _encode(column: Column, cells: Cells, position: int) -> Floats:
 
 
 def _category(cells: Cells, position: int, values: pl.Series) -> Column:
-    table, name, text = cells.table, cells.table.name(position), categories.as_text(values)
+    table, name, text = cells.table, cells.table.name(position), as_text(values)
     if text.n_unique() > MOST_CATEGORIES:
         raise InputError(
             f"Column {quoted(name)} of {table.source} has {text.n_unique():,} categories and the "
@@ -133,6 +141,7 @@ def _category(cells: Cells, position: int, values: pl.Series) -> Column:
         table.notices.append(
             f"In column {quoted(name)}, spellings such as {listed(ways, 3)} are one category."
         )
+    cells.mention_missing_words(position, text)
     if alike := categories.look_alikes(list(found)):
         table.notices.append(f"In column {quoted(name)}, {listed(alike)} are two categories.")
     return Column(name, CATEGORY, categories=list(found))
@@ -158,6 +167,12 @@ def _infer(cells: Cells, position: int, *, categorical: bool, wanted: bool) -> C
         return Column(name, kind, reading.convention)
     if values.dtype == pl.Boolean:
         return _category(cells, position, values)
+    if given.dtype == pl.String and 2 * values.str.contains(_MEASUREMENT).sum() > values.count():
+        example = quoted(values.filter(values.str.contains(_MEASUREMENT))[0])
+        table.notices.append(
+            f"Column {quoted(name)} holds values such as {example}, which are not plain numbers "
+            "or dates, so it is read as text, without their order."
+        )
     if not wanted and (instead := categories.why_no_category(values)):
         return Column(name, UNUSED, reason=f"it looks like {instead}")
     return _category(cells, position, values)
@@ -182,7 +197,10 @@ def infer_layout(
             f"{table.source} has no column to use as an input; add one. "
             + " ".join(table.notices[-3:])
         )
-    return Layout(columns, table.named, list(cells.hints.missing), cells.hints.number_repeats)
+    hints = cells.hints
+    return Layout(
+        columns, table.named, [*hints.missing], [*hints.not_missing], hints.number_repeats
+    )
 
 
 def target_notices(targets: Floats, names: list[str]) -> list[str]:

@@ -4,6 +4,9 @@ import polars as pl
 
 _SYMBOL = "[%$€£¥₹]"
 _GROUPING = {"point": "[, '\u2019]", "comma": "[. '\u2019]"}
+# Full-width characters and thin spaces. Unicode's own normal form would also turn 10² into 102.
+_PLAIN_FORMS = {chr(0xFEE0 + ord(each)): each for each in "0123456789+-.,%$"}
+_PLAIN_FORMS |= dict.fromkeys("\u00a0\u2009\u202f", " ")
 _MARK = {"point": r"\.", "comma": ","}
 
 
@@ -16,7 +19,11 @@ def _pattern(decimal: str) -> str:
 
 def _bare(text: pl.Series) -> pl.Series:
     """Without a percent or currency sign, and with a plain minus for the other negative forms."""
-    text = text.str.normalize("NFKC").str.replace("^[\u2212\u2013]", "-").str.replace("∞", "inf")
+    text = (
+        text.str.replace_many(_PLAIN_FORMS)
+        .str.replace("^[\u2212\u2013]", "-")
+        .str.replace("∞", "inf")
+    )
     text = text.str.replace(r"^\((.+)\)$", "-${1}").str.replace(r"^([\d.,]+)-$", "-${1}")
     if text.str.extract(f"({_SYMBOL})").drop_nulls().n_unique() > 1:
         return text  # amounts in different units are not one quantity

@@ -8,9 +8,9 @@ from typing import IO, Any
 import polars as pl
 
 from occamgp.tables import categories
-from occamgp.tables.cells import Cells
+from occamgp.tables.cells import MISSING, Cells
 from occamgp.tables.files import read_file
-from occamgp.tables.table import Hints
+from occamgp.tables.table import Hints, as_text
 
 
 def _several(values: Any) -> list[str]:
@@ -26,6 +26,7 @@ def read_table(
     decimal: str | None = None,
     dates: str | None = None,
     missing: str | Iterable[str] = (),
+    not_missing: str | Iterable[str] = (),
     categorical: str | Iterable[str] = (),
     number_repeats: bool = False,
 ) -> pl.DataFrame:
@@ -42,6 +43,7 @@ def read_table(
         decimal: "point" or "comma".
         dates: "dmy", "mdy" or "ymd": the order in dates such as 01/02/03.
         missing: Further spellings of a missing value, such as "n.d." or "-999".
+        not_missing: Usual spellings of one, such as "None", that are values here.
         categorical: Columns to read as categories, whatever they hold.
         number_repeats: Whether to keep columns with a repeated name, as name_2 and so on.
     """
@@ -53,6 +55,7 @@ def read_table(
         decimal=decimal,
         dates=dates,
         missing=tuple(_several(missing)),
+        not_missing=tuple(_several(not_missing)),
         number_repeats=number_repeats,
     )
     table = read_file(source, hints)
@@ -63,12 +66,15 @@ def read_table(
         table.find(table.name(position), hints)  # refuses a repeated name
         given = table.columns[position]
         if position in chosen:
-            values = _one_spelling(categories.as_text(cells.plain(position))).cast(pl.Categorical)
+            values = _one_spelling(as_text(cells.plain(position))).cast(pl.Categorical)
         else:
             values = cells.guess(position).values
+            cells.mention_missing_words(position, values)
             values = (
                 values.cast(given.dtype) if given.dtype in (pl.Categorical, pl.Enum) else values
             )
+        if values.dtype == pl.String and values.str.to_lowercase().is_in(MISSING).any():
+            values = values.cast(pl.Categorical)  # so that a fit keeps the words of `not_missing`
         if given.dtype == pl.String and values.dtype == pl.Float64:
             # Whole numbers stay so: a long identifier would lose digits as a float.
             whole = cells.plain(position).cast(pl.Int64, strict=False)

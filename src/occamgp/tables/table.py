@@ -36,6 +36,17 @@ def tidied(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", visible).split())
 
 
+def as_text(column: pl.Series) -> pl.Series:
+    """Any column as a CSV file would have it."""
+    if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Duration, pl.Object):
+        cells = [None if cell is None else str(cell) for cell in column.to_list()]
+        return pl.Series(cells, dtype=pl.String)
+    text = column.cast(pl.String)
+    if column.dtype == pl.Datetime:
+        return text.str.replace(r"\.0+($|\+|-)", "${1}").str.strip_suffix(" 00:00:00")
+    return text
+
+
 def quoted(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
@@ -74,6 +85,7 @@ class Hints:
     decimal: str | None = None
     dates: str | None = None
     missing: tuple[str, ...] = ()
+    not_missing: tuple[str, ...] = ()
     number_repeats: bool = False
 
     def __post_init__(self) -> None:
@@ -94,7 +106,11 @@ class Hints:
                 flag if value is None else f"{flag} {value if value.isalnum() else quoted(value)}"
             )
         text = "True" if value is None else value if name == "header_row" else quoted(value)
-        text = f"{name}=[{text}]" if name in ("missing", "categorical") else f"{name}={text}"
+        text = (
+            f"{name}=[{text}]"
+            if name in ("missing", "not_missing", "categorical")
+            else f"{name}={text}"
+        )
         in_reader = self.caller == "estimator" and name != "categorical"
         return f"read_table(..., {text})" if in_reader else text
 

@@ -36,7 +36,9 @@ def _encoding(content: bytes, name: str, hints: Hints, notices: list[str]) -> st
             raise InputError(f"Unknown encoding {coding!r}; name one such as cp1251.") from None
         except UnicodeError:
             continue
-        if len(re.findall("[\0-\x08\x0e-\x19]", text[:4096])) > 4:
+        if len(re.findall("[\0-\x08\x0e-\x19]", text[:4096])) > 4 or (
+            "\0" in text and coding != "utf-8-sig"
+        ):
             break
         if "\0" in text:
             row = text.count("\n", 0, text.index("\0")) + 1
@@ -94,6 +96,10 @@ def _records(lines: Iterator[str], name: str, delimiter: str, *, padded: bool) -
         for row in reader(remembered(), strict=False):
             if len(pieces) > 1:  # a stray quote must not make several rows one
                 list(reader(pieces, strict=True))
+                # Nor must two ditto marks, which leave every line with the usual separators.
+                whole = all(piece.count(delimiter) == len(row) - 1 for piece in pieces)
+                if whole and any(re.match(f"[{re.escape(delimiter)}\\r\\n]", cell) for cell in row):
+                    raise csv.Error
             if pieces == [_END]:
                 return
             yield line, row
@@ -101,7 +107,7 @@ def _records(lines: Iterator[str], name: str, delimiter: str, *, padded: bool) -
             pieces.clear()
     except csv.Error:
         raise InputError(
-            f"{name}, row {line}: a quote is not closed, or a cell is over the limit of "
+            f"{name}, row {line}: a quote is not closed (or is a ditto mark), or a cell is over "
             f"{csv.field_size_limit():,} characters. Correct it there."
         ) from None
 

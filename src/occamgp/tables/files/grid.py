@@ -9,13 +9,14 @@ import polars as pl
 
 from occamgp.errors import InputError
 from occamgp.tables.cells import MISSING
-from occamgp.tables.table import Hints, Table, check_size, counted, folded, name_key, quoted
+from occamgp.tables.table import Hints, Table, check_size, counted, name_key, quoted
 
 Record = tuple[int, list[str]]  # a row's number in the file, and its cells
 
 _SEARCHED_ROWS, _MOST_SKIPPED_FULL_ROWS, _BATCH_CELLS = 200, 5, 500_000
 _VALUE = re.compile(r"[-+(]?[.,]?\d[-+\d.,:/ eET%)]*")
-_TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
+_TOTAL = r"(?i)^\s*(((grand|sub)[ -]?)?totals?( ?\(.*\))?|sum):?\s*$"
+_STATISTIC = r"(?i)^\s*(mean|average|avg|median|sd|std|st\.? ?dev|sem?|min|max|count|n)[.:]?\s*$"
 
 
 def _filled(cells: list[str]) -> list[str]:
@@ -30,8 +31,8 @@ def _find_header(head: list[Record], source: str, hints: Hints, expected: Collec
 
     def likeness(i: int) -> tuple[int, bool, int]:
         keys = set(map(name_key, rows[i]))
-        wordy = not any(_VALUE.fullmatch(key) for key in keys) and not keys <= set(MISSING)
-        return len(wanted & keys), wordy, len(rows[i]) if wordy else 0
+        wordy = not any(_VALUE.fullmatch(key) for key in keys) and keys.isdisjoint(MISSING)
+        return len(wanted & keys), wordy, (len(rows[i]) + (not head[i][1][0].strip())) * wordy
 
     best = max(full[: _SEARCHED_ROWS if wanted else _MOST_SKIPPED_FULL_ROWS], key=likeness)
     if not likeness(best)[0]:
@@ -47,14 +48,39 @@ def _find_header(head: list[Record], source: str, hints: Hints, expected: Collec
     return best
 
 
-def _tail_note(cells: list[str], width: int, *, ragged: bool) -> str | None:
-    """What a last row is, if it is no data."""
+def _is_note(cells: list[str], *, ragged: bool) -> bool:
     filled = _filled(cells)
-    if len(filled) > 1:
-        return "a row of totals" if folded(filled[0]).rstrip(":") in _TOTALS else None
-    lone_text = bool(cells[0].strip()) and not _VALUE.fullmatch(filled[0]) and width > 1
-    sentence = len(filled[0].split()) > 2 or filled[0].startswith("#")
-    return "a note" if lone_text and (sentence or (not ragged and len(cells) == 1)) else None
+    if len(filled) > 1 or not cells[0].strip() or _VALUE.fullmatch(filled[0]):
+        return False
+    return len(filled[0].split()) > 2 or filled[0][0] == "#" or (not ragged and len(cells) == 1)
+
+
+def _footer(rows: list[Record], *, ragged: bool) -> int:
+    """How many of the last rows are notes, totals or other statistics of the rest."""
+    labels = [_filled(cells)[0] for _, cells in rows]
+    end = len(rows)
+    while end > 1 and _is_note(rows[end - 1][1], ragged=ragged):
+        end -= 1
+    start = end
+    while start > 1 and any(re.match(each, labels[start - 1]) for each in (_TOTAL, _STATISTIC)):
+        if labels.count(labels[start - 1]) > 1:
+            break  # just a category of that name
+        start -= 1
+    # A lone "max", or "min" and "max", may as well be the names of cases.
+    block = labels[start:end]
+    clear = any(re.match(_TOTAL, label) or re.match("(?i)s[dt]", label) for label in block)
+    return len(rows) - (start if clear else end)
+
+
+def _mention_summaries(table: Table) -> None:
+    labels = table.columns[0]
+    suspects = labels.str.contains(_TOTAL)
+    suspects[-1] = bool(suspects[-1] or re.match(r"(?i)\s*(mean|average)\W*$", labels[-1]))
+    if len(rows := suspects.arg_true()):
+        table.notices.append(
+            f"{table.place(rows[0], 0)}: {quoted(labels[rows[0]])} is read as data "
+            f"({counted(len(rows), 'such row')}). If it sums up other rows, remove it."
+        )
 
 
 class _Body:
@@ -125,18 +151,19 @@ def tabulate(
     while more := list(itertools.islice(rest, max(20, _BATCH_CELLS // len(names)))):
         body.extend(batch[:-10])  # the last few may yet prove to be notes
         batch = batch[-10:] + more
-    while len(batch) > 1 and (note := _tail_note(batch[-1][1], len(_filled(names)), ragged=ragged)):
-        first = _filled(batch[-1][1])[0]
-        if note != "a note" and any(first in map(str.strip, cells) for _, cells in batch[:-1]):
-            break  # just a category of that name
-        notices.append(f"{source}, row {batch.pop()[0]} ({quoted(first)}) is skipped as {note}.")
+    if len(_filled(names)) > 1 and (count := _footer(batch, ragged=ragged)):
+        batch, (first, cells) = batch[:-count], batch[-count]
+        notices.append(
+            f"{source}: skipped {counted(count, 'row')} of totals or notes, from row {first} "
+            f"({quoted(_filled(cells)[0])})."
+        )
     body.extend(batch)
     if skipped := [number for number in empty if line < number < body.lines[-1]]:
         notices.append(
             f"{source}: skipped {counted(len(skipped), 'empty row')}, from row {skipped[0]}."
         )
     kept = [i for i, name in enumerate(names) if name or body.columns[i].str.contains(r"\S").any()]
-    return Table(
+    table = Table(
         source=source,
         names=[names[i] for i in kept],
         columns=[body.columns[i].rechunk() for i in kept],
@@ -145,3 +172,5 @@ def tabulate(
         delimiter=delimiter or ",",
         notices=notices,
     )
+    _mention_summaries(table)
+    return table

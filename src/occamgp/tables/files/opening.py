@@ -16,6 +16,7 @@ import polars as pl
 from occamgp.errors import InputError
 from occamgp.tables.files.delimited import read_delimited
 from occamgp.tables.files.workbooks import read_workbook
+from occamgp.tables.frames import typed_table
 from occamgp.tables.table import MOST_BYTES, Hints, Table, check_size, too_large
 
 Source = str | os.PathLike[str] | IO[bytes]
@@ -55,7 +56,7 @@ def _read_parquet(content: bytes, name: str) -> Table:
         raise InputError(f"{name} has no data; it needs at least one row.")
     # pandas stores its row labels under such a name.
     names = ["" if each.startswith("__index_level_") else each.strip() for each in frame.columns]
-    return Table(source=name, names=names, columns=frame.get_columns())
+    return typed_table(name, names, frame.get_columns())
 
 
 def _numbered(names: list[str]) -> list[str]:

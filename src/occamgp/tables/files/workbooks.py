@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import re
 import warnings
 import zipfile
 from collections.abc import Collection, Iterator
@@ -27,13 +28,23 @@ _SEARCHED_ROWS = 200
 
 def _text(value: Any) -> str:
     is_day = isinstance(value, datetime) and value.time() == time()
-    return cell_text(value.date() if is_day else value) or ""
+    text = cell_text(value.date() if is_day else value) or ""
+    # A further zero keeps a true 1.125 from being read as 1125 with a thousands separator.
+    return text + "0" if isinstance(value, float) and re.search(r"\.\d{3}$", text) else text
 
 
 def _records(sheet: Any) -> Iterator[Record]:
     sheet.reset_dimensions()  # many programs state them wrongly
     for line, row in enumerate(sheet.iter_rows(values_only=True), start=1):
         yield line, [_text(value) for value in row]
+
+
+def _has_unsaved_formula(archive: zipfile.ZipFile, part: str) -> bool:
+    if not part.startswith("xl/worksheets/sheet"):
+        return False
+    with archive.open(part) as file:
+        cell = rb'<c (?![^>]*t="str")[^>]*><f>[^<]*</f>(<v ?/>|<v></v>)?</c>'
+        return re.search(cell, file.read(2**22)) is not None
 
 
 def _choose(
@@ -68,6 +79,7 @@ def read_workbook(content: bytes, name: str, hints: Hints, expected: Collection[
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             if sum(member.file_size for member in archive.infolist()) > MOST_BYTES:
                 raise too_large(name)
+            unsaved = any(_has_unsaved_formula(archive, part) for part in archive.namelist())
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of styles and extensions, which are not read
             book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
@@ -80,5 +92,10 @@ def read_workbook(content: bytes, name: str, hints: Hints, expected: Collection[
         raise InputError(
             f"{name} is damaged, or is not an xlsx workbook; unpack it, or save it as .xlsx or CSV."
         ) from None
+    if unsaved:
+        notices.append(
+            f"{name} has formulas without saved values, which are read as missing; open it in a "
+            "spreadsheet and save it again."
+        )
     table.notices[:0] = notices
     return table

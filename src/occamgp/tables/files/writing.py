@@ -9,26 +9,19 @@ from typing import Any
 import polars as pl
 
 from occamgp.errors import InputError
-from occamgp.tables.table import MOST_COLUMNS, Table, quoted
+from occamgp.tables.table import MOST_COLUMNS, Table, as_text, quoted
 
 _FORMULA = r"^\s*[=+\-@\uff1d\uff0b\uff0d\uff20]"
 _HARMLESS = r"^\s*(-+|[+-](?i:inf|nan)|[+-][$€£]?[\d.,' ]*\d\.?([eE][+-]?\d+)? ?[%$€£]?)\s*$"
 # Numbers that survive being typed as such: no leading zero, and no more digits than a float has.
-_PLAIN_NUMBER = r"^\s*(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]?\d{1,2})?)?\s*$"
+_PLAIN_NUMBER = r"^-?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]\d{1,2})?$"
 _SHEET_ROWS, _SHEET_CELL = 1_048_575, 32_767
-
-
-def _as_text(column: pl.Series) -> pl.Series:
-    if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Duration):
-        cells = [None if cell is None else str(cell) for cell in column.to_list()]
-        return pl.Series(cells, dtype=pl.String)
-    return column.cast(pl.String)
 
 
 def _inert(column: pl.Series) -> pl.Series:
     if column.dtype.is_numeric():
         return column
-    text = _as_text(column).replace("", None)
+    text = as_text(column).replace("", None)
     risky = text.str.contains(_FORMULA) & ~text.str.contains(_HARMLESS)
     return ("'" + text).zip_with(risky.fill_null(False), text)
 
@@ -42,13 +35,27 @@ def _delimited(table: Table, delimiter: str) -> bytes:
 
 
 def _typed(table: Table) -> list[pl.Series]:
-    """Where a file had no types, its columns of plain numbers as numbers."""
+    """Where a file had no types, its columns of plain numbers, dates or booleans as such."""
 
-    def typed(text: pl.Series) -> pl.Series:
-        if text.dtype != pl.String or not text.str.contains(_PLAIN_NUMBER).all():
-            return text
-        whole = not text.str.contains("[.eE]").any()
-        return text.str.strip_chars().cast(pl.Int64 if whole else pl.Float64, strict=False)
+    def typed(column: pl.Series) -> pl.Series:
+        if (
+            column.dtype != pl.String
+            or (text := column.str.strip_chars().replace("", None)).count() == 0
+        ):
+            return column
+        if (lower := text.str.to_lowercase()).is_in(["true", "false"]).all():
+            return lower == "true"
+        if text.str.contains(_PLAIN_NUMBER).all():
+            found = text.cast(pl.Float64 if text.str.contains("[.eE]").any() else pl.Int64)
+        elif text.str.contains(r"^\d{4}-\d\d-\d\d$").all():
+            found = text.str.to_date("%Y-%m-%d", strict=False)
+        elif text.str.contains(r"^\d{4}-\d\d-\d\d(T\d\d:\d\d:\d\d)?$").all():
+            found = text.str.replace(r"^.{10}$", "${0}T00:00:00").str.to_datetime(
+                "%FT%T", strict=False
+            )
+        else:
+            return column
+        return found if found.count() == text.count() else column
 
     return table.columns if table.lines is None else [typed(column) for column in table.columns]
 
@@ -79,8 +86,10 @@ def _workbook(table: Table) -> bytes:
     def storable(column: pl.Series) -> list[Any]:
         dtype = column.dtype
         native = dtype.is_numeric() or dtype.is_temporal() or dtype == pl.Boolean
+        if dtype.is_integer() and (column.cast(pl.Float64).abs() >= 1e15).any():
+            native = False  # a sheet would round them
         return (
-            column if native and not getattr(dtype, "time_zone", None) else _as_text(column)
+            column if native and not getattr(dtype, "time_zone", None) else as_text(column)
         ).to_list()
 
     sheet.append([cell(name) for name in table.names])
