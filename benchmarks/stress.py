@@ -1,6 +1,5 @@
 """Default fits to a thousand awkward problems, and the peers' defaults on a sample of them."""
 
-import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -71,12 +70,10 @@ def trial(library: str, seed: int) -> Result:
     """`fault` is one of FAULTS or None, and `error` the RMSE over that of the training mean."""
     problem = generate(seed)
     result: Result = {"seed": seed, "problem": problem.description, "rows": len(problem.y)}
-    start = time.perf_counter()
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             mean, variance, gp = LIBRARIES[library](problem)
-            result["seconds"] = time.perf_counter() - start
             checked = gp is not None and len(problem.y) <= DENSE_UP_TO
             missed = checked and not _brackets_hold(gp, problem, seed)
     except Exception as error:
@@ -94,7 +91,10 @@ def trial(library: str, seed: int) -> Result:
     errors = [np.sqrt(np.mean((guess - problem.new_y) ** 2)) for guess in (mean, problem.y.mean())]
     if np.ptp(problem.new_y) > 0:
         result["error"] = float(errors[0] / errors[1])
-    return result | {"checked": checked, "warned": said[:300], "stop": gp and gp.stop_reason_}
+    return result | {
+        "checked": checked,
+        "warned": said[:300],
+    }
 
 
 def batch(library: str, first: int, step: int, most_rows: int) -> Result:
@@ -116,14 +116,12 @@ def _row(name: str, trials: list[Result]) -> list[object]:
     counts = [sum(t["fault"] == fault for t in trials) for fault in FAULTS]
     if not any(t.get("checked") for t in trials):
         counts[-1] = "none given"
-    seconds = sum(t.get("seconds", 0.0) for t in trials)
     return [
         name,
         len(trials),
         *counts,
         f"{np.median(errors):.2f}",
         f"{np.mean(errors > 2):.1%}",
-        f"{seconds:.0f}",
     ]
 
 
@@ -135,7 +133,7 @@ def report(bench: Bench) -> None:
         table.append(
             _row(f"{library}, sample", _trials(bench, library, _SAMPLED_EVERY, _PEER_ROWS))
         )
-    print_table(["library", "problems", *FAULTS, "median error", "error over 2", "seconds"], table)
+    print_table(["library", "problems", *FAULTS, "median error", "error over 2"], table)
     print(f"{sum(t.get('checked', False) for t in ours)} brackets were checked.")
     for failed in (t for t in ours if t["fault"]):
         print(failed)

@@ -120,6 +120,13 @@ def test_noise_that_varies_is_learned(method, tmp_path):
     assert np.abs(np.log(std / deviation)).mean() < 0.15
 
 
+def test_copied_rows_do_not_pull_the_noise_curve_down():
+    X, y = wavy(200, 2, noise=0.3)
+    copied = np.append(np.arange(200), np.flatnonzero(X[:, 1] > 0.5))
+    gp = GPRegressor(kernel="matern32", heteroscedastic=True).fit(X[copied], y[copied])
+    assert gp.noise_variance_.min() > 0.03
+
+
 def test_even_noise_is_not_made_uneven():
     gp = GPRegressor(kernel="se", heteroscedastic=True).fit(*wavy(150, 5))
     assert gp.noise_variance_.max() < 2 * gp.noise_variance_.min()
@@ -162,7 +169,8 @@ def test_poor_calibration_is_reported(rows):
     X, y = wavy(rows)
     summary = GPRegressor(kernel="se").fit(X, y, noise_variance=0.1).summary()
     assert (
-        "calibration is poor: 100% of rows lie in their 95% interval, so it is too wide" in summary
+        "calibration is poor: 100.0% of rows lie in their 95% interval, so it is too wide"
+        in summary
     )
     stiff = kernels.Matern52(lengthscale=3.0, variance=1.0, fixed=["lengthscale", "variance"])
     assert "too narrow" in GPRegressor(kernel=stiff).fit(X, y, noise_variance=0.002).summary()

@@ -89,7 +89,8 @@ class Candidate:
             before, point = budget.spent, free if ties is None else ties.expand(free)
             budget.spend(cost)
             try:
-                found = penalised(objective(self.model(data, point)), point, data)
+                model = self.model(data, point)
+                found = penalised(objective(model), point, model)
             finally:
                 last_cost = budget.spent - before
             return found if ties is None else ties.reduce_evaluation(found)

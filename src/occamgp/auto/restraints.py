@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from occamgp.gp.data import Data
+from occamgp.gp.model import Model
 from occamgp.optimise import Evaluation
 from occamgp.parameters import Vector
 
@@ -51,22 +51,26 @@ class Ties:
         )
 
 
-def penalised(evaluation: Evaluation, point: Vector, data: Data) -> Evaluation:
+def penalised(evaluation: Evaluation, point: Vector, model: Model) -> Evaluation:
     """Less the Occam factor of each input's noise curve, so that only a clear one leaves zero.
 
-    That is about (k / 2) log(1 + |b|^2 / its sampling variance) for k coefficients b.
+    That is about (k / 2) log(1 + |b|^2 / its sampling variance) for k coefficients b. Exact copies
+    of a row also lose their say, or a curve would dive to the floor wherever there are some.
     """
-    counts = data.noise_form.curves
-    if not any(counts):
+    data = model.data
+    if not any(counts := data.noise_form.curves):
         return evaluation
     span, owner = slice(-1 - sum(counts), -1), np.repeat(np.arange(len(counts)), counts)
     information = data.rows / 2
     squared = information * np.bincount(owner, point[span] ** 2)
     stiffness = np.zeros(len(point))
     stiffness[span] = 2 * _CURVE_PENALTY * information / (1 + squared[owner])
-    curvature = evaluation.curvature
+    value = evaluation.value - _CURVE_PENALTY * float(np.log1p(squared).sum())
+    gradient, curvature = evaluation.gradient - stiffness * point, evaluation.curvature
+
+    copies = 0.5 * (data.counts - 1) * (data.scatter == 0)
+    value += float(copies @ (model.levels / data.noise_form.floor).log())
+    gradient[-model.noise_slopes.shape[1] :] += model.by_noise(copies)
     return Evaluation(
-        evaluation.value - _CURVE_PENALTY * float(np.log1p(squared).sum()),
-        evaluation.gradient - stiffness * point,
-        None if curvature is None else lambda: curvature() + np.diag(stiffness),
+        value, gradient, None if curvature is None else lambda: curvature() + np.diag(stiffness)
     )

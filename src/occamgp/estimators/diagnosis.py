@@ -48,7 +48,7 @@ def _calibration(coverage: dict[float, float], rows: int, *, noise_free: bool) -
         narrow = share < min(least, level - 3 * chance)
         if narrow or (share > max(most, level + 3 * chance) and not noise_free):
             yield (
-                f"Leave-one-out calibration is poor: {share:.0%} of rows lie in their {level:.0%} "
+                f"Leave-one-out calibration is poor: {share:.1%} of rows lie in their {level:.0%} "
                 f"interval, so it is too {'narrow' if narrow else 'wide'}. The noise may vary with "
                 "the inputs, or have outliers; see the options heteroscedastic and warp."
             )
@@ -102,8 +102,8 @@ def _noise(best: Fitted, model: Model, floor: float, floored: int) -> Iterator[s
 
 def _limits(best: Fitted, names: list[str]) -> Iterator[str]:
     meanings = {
-        (starts.LENGTHSCALE, False): "the model relates only equal values of it",
-        (starts.LENGTHSCALE, True): "it has no effect that the model can see",
+        (starts.LENGTHSCALE, False): "the model relates only equal values",
+        (starts.LENGTHSCALE, True): "the model sees no effect",
         (starts.VARIANCE, False): "the kernel explains nothing",
         (starts.VARIANCE, True): "the target is close to a simple trend; far from the data, the "
         "standard deviations mean little",
@@ -113,8 +113,9 @@ def _limits(best: Fitted, names: list[str]) -> Iterator[str]:
         columns = [column for r, column, u in best.at_limits if (r, u) == (role, upper)]
         # Inputs without effect are the point of a shared lengthscale, and no worry.
         if columns := [column for column in columns if not (upper and column in best.tied)]:
-            of = f" of {listed(names[c] for c in columns if c >= 0)}" if max(columns) >= 0 else ""
-            yield f"The {role}{of} is at its {'upper' if upper else 'lower'} limit: {meaning}."
+            inputs = listed(names[column] for column in columns if column >= 0)
+            subject = f"For {inputs}, the {role}" if inputs else f"The {role}"
+            yield f"{subject} is at its {'upper' if upper else 'lower'} limit: {meaning}."
 
 
 def _inference(best: Fitted, settings: Settings, model: Model) -> Iterator[str]:
