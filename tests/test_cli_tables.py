@@ -138,6 +138,14 @@ def test_predict_says_which_rows_are_strange(fit, predict):
     assert (std[1:] > 2 * std[0]).all()
 
 
+def test_a_forecast_that_has_lost_the_data_is_flagged(fit, predict):
+    pd.DataFrame({"t": range(200), "yield": np.sin(np.arange(200))}).to_csv(
+        "train.csv", index=False
+    )
+    fit()
+    assert "in 't': 1 row (the first is row 3)" in predict("t\n200\n240\n")[1]
+
+
 def test_several_targets_known_noise_and_quantiles(fit, predict):
     table = TABLE.assign(height=TABLE["seeds"] / 1e6, var=np.linspace(5e3, 2e4, 90))
     table.to_csv("train.csv", index=False)

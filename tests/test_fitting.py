@@ -149,6 +149,12 @@ def test_pure_noise_is_called_noise():
     assert "as noise" in GPRegressor().fit(X, wavy(300, seed=5)[0][:, 0]).summary()
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_pure_noise_is_not_interpolated(seed):
+    table = np.random.default_rng(seed).normal(size=(200, 5))
+    assert GPRegressor().fit(table[:, 1:], table[:, 0]).noise_variance_ > 0.5 * table[:, 0].var()
+
+
 @pytest.mark.parametrize("method", ["auto", "sgpr", "cglb"])
 def test_a_time_limit_leaves_a_usable_model(method):
     X, y = wavy(4100)

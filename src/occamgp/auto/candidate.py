@@ -41,9 +41,11 @@ class Candidate:
         return Candidate(kernel, np.clip(point, *self.bounds), self.bounds, self.ties)
 
     @property
-    def free_parameters(self) -> int:
-        low, high = self.bounds if self.ties is None else self.ties.reduce_bounds(*self.bounds)
-        return int(np.sum(low < high))
+    def free_in_kernel(self) -> int:
+        """How many of the kernel's parameters move by themselves."""
+        count = sum(each.numel() for each in parameters.trainable(self.kernel))
+        labels = np.arange(count) if self.ties is None else self.ties.labels[:count]
+        return len(np.unique(labels[(self.bounds[0] < self.bounds[1])[:count]]))
 
     @property
     def compressed(self) -> tuple[Compression, ...]:

@@ -2,7 +2,9 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from occamgp.auto import inference
 from occamgp.auto.budget import BOUNDED_EFFORT, TOLERANCE
@@ -14,10 +16,13 @@ from occamgp.auto.starts import Starts
 from occamgp.auto.wide import tied_inputs
 from occamgp.errors import InputError, NumericalError
 from occamgp.gp.data import Data
+from occamgp.gp.model import Model
 from occamgp.kernels import Kernel
 from occamgp.parameters import Vector
 
 _MOST_TRAINED = 5
+# A fit to at least this many rows, gaining under these nats per row, leaves this share as noise.
+_ENOUGH_ROWS, _SLIGHT_GAIN, _NOISE_SHARE = 50, 0.1, 0.8
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class Fitted:
         noise_raised: Whether rounding forced the noise upwards.
         at_limits: As `Starts.at_limits`.
         tied: The inputs that share a lengthscale.
+        only_noise: The evidence of a model with no function.
+        luck: The nats that the kernel's free parameters seldom gain on pure noise.
     """
 
     kernel: Kernel
@@ -39,7 +46,8 @@ class Fitted:
     noise_raised: bool
     at_limits: list[tuple[str, int, bool]]
     tied: list[int]
-    free_parameters: int
+    only_noise: float
+    luck: float
 
     @property
     def score(self) -> float:
@@ -86,7 +94,33 @@ class Fit:
             self._lead(candidate)
             self._finish(number, train=True)
             last_cost = budget.spent - before
+        if self._interpolates_noise() and budget.allows(last_cost):
+            self._call_it_noise()
         return self.best()
+
+    def _only_noise(self, model: Model) -> float:
+        """The better of the fitted noises alone and, unless they are known, one common noise."""
+        noise, rows = model.noise, self._data.rows
+        fitted = model.evidence(float((model.targets**2 / noise).sum()), float(noise.log().sum()))
+        common = -0.5 * rows * (math.log(2 * math.pi * self._scales.target) + 1)
+        return fitted if self._scales.known_noise is not None else max(fitted, common)
+
+    def _interpolates_noise(self) -> bool:
+        """With short enough lengthscales a kernel is noise too, and by luck it often wins."""
+        best, data, scales = self.best(), self._data, self._scales
+        if not self._adapt or data.noise_form.size or scales.known_noise is not None:
+            return False
+        slight = best.score - best.only_noise < min(best.luck, _SLIGHT_GAIN * len(data))
+        return slight and len(data) >= _ENOUGH_ROWS and best.noise_variance < 0.5 * scales.target
+
+    def _call_it_noise(self) -> None:
+        candidate, number = self._leader.moved_to(self._starts[0].usual), _MOST_TRAINED
+        low, high = candidate.bounds
+        low = np.append(low[:-1], math.log(_NOISE_SHARE * self._scales.target))
+        self._lead(replace(candidate, point=np.maximum(candidate.point, low), bounds=(low, high)))
+        self._finish(number, train=True)
+        if number in self.results:
+            self.results = {number: self.results[number]}
 
     def salvage(self) -> Fitted:
         """After an interrupt: the best result, concluding the leading candidate if need be."""
@@ -133,7 +167,8 @@ class Fit:
                         noise_raised=raised,
                         at_limits=self._starts[0].at_limits(candidate.point),
                         tied=tied_inputs(candidate, self._starts[0]),
-                        free_parameters=candidate.free_parameters,
+                        only_noise=self._only_noise(model),
+                        luck=5.0 + candidate.free_in_kernel,
                     )
                 return
             except NumericalError as error:

@@ -24,6 +24,10 @@ from occamgp.tables.files import check_fits, read_file, render
 from occamgp.tables.layout import CATEGORY
 from occamgp.tables.table import Floats, Hints, Table, counted, folded, listed, quoted
 
+# In training ranges. The first is enough where the model has mostly fallen back on its prior.
+_BARELY_OUTSIDE, _FAR_OUTSIDE = 0.02, 0.5
+_IGNORANT = 0.8  # of the prior variance
+
 
 def _input_positions(model: Regression, cells: Cells) -> Sequence[int | None]:
     table, count = cells.table, len(model.layout.columns)
@@ -56,7 +60,9 @@ def _noise(model: Regression, cells: Cells, given: list[str]) -> Floats | None:
     return None
 
 
-def _strange_rows(model: Regression, table: Table, encoded: Floats) -> Iterator[str]:
+def _strange_rows(
+    model: Regression, table: Table, encoded: Floats, far: np.ndarray
+) -> Iterator[str]:
     def sentence(marked: np.ndarray, what: str) -> Iterator[str]:
         if (found := np.flatnonzero(marked.any(axis=1))).size:
             columns = listed(model.layout.names[i] for i in np.flatnonzero(marked.any(axis=0)))
@@ -65,7 +71,6 @@ def _strange_rows(model: Regression, table: Table, encoded: Floats) -> Iterator[
                 rows=f"{counted(len(found), 'row')} (the first is row {first})", columns=columns
             )
 
-    far = np.logical_or.reduce([target.features.far_outside(encoded) for target in model.targets])
     yield from sentence(
         far,
         "Far outside the training data, in {columns}: {rows}. These are extrapolations.",
@@ -120,6 +125,7 @@ def predict_file(
     encoded = model.layout.encode(cells, _input_positions(model, cells))
     known = _noise(model, cells, noise_variance)
     names, columns = list(table.names), list(table.columns)
+    far = np.zeros(encoded.shape, dtype=bool)
     with progress.Display(False if quiet else "auto") as display:
         for index, target in enumerate(model.targets):
             added = np.empty((len(parts), len(encoded)))
@@ -127,10 +133,12 @@ def predict_file(
                 display.show(Progress(f"predicting, row {span.start + 1:,} of {len(encoded):,}"))
                 given = None if known is None else known[span, index]
                 found = predictive(target, encoded[span], "variance", latent=False, known=given)
+                allowed = np.where(found.ignorance > _IGNORANT, _BARELY_OUTSIDE, _FAR_OUTSIDE)
+                far[span] |= target.features.overshoot(encoded[span]) > allowed[:, None]
                 added[:, span] = [*found.moments(), *found.quantiles(probabilities).T]
             names += _new_names(target.name, parts, names)
             columns += [pl.Series(values) for values in added]
-    tell([*table.notices, *_strange_rows(model, table, encoded)])
+    tell([*table.notices, *_strange_rows(model, table, encoded, far)])
     content = render(replace(table, names=names, columns=columns), file_name)
     if output is not None:
         write_atomically(output, content)

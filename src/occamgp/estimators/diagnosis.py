@@ -55,26 +55,12 @@ def _calibration(coverage: dict[float, float], rows: int, *, noise_free: bool) -
             return
 
 
-def _explanation(best: Fitted, model: Model, scales: Scales) -> Iterator[str]:
-    data = model.data
-    # The better of two models without a function: one common noise, or the fitted noises.
-    rows, variances = data.rows, model.noise
-    only_noise = max(
-        -0.5 * rows * (math.log(2 * math.pi * scales.target) + 1)
-        if scales.known_noise is None
-        else -math.inf,
-        model.evidence(float((data.targets**2 / variances).sum()), float(variances.log().sum())),
-    )
-    if not best.cut_short and best.conclusion.evidence.estimate < only_noise + _luck(best):
+def _explanation(best: Fitted) -> Iterator[str]:
+    if not best.cut_short and best.conclusion.evidence.estimate < best.only_noise + best.luck:
         yield (
-            "The model does no better than one that explains everything as noise: these inputs "
-            "may say nothing of the target."
+            "The model does little or no better than one that explains everything as noise: these "
+            "inputs may say nothing of the target."
         )
-
-
-def _luck(best: Fitted) -> float:
-    """The nats that fitting the kernel's free parameters to pure noise seldom exceeds."""
-    return 3 + best.free_parameters
 
 
 def _noise(best: Fitted, model: Model, floor: float, floored: int) -> Iterator[str]:
@@ -100,7 +86,7 @@ def _noise(best: Fitted, model: Model, floor: float, floored: int) -> Iterator[s
         )
 
 
-def _limits(best: Fitted, names: list[str]) -> Iterator[str]:
+def _limits(best: Fitted, names: list[str], flags: int) -> Iterator[str]:
     meanings = {
         (starts.LENGTHSCALE, False): "the model relates only equal values",
         (starts.LENGTHSCALE, True): "the model sees no effect",
@@ -111,8 +97,9 @@ def _limits(best: Fitted, names: list[str]) -> Iterator[str]:
     }
     for (role, upper), meaning in meanings.items():
         columns = [column for r, column, u in best.at_limits if (r, u) == (role, upper)]
-        # Inputs without effect are the point of a shared lengthscale, and no worry.
-        if columns := [column for column in columns if not (upper and column in best.tied)]:
+        # That a flag, or an input with a shared lengthscale, has no effect is no worry.
+        expected = {*best.tied, *range(len(names) - flags, len(names))} if upper else set()
+        if columns := [column for column in columns if column not in expected]:
             inputs = listed(names[column] for column in columns if column >= 0)
             subject = f"For {inputs}, the {role}" if inputs else f"The {role}"
             yield f"{subject} is at its {'upper' if upper else 'lower'} limit: {meaning}."
@@ -131,16 +118,26 @@ def _inference(best: Fitted, settings: Settings, model: Model) -> Iterator[str]:
 
 
 def account_of(
-    fit: Fit, model: Model, scales: Scales, settings: Settings, names: list[str], floored: int
+    fit: Fit,
+    model: Model,
+    scales: Scales,
+    settings: Settings,
+    *,
+    names: list[str],
+    flags: int,
+    floored: int,
 ) -> Account:
-    """`names` are the kernel's inputs, and `floored` the rows whose known noise was raised."""
+    """`names` are the kernel's inputs, of which the last `flags` mark gaps.
+
+    `floored` counts the rows whose known noise was raised.
+    """
     best, stop_reason, floor = fit.best(), fit.stop_reason(), NOISE_FLOOR * scales.target
     coverage, left_out = _coverage(model, settings.budget)
     noise_free = float(model.levels.median()) < 2 * floor
     warnings = [
-        *_explanation(best, model, scales),
+        *_explanation(best),
         *_noise(best, model, floor, floored),
-        *_limits(best, names),
+        *_limits(best, names, flags),
         *_calibration(coverage, left_out, noise_free=noise_free),
     ]
     if not model.targets.any() and not model.data.scatter.any():  # which explains all of those

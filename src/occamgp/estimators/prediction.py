@@ -21,11 +21,15 @@ _CHUNK = 16384
 
 @dataclass(frozen=True)
 class Predictive:
-    """`centre` (n,) and `spread`, (n,) variances or an (n, n) covariance, are before unwarping."""
+    """Attributes:
+    centre, spread: The mean (n,), and (n,) variances or an (n, n) covariance, before unwarping.
+    ignorance: (n,) the share of the function's prior variance that is left, with variances only.
+    """
 
     centre: Floats
     spread: Floats
     warp: Warp | None
+    ignorance: Floats
 
     @property
     def _deviation(self) -> Floats:
@@ -73,10 +77,11 @@ class _Predictor:
     def mean(self, encoded: Floats) -> Floats:
         return self._posterior.mean(self._tiles, self._points(encoded)).cpu().numpy()
 
-    def variance(self, encoded: Floats) -> Floats:
-        return (
-            self._posterior.variance(self._tiles, self._points(encoded)).clamp_(min=0).cpu().numpy()
-        )
+    def variance(self, encoded: Floats) -> tuple[Floats, Floats]:
+        """The function's, and its share of the prior variance."""
+        points = self._points(encoded)
+        found = self._posterior.variance(self._tiles, points).clamp_(min=0)
+        return found.cpu().numpy(), (found / self._tiles.diag(points)).cpu().numpy()
 
     def covariance(self, encoded: Floats) -> Floats:
         found = self._posterior.covariance(self._tiles, self._points(encoded))
@@ -108,21 +113,22 @@ def predictive(
     if known is not None and target.warp is not None:
         raise InputError("A warp changes the noise's units; leave out the known noise variance.")
     predictor, spans = _Predictor(target), rows.chunks(len(encoded), _CHUNK)
-    found = np.zeros(len(encoded))
+    found, ignorance = np.zeros(len(encoded)), np.zeros(len(encoded))
     with rows.team():
         mean = np.concatenate([predictor.mean(encoded[span]) for span in spans])
         if spread is None and target.warp is None:  # a warped mean depends on the variance
-            return Predictive(mean + target.mean, found, None)
+            return Predictive(mean + target.mean, found, None, ignorance)
         for span in spans:
             if not latent:
                 given = None if known is None else known[span]
                 found[span] = predictor.noise(encoded[span], mean[span], given)
             if spread != "covariance":
-                found[span] += predictor.variance(encoded[span])
+                variance, ignorance[span] = predictor.variance(encoded[span])
+                found[span] += variance
         if spread == "covariance":
             found, noise = predictor.covariance(encoded), found
             found[np.diag_indices(len(noise))] += noise
-    return Predictive(mean + target.mean, found, target.warp)
+    return Predictive(mean + target.mean, found, target.warp, ignorance)
 
 
 def typical_known_noise(target: TargetModel) -> float | None:

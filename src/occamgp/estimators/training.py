@@ -134,7 +134,15 @@ class TargetFit:
             warp=None if self._warps is None else self._warps.best,
             posterior=best.conclusion.posterior,
             evidence=options.labelled(best.conclusion.evidence, self._problem.targets),
-            account=account_of(fit, model, scales, settings, names, self._floored),
+            account=account_of(
+                fit,
+                model,
+                scales,
+                settings,
+                names=names,
+                flags=int(self._features.flagged.sum()),
+                floored=self._floored,
+            ),
         )
 
 

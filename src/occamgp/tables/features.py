@@ -17,7 +17,6 @@ _MISSING_CODE = -1.0
 _FEWEST_ROWS = 5  # from which to learn a flag's lengthscale, or a category's noise
 _WELL_LEARNED = 20  # gaps in a column, beyond which their noise needs no further allowance
 _NOISE_TERMS, _MOST_PER_INPUT = 96, 8
-_FAR = 0.25  # of the training range
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -88,11 +87,11 @@ class Features:
             for column in np.flatnonzero(columns).tolist()
         ]
 
-    def far_outside(self, encoded: Floats) -> NDArray[np.bool_]:
-        """(N, D) which numbers lie far beyond their column's training range."""
+    def overshoot(self, encoded: Floats) -> Floats:
+        """(N, D) how far each number lies beyond its column's training range, in such ranges."""
         low, high = self.knots[:, 0], self.knots[:, -1]
-        margin = _FAR * (high - low) + 1e-12 * np.abs(high)
-        return ((encoded < low - margin) | (encoded > high + margin)) & ~self.categorical
+        beyond = np.fmax(np.maximum(low - encoded, encoded - high), 0.0) * ~self.categorical
+        return np.asarray(beyond / (high - low + 1e-9 * np.abs(high) + 1 / LARGEST))
 
 
 def _varying_numbers(knots: Floats, categorical: NDArray[np.bool_]) -> NDArray[np.bool_]:
