@@ -101,11 +101,12 @@ def test_a_failed_write_leaves_the_old_file(fitted, saved, monkeypatch):
     assert list(saved.parent.iterdir()) == [saved]
 
 
-@pytest.mark.parametrize("name", ["exact", "sgpr", "cglb", "neighbours", "composite"])
+@pytest.mark.parametrize("name", [*METHODS, "composite", "known", "table"])
 def test_format_1_still_opens(name):
     expected = json.loads((FIXTURES / "format1" / "expected.json").read_text())
     gp = load(FIXTURES / "format1" / f"{name}.occam")
-    mean, std = gp.predict(expected["inputs"], return_std=True)
+    new = pd.DataFrame(expected["table inputs"]) if name == "table" else expected["inputs"]
+    mean, std = gp.predict(new, return_std=True, noise_variance=0.01 if name == "known" else None)
     np.testing.assert_allclose([mean, std], expected[name]["prediction"], rtol=1e-7)
     assert gp.evidence_.lower == expected[name]["lower"]
-    assert "30 rows" in gp.summary()
+    assert f"{60 if name == 'table' else 30} rows" in gp.summary()
