@@ -5,18 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from occamgp import kernels
+    from occamgp.comparison import compare
     from occamgp.estimators.fixed import log_evidence
     from occamgp.estimators.regressor import GPRegressor, load
     from occamgp.evidence import Evidence
     from occamgp.tables.reader import read_table
 
 __version__ = "0.1.0"
-__all__ = ["Evidence", "GPRegressor", "kernels", "load", "log_evidence", "read_table"]
+__all__ = ["Evidence", "GPRegressor", "compare", "kernels", "load", "log_evidence", "read_table"]
 
 # Imported on first use, so that `occamgp --help` need not wait for torch.
 _HOMES = {
     "Evidence": "occamgp.evidence",
     "GPRegressor": "occamgp.estimators.regressor",
+    "compare": "occamgp.comparison",
     "load": "occamgp.estimators.regressor",
     "log_evidence": "occamgp.estimators.fixed",
     "read_table": "occamgp.tables.reader",

@@ -169,6 +169,17 @@ def predict(
 
 
 @app.command()
+def compare(
+    models: Annotated[list[Path], typer.Argument(help="Model files fitted to the same targets.")],
+    json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Rank models by their evidence, and say how sure that order is."""
+    from occamgp.cli.compare import compare_files
+
+    compare_files(models, as_json=json)
+
+
+@app.command()
 def demo(quiet: Quiet = False) -> None:
     """Fit the diabetes table that ships with scikit-learn, and test on held-out rows."""
     from occamgp.cli.demo import run_demo

@@ -131,3 +131,12 @@ def load(path: Path, template: Kernel | None) -> tuple[Regression, dict[str, Any
     except (KeyError, TypeError, IndexError):
         raise container.damaged(path) from None
     return model, options
+
+
+def load_evidence(path: Path) -> evidence.Evidence:
+    """Just the total evidence, for which a kernel class of the user's own is not needed."""
+    stored, _ = container.read(path)
+    try:
+        return evidence.total([evidence.from_json(each["evidence"]) for each in stored["targets"]])
+    except (KeyError, TypeError):
+        raise container.damaged(path) from None

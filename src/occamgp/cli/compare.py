@@ -1,0 +1,19 @@
+"""`occamgp compare`."""
+
+import json
+from pathlib import Path
+
+from occamgp import evidence
+from occamgp.comparison import compare
+from occamgp.storage.regression import load_evidence
+
+
+def compare_files(paths: list[Path], *, as_json: bool) -> None:
+    found = compare({str(path): load_evidence(path) for path in paths})
+    ranking = [
+        {"model": name, "evidence": evidence.as_json(each), "beats_those_below": verdict}
+        for name, each, verdict in zip(
+            found.names, found.evidences, (*found.verdicts, None), strict=True
+        )
+    ]
+    print(json.dumps({"ranking": ranking}) if as_json else found)

@@ -1,0 +1,109 @@
+"""Ranking models by their evidence, and how sure that order is."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from occamgp.errors import InputError
+from occamgp.evidence import Evidence
+
+_VERDICTS = ("open", "likely", "proven")  # weakest first
+_STANDARD_ERRORS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """Models from the highest evidence to the lowest. Print it for a table.
+
+    Attributes:
+        names, evidences: Of each model.
+        verdicts: For each but the last, how sure it is to beat all those below it: "proven" by
+            the bounds, "likely" from the estimates, or "open". Proven means at the fitted
+            hyperparameters; better ones may exist.
+    """
+
+    names: tuple[str, ...]
+    evidences: tuple[Evidence, ...]
+    verdicts: tuple[str, ...]
+
+    def __str__(self) -> str:
+        table = [("model", "estimate", "behind", "lower", "upper", "beats those below")]
+        for name, each, verdict in zip(
+            self.names, self.evidences, (*self.verdicts, ""), strict=True
+        ):
+            estimate = _nats(each.estimate) + f" +/- {each.stderr:,.2f}" * (each.stderr > 0)
+            behind = _nats(self.evidences[0].estimate - each.estimate)
+            name = name if name.isprintable() else repr(name)
+            table.append((name, estimate, behind, _nats(each.lower), _nats(each.upper), verdict))
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = [
+            "  ".join(
+                [name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), verdict]
+            ).rstrip()
+            for name, *numbers, verdict in table
+        ]
+        return "\n".join(lines) + (
+            "\n\nIn nats. Proven means by the bounds, at the fitted hyperparameters; likely, by "
+            f"{_STANDARD_ERRORS} standard errors."
+        )
+
+
+def _nats(value: float) -> str:
+    return "none" if math.isnan(value) else f"{value:,.2f}"
+
+
+def _verdict(better: Evidence, worse: Evidence) -> str:
+    def rounding(a: float, b: float) -> float:
+        return 1e-6 * (abs(a) + abs(b) + 2 * better.rows)
+
+    if better.lower - worse.upper > rounding(better.lower, worse.upper):
+        return "proven"
+    error = _STANDARD_ERRORS * math.hypot(better.stderr, worse.stderr)
+    apart = better.estimate - worse.estimate > error + rounding(better.estimate, worse.estimate)
+    return "likely" if apart else "open"
+
+
+def _check_alike(named: list[tuple[str, Evidence]]) -> None:
+    (first, one), *others = named
+    for name, other in others:
+        if one.measure != other.measure:
+            raise InputError(
+                f"The evidence of {first!r} is a {one.measure} and that of {name!r} a "
+                f"{other.measure}; compare models of one kind."
+            )
+        if (one.rows, one.targets) != (other.rows, other.targets):
+            what = (
+                "targets" if one.rows == other.rows else f"rows ({one.rows:,} and {other.rows:,})"
+            )
+            raise InputError(
+                f"{first!r} and {name!r} were fitted to different {what}, so their evidences "
+                "do not compare; fit both to the same values, in the same units."
+            )
+
+
+def compare(models: Mapping[str, Any] | Iterable[Any]) -> Comparison:
+    """Rank fitted models, or `Evidence`s, of the same targets. A dict gives them names."""
+    if not isinstance(models, Iterable) or isinstance(models, str):
+        raise InputError("compare takes a list or a dict of fitted models.")
+    given = (
+        models.items()
+        if isinstance(models, Mapping)
+        else ((f"model {i}", m) for i, m in enumerate(models))
+    )
+    named = [(str(name), getattr(model, "evidence_", model)) for name, model in given]
+    if len(named) < 2:
+        raise InputError("There is nothing to compare; give at least two models.")
+    for name, evidence in named:
+        if not isinstance(evidence, Evidence):
+            raise InputError(f"{name!r} has no evidence; fit it, or load it, first.")
+    _check_alike(named)
+    named.sort(
+        key=lambda pair: -(pair[1].lower if math.isnan(pair[1].estimate) else pair[1].estimate)
+    )
+    names, evidences = zip(*named, strict=True)
+    verdicts = tuple(
+        min((_verdict(better, worse) for worse in evidences[i + 1 :]), key=_VERDICTS.index)
+        for i, better in enumerate(evidences[:-1])
+    )
+    return Comparison(names=names, evidences=evidences, verdicts=verdicts)
