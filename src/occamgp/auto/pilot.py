@@ -117,6 +117,7 @@ class Pilot:
     def _scout_widely(self, starts: Starts, *, scouted_first: bool = False) -> list[Candidate]:
         first = starts.first
         scouted = [first if scouted_first else self._scout(first.moved_to(first.point))]
+        scouted += map(self._scout, starts.other_periods())
         for tried, candidate in enumerate(starts.alternatives(self._generator, _MOST_STARTS)):
             if tried >= _ALWAYS_TRIED and self._budget.spent > self._last_scouting:
                 break
@@ -208,7 +209,12 @@ def _separation(candidate: Candidate, point: np.ndarray) -> float:
     """Roughly the nats that the candidate would lose by moving to `point`."""
     if candidate.curvature is None:
         return math.inf
-    step = point - candidate.point
+    ties = candidate.ties
+    step = (
+        point - candidate.point
+        if ties is None
+        else ties.reduce(point) - ties.reduce(candidate.point)
+    )
     return float(0.5 * step @ candidate.curvature @ step)
 
 

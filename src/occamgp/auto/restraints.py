@@ -20,30 +20,36 @@ _CURVE_PENALTY = 2.5  # nats per e-fold of a curve's squared size: half of five 
 
 @dataclass(frozen=True, eq=False)
 class Ties:
-    """Parameters with equal `labels` (P,) move together, each at its own `offset` (P,)."""
+    """Parameters with equal `labels` (P,) move together, each at its own `offset` (P,).
+
+    A unit of a free parameter moves each by its entry of `steps`.
+    """
 
     labels: NDArray[np.intp]
     offset: Vector
+    steps: Vector | float = 1.0
 
     @cached_property
     def _group(self) -> NDArray[np.intp]:
         return np.unique(self.labels, return_inverse=True)[1]
 
     def expand(self, free: Vector) -> Vector:
-        return self.offset + free[self._group]
+        return self.offset + self.steps * free[self._group]
 
     def reduce(self, point: Vector) -> Vector:
-        return np.bincount(self._group, point - self.offset) / np.bincount(self._group)
+        return np.bincount(self._group, (point - self.offset) / self.steps) / np.bincount(
+            self._group
+        )
 
     def reduce_bounds(self, low: Vector, high: Vector) -> tuple[Vector, Vector]:
         lowest, highest = (np.full(self._group.max() + 1, end) for end in (-np.inf, np.inf))
-        np.maximum.at(lowest, self._group, low - self.offset)
-        np.minimum.at(highest, self._group, high - self.offset)
+        np.maximum.at(lowest, self._group, (low - self.offset) / self.steps)
+        np.minimum.at(highest, self._group, (high - self.offset) / self.steps)
         return lowest, highest
 
     def reduce_evaluation(self, whole: Evaluation) -> Evaluation:
         count, curvature = len(self.labels), whole.curvature
-        summing = csr_array((np.ones(count), (self._group, np.arange(count))))
+        summing = csr_array((self.steps * np.ones(count), (self._group, np.arange(count))))
         if curvature is None or count > _LARGEST_CURVATURE:
             return Evaluation(whole.value, summing @ whole.gradient)
         return Evaluation(

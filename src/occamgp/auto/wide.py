@@ -17,8 +17,9 @@ from occamgp.auto import costs
 from occamgp.auto.budget import Budget
 from occamgp.auto.candidate import Candidate
 from occamgp.auto.problem import Scales
+from occamgp.auto.ranges import OTHER, VARIANCE
 from occamgp.auto.restraints import Ties
-from occamgp.auto.starts import OTHER, VARIANCE, Starts
+from occamgp.auto.starts import Starts
 from occamgp.auto.tails import MARGIN, Tails
 from occamgp.errors import NumericalError
 from occamgp.gp import exact, leave_one_out

@@ -94,7 +94,12 @@ def fit(
     warp: Annotated[
         bool, typer.Option("--warp", help="Learn a warp of a positive or skewed target.")
     ] = False,
-    kernel: Annotated[str, typer.Option(help="auto, se, matern12, matern32 or matern52.")] = "auto",
+    kernel: Annotated[
+        str,
+        typer.Option(
+            help="auto, a name such as matern32, or a text such as 'se(t) * periodic(t) + rq'."
+        ),
+    ] = "auto",
     method: Annotated[str, typer.Option(help="auto, exact, sgpr, cglb or neighbours.")] = "auto",
     tolerance: Annotated[
         float, typer.Option(help="Nats per row that the lower bound may sit below the estimate.")

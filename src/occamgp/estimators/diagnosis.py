@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from occamgp.auto import costs, starts
+from occamgp.auto import costs, ranges
 from occamgp.auto.budget import Budget
 from occamgp.auto.fit import Fit, Fitted
 from occamgp.auto.inference import TRAIN_EXACTLY
@@ -70,7 +70,7 @@ def _noise(best: Fitted, model: Model, floor: float, floored: int) -> Iterator[s
     if floored:
         rows = counted(floored, "row")
         yield f"In {rows} the known noise was too small to use; there the {at_floor}."
-    elif (starts.NOISE, -1, False) in best.at_limits or float(model.levels.min()) < 1.5 * floor:
+    elif (ranges.NOISE, -1, False) in best.at_limits or float(model.levels.min()) < 1.5 * floor:
         if repeats and float(data.scatter.sum()) <= floor * repeats:
             yield (
                 f"The {at_floor}: {counted(repeats, 'row')} repeat another exactly, target "
@@ -88,12 +88,12 @@ def _noise(best: Fitted, model: Model, floor: float, floored: int) -> Iterator[s
 
 def _limits(best: Fitted, names: list[str], flags: int) -> Iterator[str]:
     meanings = {
-        (starts.LENGTHSCALE, False): "the model relates only equal values",
-        (starts.LENGTHSCALE, True): "the model sees no effect",
-        (starts.VARIANCE, False): "the kernel explains nothing",
-        (starts.VARIANCE, True): "the target is close to a simple trend; far from the data, the "
+        (ranges.LENGTHSCALE, False): "the model relates only equal values",
+        (ranges.LENGTHSCALE, True): "the model sees no effect",
+        (ranges.VARIANCE, False): "the kernel explains nothing",
+        (ranges.VARIANCE, True): "the target is close to a simple trend; far from the data, the "
         "standard deviations mean little",
-        (starts.NOISE, True): "the kernel may be fixed at values that do not suit the data",
+        (ranges.NOISE, True): "the kernel may be fixed at values that do not suit the data",
     }
     for (role, upper), meaning in meanings.items():
         columns = [column for r, column, u in best.at_limits if (r, u) == (role, upper)]

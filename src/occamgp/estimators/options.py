@@ -15,20 +15,22 @@ from occamgp.auto.budget import Budget, Progress
 from occamgp.auto.methods import Settings
 from occamgp.errors import InputError
 from occamgp.evidence import Evidence
-from occamgp.kernels import Kernel
+from occamgp.kernels import Kernel, text
 from occamgp.kernels.stationary import BY_NAME
 from occamgp.parameters import Vector
+from occamgp.tables.layout import CATEGORY, UNUSED, Layout
+from occamgp.tables.table import Hints, Table
 
 # The first gets the most starts, and its optimum seeds the others.
 _AUTO_KERNELS = ("matern32", "matern12", "matern52", "se")
 
 
-def one_of(option: str, value: Any, choices: Collection[str], alternative: str = "") -> str:
+def one_of(option: str, value: Any, choices: Collection[str]) -> str:
     if isinstance(value, str) and value in choices:
         return value
     close = difflib.get_close_matches(str(value).lower(), choices, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
-    listed = ", ".join(map(repr, choices)) + alternative
+    listed = ", ".join(map(repr, choices))
     raise InputError(f"Unknown {option} {value!r}; choose from {listed}.{hint}")
 
 
@@ -65,11 +67,26 @@ def interval_ends(level: Any) -> Vector:
     return np.array([0.5 - level / 2, 0.5 + level / 2])
 
 
-def candidate_kernels(kernel: Any) -> list[Kernel]:
+def candidate_kernels(kernel: Any, layout: Layout) -> tuple[list[Kernel], bool]:
+    """The kernels to choose among, and whether a fit may adapt them to the inputs."""
     if isinstance(kernel, Kernel):
-        return [kernel]
-    name = one_of("kernel", kernel, ["auto", *BY_NAME], ", or an occamgp.kernels.Kernel instance")
-    return [BY_NAME[each]() for each in (_AUTO_KERNELS if name == "auto" else [name])]
+        return [kernel], False
+    if not isinstance(kernel, str):
+        raise InputError(
+            f"kernel must be 'auto', a name such as 'se', or a Kernel; got {kernel!r}."
+        )
+    if (name := kernel.strip().lower()) in ("auto", *BY_NAME):
+        return [BY_NAME[each]() for each in (_AUTO_KERNELS if name == "auto" else [name])], True
+    names, kinds = (
+        Table(source="The table of inputs", names=layout.names, columns=[]),
+        [c.kind for c in layout.columns],
+    )
+    inputs = text.Inputs(
+        find=lambda name: names.find(name, Hints(), "Correct it in the kernel."),
+        usable=[i for i, kind in enumerate(kinds) if kind != UNUSED],
+        numeric=[i for i, kind in enumerate(kinds) if kind not in (UNUSED, CATEGORY)],
+    )
+    return [text.parse(kernel, inputs)], False
 
 
 def seed_from(random_state: Any) -> int:

@@ -42,8 +42,8 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     Args:
         kernel: "auto" to choose among "se", "matern12", "matern32" and "matern52", each with one
-            lengthscale per input; one of those; or a `Kernel`, which is a starting point in the
-            data's own units and is not changed.
+            lengthscale per input; one of those; a text such as "se(t) * periodic(t) + linear"; or a
+            `Kernel`, which is a starting point in the data's own units and is not changed.
         method: "auto", "exact", "sgpr", "cglb" or "neighbours".
         categorical: Names or positions of columns that are categories, whatever they hold.
         heteroscedastic: Whether to learn how the noise varies with the inputs.
@@ -132,9 +132,10 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             )
         display = progress.Display(self.verbose)
         with rows.team():
+            kernels, adapt = options.candidate_kernels(self.kernel, layout)
             recipe = Recipe(
-                kernels=options.candidate_kernels(self.kernel),
-                adapt=isinstance(self.kernel, str),
+                kernels=kernels,
+                adapt=adapt,
                 method=options.one_of("method", self.method, METHODS),
                 warp=options.switch("warp", self.warp),
                 heteroscedastic=options.switch("heteroscedastic", self.heteroscedastic),

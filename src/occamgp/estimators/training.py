@@ -23,7 +23,7 @@ from occamgp.tables.table import Floats, quoted
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The estimator's options, checked. `adapt` says that the kernels were given by name."""
+    """The estimator's options, checked. `adapt` is as in `options.candidate_kernels`."""
 
     kernels: list[Kernel]
     adapt: bool

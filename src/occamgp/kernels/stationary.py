@@ -4,7 +4,6 @@ Rasmussen and Williams (2006), Gaussian Processes for Machine Learning, section 
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,13 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from occamgp.errors import InputError
-from occamgp.kernels.base import Kernel
 from occamgp.kernels.geometry import Geometry
+from occamgp.kernels.parametrised import Parametrised
 
-_PARAMETERS = ("lengthscale", "variance")
 
-
-class Stationary(Kernel):
+class Stationary(Parametrised):
     """variance * profile(|(a - b) / lengthscale|). Subclasses define `profile`.
 
     Args:
@@ -31,6 +28,9 @@ class Stationary(Kernel):
     categories and which it compresses.
     """
 
+    log_lengthscale: nn.Parameter
+    log_variance: nn.Parameter
+
     def __init__(
         self,
         *,
@@ -38,14 +38,7 @@ class Stationary(Kernel):
         variance: float | None = None,
         fixed: str | Iterable[str] = (),
     ) -> None:
-        super().__init__()
-        held = {fixed} if isinstance(fixed, str) else set(fixed)
-        if not held <= set(_PARAMETERS):
-            raise InputError(f"fixed may name 'lengthscale' and 'variance', not {fixed!r}.")
-        self.log_lengthscale = _log_parameter("lengthscale", lengthscale, held, most_dims=1)
-        self.log_variance = _log_parameter("variance", variance, held, most_dims=0)
-        given = dict(zip(_PARAMETERS, (lengthscale, variance), strict=True))
-        self._left_out = {name for name in _PARAMETERS if given[name] is None} - held
+        super().__init__(fixed, ["lengthscale"], lengthscale=lengthscale, variance=variance)
         self._geometry = Geometry()
 
     def profile(self, distance: Tensor) -> Tensor:
@@ -54,62 +47,36 @@ class Stationary(Kernel):
 
     @property
     def lengthscale(self) -> NDArray[np.float64]:
-        return np.asarray(np.exp(self.log_lengthscale.detach().cpu().numpy()))
+        return self._value("lengthscale")
 
     @property
     def variance(self) -> float:
         return float(self.log_variance.detach().exp())
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
-        check_columns(self, a.shape[-1])
+        self._check_columns(a.shape[-1])
         distance = self._geometry.distance(a, b, torch.exp(-self.log_lengthscale))
         return self.log_variance.exp() * self.profile(distance)
 
     def diag(self, a: Tensor) -> Tensor:
         return self.log_variance.exp() * self.profile(a.new_zeros(a.shape[:-1]))
 
+    def _check_columns(self, columns: int) -> None:
+        special = [*self._geometry.categorical, *(c.column for c in self._geometry.compressed)]
+        if not all(0 <= column < columns for column in special):
+            raise InputError(
+                f"This {type(self).__name__} was fitted to more than {columns} input columns; give "
+                "it the same columns again, or use a new kernel."
+            )
+        super()._check_columns(columns)
+
     def __repr__(self) -> str:
-        lengths = ", ".join(f"{value:.4g}" for value in self.lengthscale.ravel())
-        lengths = f"[{lengths}]" if self.log_lengthscale.ndim else lengths
-        held = f", fixed={fixed_names(self)}" if fixed_names(self) else ""
-        text = f"{type(self).__name__}(lengthscale={lengths}, variance={self.variance:.4g}{held})"
+        text = super().__repr__()
         if self._geometry.categorical:
             text += f"<categorical {list(self._geometry.categorical)}>"
         if self._geometry.compressed:
             text += f"<compressed {[each.column for each in self._geometry.compressed]}>"
         return text
-
-
-def fixed_names(kernel: Stationary) -> list[str]:
-    return [name for name in _PARAMETERS if not getattr(kernel, f"log_{name}").requires_grad]
-
-
-def check_columns(kernel: Stationary, columns: int) -> None:
-    geometry = kernel._geometry
-    special = [*geometry.categorical, *(each.column for each in geometry.compressed)]
-    if not all(0 <= column < columns for column in special):
-        raise InputError(
-            f"This {type(kernel).__name__} was fitted to more than {columns} input columns; give "
-            "it the same columns again, or use a new kernel."
-        )
-    if kernel.log_lengthscale.ndim and len(kernel.log_lengthscale) not in (1, columns):
-        raise InputError(
-            f"{type(kernel).__name__} has {len(kernel.log_lengthscale)} lengthscales for "
-            f"{columns} input columns; give one per column, or one number for all."
-        )
-
-
-def _log_parameter(name: str, value: Any, held: set[str], most_dims: int) -> nn.Parameter:
-    if isinstance(value, Tensor):
-        value = value.detach().cpu().numpy()
-    try:
-        array = np.array(1.0 if value is None else value, dtype=np.float64)
-    except (TypeError, ValueError):
-        array = np.array(np.nan)
-    if array.ndim > most_dims or not array.size or not np.all(np.isfinite(array) & (array > 0)):
-        shape = "number, or a list of them" if most_dims else "number"
-        raise InputError(f"{name} must be a positive, finite {shape}; got {value!r}.")
-    return nn.Parameter(torch.from_numpy(array).log(), requires_grad=name not in held)
 
 
 class SquaredExponential(Stationary):
@@ -142,6 +109,34 @@ class Matern52(Stationary):
         return (1 + scaled + scaled.square() / 3) * torch.exp(-scaled)
 
 
+class RationalQuadratic(Stationary):
+    """Smooth functions with many scales at once: (1 + r^2 / (2 alpha))^-alpha.
+
+    `alpha` is learned too, and may be `fixed`; as it grows the kernel nears `SquaredExponential`.
+    """
+
+    def __init__(
+        self,
+        *,
+        lengthscale: ArrayLike | None = None,
+        variance: float | None = None,
+        alpha: float | None = None,
+        fixed: str | Iterable[str] = (),
+    ) -> None:
+        values = {"lengthscale": lengthscale, "variance": variance, "alpha": alpha}
+        Parametrised.__init__(self, fixed, ["lengthscale"], **values)
+        self._geometry = Geometry()
+
+    @property
+    def alpha(self) -> float:
+        return float(self._value("alpha"))
+
+    def profile(self, distance: Tensor) -> Tensor:
+        alpha = self._log("alpha").exp()
+        return torch.exp(-alpha * torch.log1p(distance.square() / (2 * alpha)))
+
+
+# Those that the compiled loops know.
 BY_NAME: dict[str, type[Stationary]] = {
     "se": SquaredExponential,
     "matern12": Matern12,

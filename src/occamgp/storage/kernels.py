@@ -11,8 +11,10 @@ from occamgp.errors import ModelFileError
 from occamgp.kernels import Kernel, Stationary
 from occamgp.kernels.base import Columns, Combination, Product, Sum
 from occamgp.kernels.geometry import Compression, Geometry
-from occamgp.kernels.stationary import BY_NAME, NAMES, fixed_names
+from occamgp.kernels.parametrised import Parametrised
+from occamgp.kernels.text import KINDS
 
+_NAMES: dict[type, str] = {kind: name for name, kind in KINDS.items()}
 _COMBINATIONS: dict[str, type[Combination]] = {"sum": Sum, "product": Product}
 
 
@@ -23,9 +25,9 @@ def describe(kernel: Kernel) -> dict[str, Any]:
 
 
 def _structure(kernel: Kernel) -> dict[str, Any]:
-    if isinstance(kernel, Stationary) and type(kernel) in NAMES:
+    if isinstance(kernel, Parametrised) and type(kernel) in _NAMES:
         left_out = sorted(kernel._left_out)
-        return {"type": NAMES[type(kernel)], "fixed": fixed_names(kernel), "left_out": left_out}
+        return {"type": _NAMES[type(kernel)], "fixed": kernel._fixed(), "left_out": left_out}
     for name, kind in _COMBINATIONS.items():
         if isinstance(kernel, kind):
             return {"type": name, "parts": [describe(part) for part in kernel.children_in_order()]}
@@ -45,8 +47,8 @@ def _build(tree: dict[str, Any], template: Any) -> Kernel:
 
 def _build_structure(tree: dict[str, Any], template: Any) -> Kernel:
     kind = tree["type"]
-    if kind in BY_NAME:
-        kernel = BY_NAME[kind](fixed=tree["fixed"])
+    if kind in KINDS:
+        kernel = KINDS[kind](fixed=tree["fixed"])  # type: ignore[call-arg]
         kernel._left_out = set(tree["left_out"])
         return kernel
     if kind == "columns":

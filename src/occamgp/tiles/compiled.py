@@ -9,7 +9,6 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from occamgp.kernels import Matern12, Matern32, Matern52, SquaredExponential, Stationary
-from occamgp.kernels.stationary import check_columns
 from occamgp.linalg.simd import LANES
 from occamgp.linalg.sparse import pad_columns
 from occamgp.parameters import Vector
@@ -40,7 +39,7 @@ class CompiledTiles(Tiles):
 
     def __init__(self, kernel: Stationary, centre: Tensor) -> None:
         super().__init__(kernel, centre.device)
-        check_columns(kernel, len(centre))
+        kernel._check_columns(len(centre))
         self._kind = PROFILES[type(kernel)]
         self._geometry = kernel._geometry
         self._centre = self._geometry.compress(centre)
