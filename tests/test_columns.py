@@ -169,6 +169,15 @@ def test_unique_or_evenly_spaced_numbers_are_kept():
     )
 
 
+@pytest.mark.parametrize("kernel", ["se", "se(x0) * periodic + linear"])
+def test_a_column_that_varies_only_by_rounding_has_no_effect(kernel):
+    X, y = wavy(60)
+    X[:, 1] = np.where(X[:, 1] > 0, 0.3, 0.1 + 0.2)
+    gp = GPRegressor(kernel=kernel).fit(X, y)
+    moved = gp.predict(X + np.array([0, 0.5, 0]), return_std=True)
+    np.testing.assert_allclose(moved, gp.predict(X, return_std=True), atol=1e-6)
+
+
 def test_a_constant_column_changes_nothing():
     X, y = wavy(100)
     plain, padded = GPRegressor().fit(X, y), GPRegressor().fit(np.insert(X, 1, 7.0, axis=1), y)
@@ -198,6 +207,18 @@ def test_a_gap_first_met_at_prediction_gets_an_honest_interval():
     mean, std = gp.predict(new, return_std=True)
     assert np.mean(np.abs(new_y - mean) < 2 * std) > 0.9
     assert std.mean() < 1.2
+
+
+def test_gaps_in_interacting_or_rarely_set_inputs_get_honest_intervals():
+    X, _ = wavy(600)
+    X[:, 2] = np.arange(600) % 30 == 0
+    y = X[:, 0] * X[:, 1] + 5 * X[:, 2] + 0.1 * wavy(600, seed=1)[0][:, 0]
+    gp = GPRegressor(kernel="se").fit(X[:200], y[:200])
+    for gaps in ([0, 1], [2]):
+        new = X[200:].copy()
+        new[:, gaps] = np.nan
+        mean, std = gp.predict(new, return_std=True)
+        assert 0.25 < np.mean(((y[200:] - mean) / std) ** 2) < 2
 
 
 def test_a_gap_is_filled_from_a_related_column():
@@ -273,6 +294,14 @@ def test_a_wide_table_in_which_every_input_counts_a_little():
     _, error, coverage = wide(lambda X: X.sum(axis=1) / 10, rows=150, columns=100)
     assert error < 0.2
     assert coverage > 0.88
+
+
+@pytest.mark.parametrize("seed", range(1, 6))
+def test_a_small_table_of_a_few_inputs_is_not_overfitted(seed):
+    X = np.random.default_rng(seed).normal(size=(440, 10))
+    X, y = X[:, 1:], X[:, 0] + X[:, 1]
+    low, high = GPRegressor().fit(X[:40], y[:40]).predict_interval(X[40:])
+    assert np.mean((low < y[40:]) & (y[40:] < high)) > 0.8
 
 
 def test_a_wide_table_of_noise_is_not_overfitted():

@@ -73,6 +73,13 @@ def test_a_season_and_a_trend_with_every_method(method, tmp_path):
     assert_brackets(gp.evidence_, dense_evidence(K, y[:230] - gp.mean_, gp.noise_variance_))
 
 
+def test_a_wild_time_does_not_hide_the_period():
+    t = np.append(-99999, np.random.default_rng(0).uniform(0, 10, 120))
+    y = np.append(0.0, np.sin(2 * np.pi * t[1:] / 1.3)) + 0.1 * wavy(121)[0][:, 0]
+    period = GPRegressor(kernel="periodic").fit(t[:, None], y).kernel_.kernel.period
+    assert period == pytest.approx(1.3, abs=0.02)
+
+
 def test_a_linear_kernel_is_linear_regression_in_any_units():
     X, _ = wavy(60)
     y = X @ [1.0, -2.0, 0.5] + 0.01 * wavy(60, seed=1)[0][:, 0]

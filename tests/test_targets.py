@@ -89,6 +89,12 @@ def test_quantiles_respect_the_warp(rows, side, tmp_path):
     np.testing.assert_allclose(gp.predict(new[:3]), mean)
 
 
+def test_a_mean_that_the_tail_has_taken_over_is_flagged():
+    X, y = lognormal(150)
+    with pytest.warns(UserWarning, match="In 1 row the mean is driven by the warp's long tail"):
+        GPRegressor(kernel="se", warp=True).fit(X, y**2 - 1).predict([[0, 0], [50, 50]])
+
+
 def test_a_target_that_needs_no_warp_loses_nothing():
     X, y = wavy(200)
     plain, warped = (GPRegressor(kernel="se", warp=warp).fit(X, y) for warp in (False, True))

@@ -160,6 +160,13 @@ def test_two_ways_to_state_one_noise_give_the_same_intervals():
     assert (one.predict_interval(X)[1] > one.predict_interval(X, latent=True)[1]).all()
 
 
+def test_rows_known_to_be_worthless_change_nothing():
+    (X, y), known = wavy(150), np.append([1e10] * 3, [0.01] * 147)
+    y[:3] = [1e5, -2e4, 3e5]
+    whole, rest = (GPRegressor().fit(X[i:], y[i:], noise_variance=known[i:]) for i in (0, 3))
+    np.testing.assert_allclose(whole.predict(X), rest.predict(X), atol=0.05)
+
+
 def test_known_noise_of_zero_is_floored_and_reported():
     X, y = wavy(40)
     gp = GPRegressor().fit(X, y, noise_variance=0.0)

@@ -91,7 +91,9 @@ def compare(models: Mapping[str, Any] | Iterable[Any]) -> Comparison:
         if isinstance(models, Mapping)
         else ((f"model {i}", m) for i, m in enumerate(models))
     )
-    named: list[tuple[str, Any]] = [(str(name), getattr(model, "evidence_", model)) for name, model in given]
+    named: list[tuple[str, Any]] = [
+        (str(name), getattr(model, "evidence_", model)) for name, model in given
+    ]
     if len(named) < 2:
         raise InputError("There is nothing to compare; give at least two models.")
     for name, evidence in named:

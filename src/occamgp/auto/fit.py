@@ -13,7 +13,7 @@ from occamgp.auto.methods import Conclusion, Method, Settings
 from occamgp.auto.pilot import search
 from occamgp.auto.problem import Scales
 from occamgp.auto.starts import Starts
-from occamgp.auto.wide import tied_inputs
+from occamgp.auto.wide import selection_threshold, tied_inputs
 from occamgp.errors import InputError, NumericalError
 from occamgp.gp.data import Data
 from occamgp.gp.model import Model
@@ -105,6 +105,12 @@ class Fit:
         common = -0.5 * rows * (math.log(2 * math.pi * self._scales.target) + 1)
         return fitted if self._scales.known_noise is not None else max(fitted, common)
 
+    def _luck(self, candidate: Candidate) -> float:
+        free = candidate.free_in_kernel
+        # Beside the variance and the shared lengthscale, each was picked from among many.
+        picked = free - 2 if tied_inputs(candidate, self._starts[0]) else 0
+        return 5.0 + free + picked * (selection_threshold(self._scales) - 1)
+
     def _interpolates_noise(self) -> bool:
         """With short enough lengthscales a kernel is noise too, and by luck it often wins."""
         best, data, scales = self.best(), self._data, self._scales
@@ -168,7 +174,7 @@ class Fit:
                         at_limits=self._starts[0].at_limits(candidate.point),
                         tied=tied_inputs(candidate, self._starts[0]),
                         only_noise=self._only_noise(model),
-                        luck=5.0 + candidate.free_in_kernel,
+                        luck=self._luck(candidate),
                     )
                 return
             except NumericalError as error:

@@ -6,8 +6,10 @@ periodogram of Lomb (1976) and Scargle (1982) needs no even sampling.
 
 import numpy as np
 from numpy.polynomial import Polynomial
+from numpy.typing import NDArray
 from scipy.signal import find_peaks, lombscargle
 
+from occamgp.auto.problem import robust_deviation
 from occamgp.parameters import Vector
 from occamgp.rows import chunks
 
@@ -20,8 +22,14 @@ def _power(x: Vector, y: Vector, cycles: Vector) -> Vector:
     return np.concatenate([lombscargle(x, y, 2 * np.pi * cycles[span]).ravel() for span in spans])
 
 
+def in_bulk(x: Vector) -> NDArray[np.bool_]:
+    """Which values are no wild outliers, any one of which would dominate the span."""
+    return np.asarray(np.abs(x - np.median(x)) <= 10 * robust_deviation(x))
+
+
 def propose_periods(x: Vector, y: Vector, count: int) -> Vector:
     """(count,) periods in x's units, the likeliest first, for rows in random order."""
+    x, y = x[in_bulk(x)], y[in_bulk(x)]
     distinct = np.unique(x)
     span = float(distinct[-1] - distinct[0])
     if len(distinct) < 2 * (_TREND_DEGREE + 1):

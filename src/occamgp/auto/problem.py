@@ -41,6 +41,11 @@ def _deviation(values: Vector) -> Vector:
     return np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), for_constant)
 
 
+def is_constant(low: Vector, high: Vector) -> NDArray[np.bool_]:
+    """Whether a column's range is only rounding, as between 0.3 and 0.1 + 0.2."""
+    return np.asarray(high - low <= 2.0**-50 * np.abs(high))
+
+
 def robust_deviation(column: Vector) -> float:
     """The standard deviation, or less if that is due to a few wild values."""
     distances = np.abs(column - np.median(column))
@@ -68,7 +73,12 @@ class Problem:
         device: torch.device,
     ) -> None:
         self.targets, self.known_noise, self.device = targets, known_noise, device
-        variance, level, relative = float(_deviation(targets)) ** 2, None, None
+        level, relative, self._trust = None, None, np.ones(len(targets))
+        if known_noise is not None:
+            # A row known to be far noisier than the targets vary must not set their mean or scale.
+            self._trust /= np.maximum(1.0, known_noise / robust_deviation(targets) ** 2)
+            self._trust = np.maximum(self._trust, 1e-100)
+        variance = self._moments(targets)[1]
         if known_noise is not None:
             self.known_noise = np.maximum(known_noise, NOISE_FLOOR * variance)
             level = float(np.median(self.known_noise))
@@ -85,18 +95,25 @@ class Problem:
         self._scales = Scales(
             inputs=np.where(categorical, _CATEGORY_SPREAD, robust),
             widest=np.where(categorical, _CATEGORY_SPREAD, np.maximum(_deviation(inputs), robust)),
-            constant=np.ptp(inputs, axis=0) == 0,
+            constant=is_constant(inputs.min(axis=0), inputs.max(axis=0)),
             categorical=categorical,
             target=variance,
             known_noise=level,
         )
 
+    def _moments(self, targets: Vector) -> tuple[float, float]:
+        """The mean and variance. Sorted sums do not depend on the order of the rows."""
+        weights = self._trust / np.sort(self._trust).sum()
+        middle = float(np.median(targets))
+        mean = middle + float(np.sort(weights * (targets - middle)).sum())  # exact for a constant
+        variance = float(np.sort(weights * (targets - mean) ** 2).sum())
+        return mean, variance or float(_deviation(targets)) ** 2
+
     def centred(self, warp: Warp | None) -> tuple[Data, Scales, float]:
         """The data and scales of the warped targets less their mean, and that mean."""
         targets = self.targets if warp is None else warp(self.targets)
-        lowest = targets.min()
-        mean = float(lowest + np.sort(targets - lowest).mean())  # exact for a constant
-        scales = replace(self._scales, target=float(_deviation(targets)) ** 2)
+        mean, variance = self._moments(targets)
+        scales = replace(self._scales, target=variance)
         data = self._groups.merge(targets - mean)
         if any(data.noise_form.curves):
             form = replace(data.noise_form, floor=NOISE_FLOOR * scales.target)

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from occamgp.auto.periods import propose_periods
+from occamgp.auto.periods import in_bulk, propose_periods
 from occamgp.auto.problem import NOISE_FLOOR, Scales
 from occamgp.errors import InputError
 from occamgp.gp.data import Data
@@ -45,7 +45,7 @@ class Range:
     Attributes:
         columns: The input that each is of, if it is of one.
         proposals: For periods, (PROPOSALS, len(usual)) starts to try.
-        spans: For periods, the widths of the inputs.
+        spans: For periods, the widths of the inputs without their outliers.
     """
 
     role: str
@@ -60,6 +60,13 @@ class Range:
 def _around(role: str, scale: float | Vector, usual: float, limits: tuple[float, float]) -> Range:
     start, low, high = (np.log(np.atleast_1d(scale) * each) for each in (usual, *limits))
     return Range(role, start, low, high)
+
+
+def _held(free: Range, where: NDArray[np.bool_], factor: float) -> Range:
+    """With some parameters fixed at `factor` times their usual start."""
+    value = free.usual + math.log(factor)
+    usual, low, high = (np.where(where, value, each) for each in (free.usual, free.low, free.high))
+    return replace(free, usual=usual, low=low, high=high)
 
 
 def noise_ranges(form: NoiseForm, scales: Scales) -> list[Range]:
@@ -98,9 +105,10 @@ def _lengthscales(part: Stationary, columns: Positions, scales: Scales, repeat: 
         counted = ~constant | constant.all()
         spread, widest = (np.sqrt([np.mean(each[counted] ** 2)]) for each in (spread, widest))
     usual, low, high = stretch * spread, _LENGTHSCALE[0] * spread, _LENGTHSCALE[1] * widest
-    if "lengthscale" in part._left_out:
-        usual, low, high = (np.where(constant, _NO_EFFECT * spread, v) for v in (usual, low, high))
-    return Range(LENGTHSCALE, np.log(usual), np.log(low), np.log(high), None if shared else columns)
+    found = Range(
+        LENGTHSCALE, np.log(usual), np.log(low), np.log(high), None if shared else columns
+    )
+    return _held(found, constant, _NO_EFFECT) if "lengthscale" in part._left_out else found
 
 
 def _periods(part: Periodic, columns: Positions, scales: Scales, data: Data, repeat: int) -> Range:
@@ -112,14 +120,16 @@ def _periods(part: Periodic, columns: Positions, scales: Scales, data: Data, rep
         proposals = found[repeat + 1 if repeat else 0 :][:PROPOSALS]
     else:
         proposals = np.tile(np.log(part.period), (PROPOSALS, 1))
-    limits = _around(OTHER, scales.widest[columns], 1.0, _PERIOD)
-    return replace(limits, usual=proposals[0], proposals=proposals, spans=np.ptp(inputs, axis=0))
+    spans = np.array([np.ptp(x[in_bulk(x)]) for x in inputs.T])
+    limits = _around(OTHER, scales.inputs[columns], 1.0, _PERIOD)
+    return replace(limits, usual=proposals[0], proposals=proposals, spans=spans)
 
 
 def _ranges_of(
     part: Parametrised, columns: Positions, variance: float, scales: Scales, data: Data, repeat: int
 ) -> dict[str, Range]:
     """By parameter name. `repeat` counts the earlier parts of its family on these columns."""
+    constant = scales.constant[columns]
     found = {"variance": _around(VARIANCE, variance, 1.0, _VARIANCE)}
     if isinstance(part, Stationary):
         found["lengthscale"] = _lengthscales(part, columns, scales, repeat)
@@ -128,10 +138,14 @@ def _ranges_of(
     if isinstance(part, Periodic):
         found["period"] = _periods(part, columns, scales, data, repeat)
         found["lengthscale"] = _around(OTHER, np.ones(part.lengthscale.size), 1.0, _WITHOUT_UNITS)
+        if "lengthscale" in part._left_out:
+            found["lengthscale"] = _held(found["lengthscale"], constant, _NO_EFFECT)
     if isinstance(part, Linear):
         squares = scales.widest[columns] ** 2 * len(columns)
         squares = squares if part.variance.size > 1 else squares.mean(keepdims=True)
         found["variance"] = _around(OTHER, variance / squares, 1.0, _VARIANCE)
+        if "variance" in part._left_out:
+            found["variance"] = _held(found["variance"], constant, _NO_EFFECT**-2)
     return found
 
 

@@ -25,7 +25,8 @@ from occamgp.errors import NumericalError
 from occamgp.gp import exact, leave_one_out
 from occamgp.gp.data import Data
 
-_FEWEST_INPUTS, _ROWS_PER_INPUT = 10, 25
+_FEWEST_INPUTS, _ROWS_PER_INPUT = 5, (10, 25)  # between these, as many rows as there are inputs
+_LEAST_THRESHOLD = 3.0  # nats
 _SAMPLE = 1000  # rows on which inputs are selected
 _WORK, _TRIAL_WORK, _MOST_ON_TRIAL = 2e12, 2e11, 4
 _LEAST_TRIAL_GAIN = 1.0  # nats
@@ -36,7 +37,12 @@ _SHARED_LENGTH, _SHARED_GAP_NOISE, _HELD = -1, -2, -3  # labels in `Ties`
 
 def is_wide(data: Data, scales: Scales) -> bool:
     inputs = int(np.sum(~scales.constant))
-    return inputs >= _FEWEST_INPUTS and len(data) < inputs * min(inputs, _ROWS_PER_INPUT)
+    return inputs >= _FEWEST_INPUTS and len(data) < inputs * int(np.clip(inputs, *_ROWS_PER_INPUT))
+
+
+def selection_threshold(scales: Scales) -> float:
+    """The nats that an input must gain to get its own lengthscale."""
+    return max(_LEAST_THRESHOLD, math.log(max(1, int(np.sum(~scales.constant)))))
 
 
 def tied_inputs(candidate: Candidate, starts: Starts) -> list[int]:
@@ -54,7 +60,7 @@ class WideSearch:
         self._data, self._scales, self._budget = data.sample(_SAMPLE), scales, budget
         self._whole, self._on_leader = len(data) <= _SAMPLE, on_leader
         self._last_work = budget.spent + _WORK
-        self._threshold = math.log(np.sum(~scales.constant))
+        self._threshold = selection_threshold(scales)
         inputs = self._data.inputs.cpu().numpy()
         angles = (np.pi * (rankdata(inputs, axis=0) - 0.5) / len(inputs)).astype(np.float32)
         self._waves = [np.cos(k * angles) for k in range(1, _HARMONICS + 1)]

@@ -14,7 +14,7 @@ from occamgp.cli.columns import is_number, known_noise, names_in, tell
 from occamgp.cli.outputs import check_output
 from occamgp.errors import InputError
 from occamgp.estimators import options, progress
-from occamgp.estimators.prediction import predictive, typical_known_noise
+from occamgp.estimators.prediction import TAIL_DRIVEN, predictive, typical_known_noise
 from occamgp.rows import chunks
 from occamgp.storage import regression
 from occamgp.storage.atomic import write_atomically
@@ -128,7 +128,7 @@ def predict_file(
     far = np.zeros(encoded.shape, dtype=bool)
     with progress.Display(False if quiet else "auto") as display:
         for index, target in enumerate(model.targets):
-            added = np.empty((len(parts), len(encoded)))
+            added, driven = np.empty((len(parts), len(encoded))), 0
             for span in chunks(len(encoded), 16384):
                 display.show(Progress(f"predicting, row {span.start + 1:,} of {len(encoded):,}"))
                 given = None if known is None else known[span, index]
@@ -136,6 +136,9 @@ def predict_file(
                 allowed = np.where(found.ignorance > _IGNORANT, _BARELY_OUTSIDE, _FAR_OUTSIDE)
                 far[span] |= target.features.overshoot(encoded[span]) > allowed[:, None]
                 added[:, span] = [*found.moments(), *found.quantiles(probabilities).T]
+                driven += int(found.tail_driven(added[0, span]).sum())
+            if driven:
+                table.notices.append(f"In {counted(driven, 'row')} {TAIL_DRIVEN}.")
             names += _new_names(target.name, parts, names)
             columns += [pl.Series(values) for values in added]
     tell([*table.notices, *_strange_rows(model, table, encoded, far)])

@@ -91,8 +91,8 @@ def _limits(best: Fitted, names: list[str], flags: int) -> Iterator[str]:
         (ranges.LENGTHSCALE, False): "the model relates only equal values",
         (ranges.LENGTHSCALE, True): "the model sees no effect",
         (ranges.VARIANCE, False): "the kernel explains nothing",
-        (ranges.VARIANCE, True): "the target is close to a simple trend; far from the data, the "
-        "standard deviations mean little",
+        (ranges.VARIANCE, True): "the target is close to a trend or a sum of separate effects; "
+        "far from the data, the standard deviations mean little",
         (ranges.NOISE, True): "the kernel may be fixed at values that do not suit the data",
     }
     for (role, upper), meaning in meanings.items():

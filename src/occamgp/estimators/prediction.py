@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy.special import ndtri
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from occamgp.tiles import tiles_for
 
 Spread = Literal[None, "variance", "covariance"]
 _CHUNK = 16384
+TAIL_DRIVEN = "the mean is driven by the warp's long tail, and the median (quantile 0.5) says more"
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,15 @@ class Predictive:
             return found.mean, np.sqrt(found.variance)
         scale = np.where(deviation > 0, deviation, 1.0)
         return found.mean, found.covariance((self.spread / np.outer(scale, scale)).clip(-1, 1))
+
+    def tail_driven(self, mean: Floats) -> NDArray[np.bool_]:
+        """(n,) where a warp's long tail has pulled the `mean` out of the central 80%."""
+        if self.warp is None:
+            return np.zeros(len(mean), dtype=bool)
+        return np.asarray(
+            np.abs(self.warp(mean) - self.centre)
+            > ndtri(0.9) * self._deviation + 1e-9 * np.abs(self.centre)
+        )
 
     def quantiles(self, probabilities: Floats) -> Floats:
         """(n, Q)."""
@@ -98,11 +109,10 @@ class _Predictor:
             variance = noise.form.levels(values, noise.variance, noise.shape)[0].numpy()
         else:
             variance = known + noise.form.of_gaps(values, noise.shape).sum(dim=1).numpy()
-        for column, lacking, typical in features.stand_ins(encoded):
-            filled = encoded[lacking]
-            for value in typical:
-                filled[:, column] = value
-                variance[lacking] += (self.mean(filled) - mean[lacking]) ** 2 / len(typical)
+        lacking, fillings = features.stand_ins(encoded)
+        if len(lacking):
+            changes = [(self.mean(filled) - mean[lacking]) ** 2 for filled in fillings]
+            variance[lacking] += np.mean(changes, axis=0)
         return variance
 
 

@@ -20,7 +20,13 @@ from occamgp.auto import budget
 from occamgp.auto.inference import METHODS
 from occamgp.errors import InputError
 from occamgp.estimators import inputs, options, progress
-from occamgp.estimators.prediction import Predictive, Spread, predictive, typical_known_noise
+from occamgp.estimators.prediction import (
+    TAIL_DRIVEN,
+    Predictive,
+    Spread,
+    predictive,
+    typical_known_noise,
+)
 from occamgp.estimators.summary import summarise
 from occamgp.estimators.training import Recipe, TargetFit, fit_all
 from occamgp.kernels import Kernel
@@ -28,7 +34,7 @@ from occamgp.storage import regression
 from occamgp.storage.model import Regression
 from occamgp.tables.arrays import as_noise, as_targets, in_order
 from occamgp.tables.layout import Layout, target_notices
-from occamgp.tables.table import Floats
+from occamgp.tables.table import Floats, counted
 
 _MOST_JOINT_ROWS = 20_000
 _WORST_FIRST = (budget.INTERRUPTED, budget.TIME_LIMIT, budget.BOUNDED_EFFORT, budget.TOLERANCE)
@@ -222,7 +228,11 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         if return_std and return_cov:
             raise InputError("Ask for return_std or return_cov, not both.")
         spread: Spread = "covariance" if return_cov else "variance" if return_std else None
-        found = [each.moments() for each in self._predictives(X, spread, latent, noise_variance)]
+        found = []
+        for each in self._predictives(X, spread, latent, noise_variance):
+            found.append(each.moments())
+            if count := int(each.tail_driven(found[-1][0]).sum()):
+                warnings.warn(f"In {counted(count, 'row')} {TAIL_DRIVEN}.", stacklevel=2)
         mean, second = map(_by_target, zip(*found, strict=True))
         return mean if spread is None else (mean, second)
 

@@ -1,10 +1,12 @@
 """From encoded columns with gaps to what one target's kernel and noise see."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from occamgp.auto.problem import is_constant
 from occamgp.errors import InputError
 from occamgp.gp.noise import NoiseForm
 from occamgp.tables import imputation
@@ -47,7 +49,10 @@ class Features:
     @property
     def constant(self) -> NDArray[np.bool_]:
         """(D,) which columns had a single value; in a category, a gap is a second."""
-        return np.asarray((np.ptp(self.knots, axis=1) == 0) & ~(self.categorical & (self.gaps > 0)))
+        return np.asarray(
+            is_constant(self.knots.min(axis=1), self.knots.max(axis=1))
+            & ~(self.categorical & (self.gaps > 0))
+        )
 
     def input_names(self, layout: Layout) -> list[str]:
         names = layout.names
@@ -78,14 +83,20 @@ class Features:
             parts.append(np.nan_to_num(waves) * np.sqrt(2) / harmonics)
         return np.hstack(parts)
 
-    def stand_ins(self, encoded: Floats) -> list[tuple[int, NDArray[np.intp], Floats]]:
-        """(column, rows, typical values) for gaps of which training saw too few to judge by."""
-        missing = np.isnan(encoded)
-        columns = missing.any(axis=0) & ~self.categorical & (self.gaps < _WELL_LEARNED)
-        return [
-            (column, np.flatnonzero(missing[:, column]), self.knots[column, 1::2])
-            for column in np.flatnonzero(columns).tolist()
-        ]
+    def stand_ins(self, encoded: Floats) -> tuple[NDArray[np.intp], Iterator[Floats]]:
+        """The rows with gaps of which training saw too few to judge by, and fillings of them.
+
+        Over the fillings each such column runs through its quantiles, in an order of its own.
+        """
+        open_ = np.isnan(encoded) & ~self.categorical & (self.gaps < _WELL_LEARNED)
+        rows = np.flatnonzero(open_.any(axis=1))
+        if not len(rows):
+            return rows, iter(())
+        values = np.repeat(self.knots, 2, axis=1)[:, 1:-1]  # the two extremes count half
+        # NumPy never changes this generator's stream, so a saved model keeps its predictions.
+        order = np.random.RandomState(0).random_sample(values.shape).argsort(axis=1)
+        values = np.take_along_axis(values, order, axis=1)
+        return rows, (np.where(open_[rows], each, encoded[rows]) for each in values.T)
 
     def overshoot(self, encoded: Floats) -> Floats:
         """(N, D) how far each number lies beyond its column's training range, in such ranges."""
@@ -95,7 +106,7 @@ class Features:
 
 
 def _varying_numbers(knots: Floats, categorical: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    return np.asarray(~categorical & (np.ptp(knots, axis=1) > 0))
+    return np.asarray(~categorical & ~is_constant(knots[:, 0], knots[:, -1]))
 
 
 def learn_features(encoded: Floats, layout: Layout, *, flags: bool, curves: bool) -> Features:
