@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import curves, growth, loops, stress, survey, tables
+from benchmarks import curves, growth, loops, spoiled, stress, survey, tables
 from benchmarks.harness import Bench
 
 PARTS = {
@@ -14,6 +14,7 @@ PARTS = {
     "growth": growth.report,
     "curves": curves.report,
     "defaults": survey.report,
+    "spoiled": spoiled.report,
     "stress": stress.report,
 }
 

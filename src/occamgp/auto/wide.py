@@ -25,7 +25,8 @@ from occamgp.errors import NumericalError
 from occamgp.gp import exact, leave_one_out
 from occamgp.gp.data import Data
 
-_FEWEST_INPUTS, _ROWS_PER_INPUT = 5, (10, 25)  # between these, as many rows as there are inputs
+_FEWEST_INPUTS = 5
+_ROWS_PER_INPUT = (10, 25)  # D inputs need D rows each, within these limits
 _LEAST_THRESHOLD = 3.0  # nats
 _SAMPLE = 1000  # rows on which inputs are selected
 _WORK, _TRIAL_WORK, _MOST_ON_TRIAL = 2e12, 2e11, 4
@@ -104,8 +105,10 @@ class WideSearch:
 
     def _climb(self, candidate: Candidate, most: int = 25) -> Candidate:
         cost = 3 * costs.cholesky(candidate.model(self._data))
-        options = {"stage": "selecting inputs", "cost": cost, "gain": 0.1, "most": most}
-        candidate.climb(self._data, exact.objective, self._budget, **options)  # type: ignore[arg-type]
+        data, stage = self._data, "selecting inputs"
+        candidate.climb(
+            data, exact.objective, self._budget, stage=stage, cost=cost, gain=0.1, most=most
+        )
         return candidate
 
     def _value(self, candidate: Candidate) -> float:

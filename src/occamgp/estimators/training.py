@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from occamgp.auto.fit import Fit
+from occamgp.auto.fit import Fit, Fitted
 from occamgp.auto.inference import check_memory
 from occamgp.auto.methods import Settings
 from occamgp.auto.problem import Problem
@@ -105,31 +105,33 @@ class TargetFit:
             )
         return self._fit
 
+    def _noise(self, best: Fitted) -> Noise:
+        (data, scales, _), known = self._centred, self._problem.known_noise
+        form, variance = data.noise_form, scales.known_noise or best.noise_variance
+        per_row = np.full(len(self._present), np.nan)
+        if any(form.curves):
+            features = torch.from_numpy(self._noise_features)
+            per_row[self._present] = form.levels(features, variance, best.noise_shape)[0].numpy()
+        elif known is not None and np.ptp(known):
+            per_row[self._present] = known
+        return Noise(
+            variance=variance,
+            shape=best.noise_shape,
+            form=form,
+            known=known is not None,
+            per_row=None if np.isnan(per_row).all() else per_row,
+        )
+
     def _result(self, settings: Settings) -> TargetModel:
         fit, (data, scales, mean) = self._started(settings), self._centred
-        best, per_row = fit.best(), self._problem.known_noise
-        variance = best.noise_variance if scales.known_noise is None else scales.known_noise
-        if any(data.noise_form.curves):
-            features = torch.from_numpy(self._noise_features)
-            per_row = data.noise_form.levels(features, variance, best.noise_shape)[0].numpy()
-        if per_row is not None and not (any(data.noise_form.curves) or np.ptp(per_row)):
-            per_row = None
-        if per_row is not None:
-            per_row, known_here = np.full(len(self._present), np.nan), per_row
-            per_row[self._present] = known_here
-        model = Model(data, best.kernel, variance, best.noise_shape)
+        best, noise = fit.best(), self._noise(fit.best())
+        model = Model(data, best.kernel, noise.variance, noise.shape)
         names = self._features.input_names(self._layout)
         return TargetModel(
             name=self._name,
             features=self._features,
             kernel=best.kernel,
-            noise=Noise(
-                variance=variance,
-                shape=best.noise_shape,
-                form=data.noise_form,
-                known=scales.known_noise is not None,
-                per_row=per_row,
-            ),
+            noise=noise,
             mean=mean,
             warp=None if self._warps is None else self._warps.best,
             posterior=best.conclusion.posterior,

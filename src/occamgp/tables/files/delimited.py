@@ -36,10 +36,9 @@ def _encoding(content: bytes, name: str, hints: Hints, notices: list[str]) -> st
             raise InputError(f"Unknown encoding {coding!r}; name one such as cp1251.") from None
         except UnicodeError:
             continue
-        if len(re.findall("[\0-\x08\x0e-\x19]", text[:4096])) > 4 or (
-            "\0" in text and coding != "utf-8-sig"
-        ):
-            break
+        controls = len(re.findall("[\0-\x08\x0e-\x19]", text[:4096]))
+        if controls > 4 or ("\0" in text and coding != "utf-8-sig"):
+            break  # binary data, which Windows-1252 would decode all the same
         if "\0" in text:
             row = text.count("\n", 0, text.index("\0")) + 1
             raise InputError(f"{name}, row {row}: a NUL character, a sign of damage; remove it.")
