@@ -25,7 +25,9 @@ def _curves(bench: Bench, table: str) -> dict[str, list[Result]]:
         options = {"table": table, "method": method, "checkpoints": _CHECKPOINTS}
         found = bench.measure("gpytorch_models.curve", data=bench.data, **options)
         curves[f"GPyTorch {method.upper()}"] = found["points"]
-    curves["GPBoost Vecchia"] = [bench.measure("contenders.gpboost", data=bench.data, table=table)]
+    # A run of its own, as that for the table of speeds may have been stopped early.
+    peer = bench.measure("contenders.gpboost", data=bench.data, table=table, repeat=1)
+    curves["GPBoost Vecchia"] = [peer]
     curves["boosted trees"] = [bench.measure("contenders.trees", data=bench.data, table=table)]
     return curves
 
