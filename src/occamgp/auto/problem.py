@@ -72,7 +72,7 @@ class Problem:
         seed: int,
         device: torch.device,
     ) -> None:
-        self.targets, self.known_noise, self.device = targets, known_noise, device
+        self.targets, self.known_noise = targets, known_noise
         level, relative, self._trust = None, None, np.ones(len(targets))
         if known_noise is not None:
             # A row known to be far noisier than the targets vary must not set their mean or scale.

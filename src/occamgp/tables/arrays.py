@@ -46,11 +46,15 @@ def refuse_bad_values(array: Floats, what: str, *, allow_missing: bool = False) 
     )
 
 
+def _table_unless_numeric(values: Any, source: str) -> Table | None:
+    numeric = isinstance(values, np.ndarray) and values.dtype.kind in "biufc"
+    return None if numeric else as_table(values, source)
+
+
 def as_inputs(values: Any) -> Table | Floats:
     """A table if X is a frame or holds more than numbers; else (N, D), NaN where missing."""
     values = _plain(values)
-    numeric = isinstance(values, np.ndarray) and values.dtype.kind in "biufc"
-    if not numeric and (table := as_table(values, "X")) is not None:
+    if (table := _table_unless_numeric(values, "X")) is not None:
         return table
     try:
         array: Floats = check_array(
@@ -78,8 +82,7 @@ def as_targets(values: Any, rows: int) -> tuple[Floats, list[str]]:
     values = _plain(values.to_frame() if hasattr(values, "to_frame") else values)
     if isinstance(values, np.ndarray) and values.ndim == 1:
         values = values[:, None]
-    numeric = isinstance(values, np.ndarray) and values.dtype.kind in "biufc"
-    table = None if numeric else as_table(values, "y")
+    table = _table_unless_numeric(values, "y")
     if table is not None:
         targets = all_numbers(table)
     else:

@@ -167,8 +167,9 @@ def _infer(cells: Cells, position: int, *, categorical: bool, wanted: bool) -> C
         return Column(name, kind, reading.convention)
     if values.dtype == pl.Boolean:
         return _category(cells, position, values)
-    if given.dtype == pl.String and 2 * values.str.contains(_MEASUREMENT).sum() > values.count():
-        example = quoted(values.filter(values.str.contains(_MEASUREMENT))[0])
+    measurements = values.filter(values.str.contains(_MEASUREMENT))
+    if given.dtype == pl.String and 2 * len(measurements) > values.count():
+        example = quoted(measurements[0])
         table.notices.append(
             f"Column {quoted(name)} holds values such as {example}, which are not plain numbers "
             "or dates, so it is read as text, without their order."
