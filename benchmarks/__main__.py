@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import curves, growth, loops, spoiled, stress, survey, tables
+from benchmarks import curves, growth, loops, optimisation, spoiled, stress, survey, tables, working
 from benchmarks.harness import Bench
 
 PARTS = {
@@ -14,6 +14,9 @@ PARTS = {
     "growth": growth.report,
     "curves": curves.report,
     "defaults": survey.report,
+    "forecast": working.report_forecast,
+    "working": working.report,
+    "optimisation": optimisation.report,
     "spoiled": spoiled.report,
     "stress": stress.report,
 }

@@ -33,7 +33,7 @@ def _timed(
 
 def ours(data: str, table: str, kernel: str = "matern32", **options: Any) -> Result:
     from occamgp import GPRegressor
-    from occamgp.estimators.summary import kernel_name
+    from occamgp.kernels.text import unparse
 
     def run(X: Array, y: Array, new_X: Array, **options: Any) -> tuple[Array, Array, Any]:
         gp = GPRegressor(kernel=kernel, **options).fit(X, y)
@@ -45,7 +45,7 @@ def ours(data: str, table: str, kernel: str = "matern32", **options: Any) -> Res
     account = gp._model.targets[0].account
     return result | {
         "evidence": dataclasses.asdict(gp.evidence_),
-        "kernel": kernel_name(gp.kernel_),
+        "kernel": unparse(gp.kernel_, []),
         "size": account.neighbours or account.inducing,
         "stop_reason": gp.stop_reason_,
         "hyperparameters": [*gp.kernel_.lengthscale, gp.kernel_.variance, gp.noise_variance_],

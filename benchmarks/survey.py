@@ -20,7 +20,7 @@ def _frames(data: str, table: str) -> tuple[Any, Any, Any, Any]:
 def ours(data: str, table: str, **options: Any) -> Result:
     """Scores are in units of the training targets' standard deviation."""
     from occamgp import GPRegressor
-    from occamgp.estimators.summary import kernel_name
+    from occamgp.kernels.text import unparse
 
     X, y, new_X, new_y = _frames(data, table)
     GPRegressor(kernel="se", method="neighbours").fit(X[:210, :2], y[:210])  # loads the loops
@@ -32,7 +32,7 @@ def ours(data: str, table: str, **options: Any) -> Result:
         "seconds": seconds,
         "rows": len(y),
         "distinct": account.distinct_rows,
-        "model": f"{kernel_name(gp.kernel_)}, {gp.evidence_.method}",
+        "model": f"{unparse(gp.kernel_, X.columns)}, {gp.evidence_.method}",
         "stop_reason": gp.stop_reason_,
         "summary": gp.summary(),
     }

@@ -22,11 +22,25 @@ from occamgp.tiles.portable import TorchTiles
 
 SIZE = 601  # more than one job, and a multiple of no tile
 LENGTHS = [0.7, 1.0, 3.0]
+
+
+def composed():
+    twice = kernels.Matern12(lengthscale=1.5, variance=0.3)
+    season = kernels.Periodic(period=[1.3, 2.0], lengthscale=0.8, fixed="variance").on([2, 0])
+    trend = kernels.Linear(variance=[0.2, 0.1], origin=1.0).on([0, 1])
+    return (twice + trend) * season + kernels.SquaredExponential(lengthscale=LENGTHS) + twice.on(1)
+
+
 BUILDERS = {name: lambda n=name: BY_NAME[n](lengthscale=LENGTHS, variance=2.0) for name in KERNELS}
 BUILDERS |= {
     "shared": lambda: kernels.Matern52(lengthscale=1.3, fixed="variance"),
     "torch": lambda: TorchMatern32(lengthscale=LENGTHS, variance=2.0),
     "composite": lambda: composite().double(),
+    "composed": composed,
+    "composed categories": lambda: (
+        with_geometry(kernels.Matern32(lengthscale=LENGTHS)) * kernels.Periodic().on(1)
+        + kernels.Linear().on(2)
+    ),
     "categories": lambda: with_geometry(kernels.Matern12(lengthscale=LENGTHS)),
     "torch categories": lambda: with_geometry(TorchMatern32(lengthscale=2.0)),
 }

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from occamgp import kernels
+    from occamgp import kernels, plots
     from occamgp.comparison import compare
     from occamgp.estimators.fixed import log_evidence
     from occamgp.estimators.regressor import GPRegressor, load
@@ -12,7 +12,16 @@ if TYPE_CHECKING:
     from occamgp.tables.reader import read_table
 
 __version__ = "0.1.0"
-__all__ = ["Evidence", "GPRegressor", "compare", "kernels", "load", "log_evidence", "read_table"]
+__all__ = [
+    "Evidence",
+    "GPRegressor",
+    "compare",
+    "kernels",
+    "load",
+    "log_evidence",
+    "plots",
+    "read_table",
+]
 
 # Imported on first use, so that `occamgp --help` need not wait for torch.
 _HOMES = {
@@ -26,8 +35,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "kernels":
-        return import_module("occamgp.kernels")
+    if name in ("kernels", "plots"):
+        return import_module(f"occamgp.{name}")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'occamgp' has no attribute {name!r}")

@@ -3,8 +3,10 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
+
+import numpy as np
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,16 @@ class Evidence:
     rows: int = 0
     targets: str = ""
     measure: str = "density"
+
+
+def of_targets(evidence: Evidence, targets: Any, log_jacobian: float = 0.0) -> Evidence:
+    """Labelled with the `targets` (N,) that it is of, and moved by their warp's Jacobian."""
+    digest = hashlib.sha256((np.sort(targets) + 0.0).astype("<f8").tobytes()).hexdigest()
+    moved = {
+        name: getattr(evidence, name) + float(log_jacobian)
+        for name in ("lower", "upper", "estimate")
+    }
+    return replace(evidence, **moved, rows=len(targets), targets=digest[:16])
 
 
 def total(parts: Sequence[Evidence]) -> Evidence:

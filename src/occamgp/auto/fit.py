@@ -12,8 +12,10 @@ from occamgp.auto.candidate import Candidate
 from occamgp.auto.methods import Conclusion, Method, Settings
 from occamgp.auto.pilot import search
 from occamgp.auto.problem import Scales
+from occamgp.auto.resumption import Earlier
 from occamgp.auto.starts import Starts
-from occamgp.auto.wide import selection_threshold, tied_inputs
+from occamgp.auto.structure import Structure, StructureSearch
+from occamgp.auto.wide import is_wide, selection_threshold, tied_inputs
 from occamgp.errors import InputError, NumericalError
 from occamgp.gp.data import Data
 from occamgp.gp.model import Model
@@ -35,6 +37,8 @@ class Fitted:
         tied: The inputs that share a lengthscale.
         only_noise: The evidence of a model with no function.
         luck: The nats that the kernel's free parameters seldom gain on pure noise.
+        structure: The nats that its structure gained in the search, and the penalty for it.
+        brackets: Those of `Budget.brackets` that are its own.
     """
 
     kernel: Kernel
@@ -48,17 +52,24 @@ class Fitted:
     tied: list[int]
     only_noise: float
     luck: float
+    structure: tuple[float, float] | None
+    brackets: list[tuple[float, float, float]]
 
     @property
     def score(self) -> float:
-        """The estimate, less its uncertainty; the lower bound if that is all there is."""
+        """The estimate less its uncertainty, or else the lower bound; less the penalty."""
         evidence = self.conclusion.evidence
         cautious = evidence.estimate - evidence.stderr
-        return evidence.lower if math.isnan(cautious) else max(cautious, evidence.lower)
+        return float(np.fmax(cautious, evidence.lower)) - (
+            self.structure[1] if self.structure else 0.0
+        )
 
 
 class Fit:
     """A fit in progress, which can be made to yield its best state at any moment.
+
+    With `adapt` the kernels are plain stationary ones, whose inputs may be compressed or tied.
+    Given several, it also searches for structure; the last `flags` inputs only mark gaps.
 
     Attributes:
         results: One per candidate trained.
@@ -73,11 +84,13 @@ class Fit:
         settings: Settings,
         *,
         adapt: bool,
+        flags: int = 0,
     ) -> None:
         self._data, self._name, self._settings = data, method, settings
-        self._scales, self._adapt = scales, adapt
+        self._scales, self._adapt, self._flags = scales, adapt, flags
         self._starts = [Starts(kernel, scales, data) for kernel in kernels]
         self._leader = self._starts[0].first
+        self._structure: Structure | None = None
         self._method: Method | None = None
         self.results: dict[int, Fitted] = {}
 
@@ -86,7 +99,12 @@ class Fit:
         ranked = search(
             data, self._scales, self._starts, self._settings, self._lead, adapt=self._adapt
         )
-        last_cost = 0.0
+        last_cost, plain = 0.0, ranked[0][1]
+        if len(self._starts) > 1 and not is_wide(data, self._scales):
+            finder = StructureSearch(data, self._scales, budget, self._flags)
+            self._structure = finder.search(self._starts[0], plain)
+        if self._structure is not None:
+            ranked.insert(0, (math.inf, self._structure.candidate))
         for number, (promise, candidate) in enumerate(ranked[:_MOST_TRAINED]):
             if self.results and (promise < self.best().score or not budget.allows(last_cost)):
                 break
@@ -95,7 +113,7 @@ class Fit:
             self._finish(number, train=True)
             last_cost = budget.spent - before
         if self._interpolates_noise() and budget.allows(last_cost):
-            self._call_it_noise()
+            self._call_it_noise(plain if self._structure else self._leader)
         return self.best()
 
     def _only_noise(self, model: Model) -> float:
@@ -105,10 +123,10 @@ class Fit:
         common = -0.5 * rows * (math.log(2 * math.pi * self._scales.target) + 1)
         return fitted if self._scales.known_noise is not None else max(fitted, common)
 
-    def _luck(self, candidate: Candidate) -> float:
+    def _luck(self, candidate: Candidate, starts: Starts) -> float:
         free = candidate.free_in_kernel
         # Beside the variance and the shared lengthscale, each was picked from among many.
-        picked = free - 2 if tied_inputs(candidate, self._starts[0]) else 0
+        picked = free - 2 if tied_inputs(candidate, starts) else 0
         return 5.0 + free + picked * (selection_threshold(self._scales) - 1)
 
     def _interpolates_noise(self) -> bool:
@@ -119,14 +137,23 @@ class Fit:
         slight = best.score - best.only_noise < min(best.luck, _SLIGHT_GAIN * len(data))
         return slight and len(data) >= _ENOUGH_ROWS and best.noise_variance < 0.5 * scales.target
 
-    def _call_it_noise(self) -> None:
-        candidate, number = self._leader.moved_to(self._starts[0].usual), _MOST_TRAINED
+    def _call_it_noise(self, plain: Candidate) -> None:
+        candidate, number = plain.moved_to(self._starts[0].usual), _MOST_TRAINED
         low, high = candidate.bounds
         low = np.append(low[:-1], math.log(_NOISE_SHARE * self._scales.target))
         self._lead(replace(candidate, point=np.maximum(candidate.point, low), bounds=(low, high)))
         self._finish(number, train=True)
         if number in self.results:
             self.results = {number: self.results[number]}
+
+    def resume(self, earlier: Earlier, *, train: bool) -> Fitted:
+        """Go on from an earlier fit's kernel, which is this one's only kernel, with no search."""
+        self._leader = earlier.candidate(self._starts[0], train=train)
+        self._method = earlier.method(
+            self._name, self._leader.model(self._data), self._settings, train=train
+        )
+        self._finish(0, train=train)
+        return self.best()
 
     def salvage(self) -> Fitted:
         """After an interrupt: the best result, concluding the leading candidate if need be."""
@@ -152,7 +179,13 @@ class Fit:
     def _finish(self, number: int, *, train: bool) -> None:
         """Train and conclude the leader, with more noise if rounding defeats the algebra."""
         candidate, data, raised = self._leader, self._data, False
-
+        budget, starts, structure = self._settings.budget, self._starts[0], None
+        if self._structure is not None and candidate is self._structure.candidate:
+            starts, structure = (
+                self._structure.starts,
+                (self._structure.gain, self._structure.penalty),
+            )
+        recorded = len(budget.brackets)
         while True:
             try:
                 if self._method is None:
@@ -163,6 +196,7 @@ class Fit:
                     self._method.train(candidate, data)
                 model, cut_short = candidate.model(data), self._method.cut_short
                 for conclusion in inference.conclusions(self._name, self._method, model):
+                    budget.record_bracket(conclusion.evidence.lower, conclusion.evidence.upper)
                     self.results[number] = Fitted(
                         kernel=copy.deepcopy(candidate.kernel),
                         noise_variance=model.noise_variance,
@@ -171,10 +205,12 @@ class Fit:
                         path=model.tiles.name,
                         cut_short=cut_short,
                         noise_raised=raised,
-                        at_limits=self._starts[0].at_limits(candidate.point),
-                        tied=tied_inputs(candidate, self._starts[0]),
+                        at_limits=starts.at_limits(candidate.point),
+                        tied=tied_inputs(candidate, starts),
                         only_noise=self._only_noise(model),
-                        luck=self._luck(candidate),
+                        luck=self._luck(candidate, starts),
+                        structure=structure,
+                        brackets=budget.brackets[recorded:],
                     )
                 return
             except NumericalError as error:

@@ -18,14 +18,14 @@ def evidence_at(
     inference.check_memory(method, data)
     model = Model(data, kernel, noise_variance)
     try:
-        return _conclude(model, method, settings)
+        return conclude(model, method, settings)
     except NumericalError:
         prior = float(model.tiles.diag(model.points).max())
     for share in (1e-13, 1e-12, 1e-11, 1e-10, 1e-9, 1e-8):
         if not share * prior > noise_variance:
             continue
         try:
-            nearby = _conclude(Model(data, kernel, share * prior), method, settings)
+            nearby = conclude(Model(data, kernel, share * prior), method, settings)
         except NumericalError:
             continue
         warnings.warn(
@@ -39,7 +39,7 @@ def evidence_at(
     raise InputError(inference.INVALID_KERNEL)
 
 
-def _conclude(model: Model, name: str, settings: Settings) -> Evidence:
+def conclude(model: Model, name: str, settings: Settings) -> Evidence:
     method = inference.choose_method(name, model, settings, to_train=False)
     for conclusion in inference.conclusions(name, method, model):
         evidence = conclusion.evidence

@@ -33,14 +33,18 @@ def check_memory(method: str, data: Data) -> None:
         )
 
 
+def is_exact(name: str, data: Data, *, to_train: bool) -> bool:
+    exact_up_to = TRAIN_EXACTLY if to_train else CONCLUDE_EXACTLY
+    return name == "exact" or (name == "auto" and len(data) <= exact_up_to)
+
+
 def choose_method(name: str, model: Model, settings: Settings, *, to_train: bool) -> Method:
     """The named method at a size that suits the model; for "auto", the best of the methods.
 
     Inducing points that are `to_train` start few, because training grows them.
     """
     allowed, budget = settings.allowed(model.data), settings.budget
-    exact_up_to = TRAIN_EXACTLY if to_train else CONCLUDE_EXACTLY
-    if name == "exact" or (name == "auto" and len(model) <= exact_up_to):
+    if is_exact(name, model.data, to_train=to_train):
         return Exact(settings)
     budget.report("choosing the method's size")
     count: int | None = 2 * sizes.FEWEST_INDUCING
@@ -65,7 +69,7 @@ def conclusions(name: str, method: Method, model: Model) -> Iterator[Conclusion]
     """Ever tighter conclusions, until the tolerance is met or the budget is spent."""
     settings, budget = method.settings, method.budget
     allowed = settings.allowed(model.data)
-    if name == "auto" and len(model) <= CONCLUDE_EXACTLY:
+    if is_exact(name, model.data, to_train=False) and not isinstance(method, Exact):
         method = Exact(settings)
     result = method.conclude(model)
     yield result
@@ -75,7 +79,7 @@ def conclusions(name: str, method: Method, model: Model) -> Iterator[Conclusion]
         cost = costs.cholesky(model) if dense else cost
         if math.isinf(cost) or not budget.allows(cost, final=True):
             return
-        budget.report("tightening the bound", result.evidence.lower)
+        budget.report("tightening the bound")
         if dense:
             method = Exact(settings)
         else:

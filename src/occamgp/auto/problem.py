@@ -53,6 +53,20 @@ def robust_deviation(column: Vector) -> float:
     return max(min(float(_deviation(column)), 6 * typical), 1e-100)
 
 
+def scales_of(
+    inputs: Vector, categorical: NDArray[np.bool_], variance: float, known_noise: float | None
+) -> Scales:
+    robust = np.array([robust_deviation(column) for column in np.ascontiguousarray(inputs.T)])
+    return Scales(
+        inputs=np.where(categorical, _CATEGORY_SPREAD, robust),
+        widest=np.where(categorical, _CATEGORY_SPREAD, np.maximum(_deviation(inputs), robust)),
+        constant=is_constant(inputs.min(axis=0), inputs.max(axis=0)),
+        categorical=categorical,
+        target=variance,
+        known_noise=known_noise,
+    )
+
+
 class Problem:
     """Inputs (N, D) and targets (N,), all finite.
 
@@ -91,15 +105,7 @@ class Problem:
             noise_features=noise_features,
             noise_form=noise_form,
         )
-        robust = np.array([robust_deviation(column) for column in np.ascontiguousarray(inputs.T)])
-        self._scales = Scales(
-            inputs=np.where(categorical, _CATEGORY_SPREAD, robust),
-            widest=np.where(categorical, _CATEGORY_SPREAD, np.maximum(_deviation(inputs), robust)),
-            constant=is_constant(inputs.min(axis=0), inputs.max(axis=0)),
-            categorical=categorical,
-            target=variance,
-            known_noise=level,
-        )
+        self._scales = scales_of(inputs, categorical, variance, level)
 
     def _moments(self, targets: Vector) -> tuple[float, float]:
         """The mean and variance. Sorted sums do not depend on the order of the rows."""

@@ -102,13 +102,15 @@ def _lengthscales(part: Stationary, columns: Positions, scales: Scales, repeat: 
     stretch = math.sqrt(max(1, int(np.sum(~constant)))) * math.exp(-min(repeat, 3))
     shared = part.log_lengthscale.numel() < len(columns)
     if shared:
-        counted = ~constant | constant.all()
+        counted, constant = ~constant | constant.all(), np.atleast_1d(constant.all())
         spread, widest = (np.sqrt([np.mean(each[counted] ** 2)]) for each in (spread, widest))
     usual, low, high = stretch * spread, _LENGTHSCALE[0] * spread, _LENGTHSCALE[1] * widest
     found = Range(
         LENGTHSCALE, np.log(usual), np.log(low), np.log(high), None if shared else columns
     )
-    return _held(found, constant, _NO_EFFECT) if "lengthscale" in part._left_out else found
+    if "lengthscale" not in part._left_out:  # hold only what an earlier fit held
+        constant = constant & (part.lengthscale > 1e-10 * _NO_EFFECT * usual)
+    return _held(found, constant, _NO_EFFECT)
 
 
 def _periods(part: Periodic, columns: Positions, scales: Scales, data: Data, repeat: int) -> Range:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.stats import rankdata
 
 from occamgp.auto import costs
@@ -50,6 +51,17 @@ def tied_inputs(candidate: Candidate, starts: Starts) -> list[int]:
     if candidate.ties is None:
         return []
     return [int(column) for column in starts.columns[candidate.ties.labels == _SHARED_LENGTH]]
+
+
+def shared_labels(starts: Starts, own: list[int]) -> NDArray[np.intp]:
+    """For `Ties` in which the inputs not in `own` share a lengthscale, and a noise for gaps."""
+    low, high = starts.first.bounds
+    shares = (starts.columns >= 0) & ~np.isin(starts.columns, own)
+    labels = np.arange(len(low))
+    labels[shares & starts.is_length] = _SHARED_LENGTH
+    labels[shares & (starts.roles == OTHER)] = _SHARED_GAP_NOISE
+    labels[low == high] = _HELD
+    return labels
 
 
 class WideSearch:
@@ -94,14 +106,9 @@ class WideSearch:
         return self._budget.spent < self._last_work and self._budget.allows(0.0)
 
     def _tied(self, candidate: Candidate, own: list[int]) -> Candidate:
-        """A copy whose inputs share a lengthscale, and a noise for gaps, except those in `own`."""
-        starts, (low, high) = self._starts, candidate.bounds
-        shares = (starts.columns >= 0) & ~np.isin(starts.columns, own)
-        labels = np.arange(len(low))
-        labels[shares & starts.is_length] = _SHARED_LENGTH
-        labels[shares & (starts.roles == OTHER)] = _SHARED_GAP_NOISE
-        labels[low == high] = _HELD
-        return replace(candidate.moved_to(candidate.point), ties=Ties(labels, starts.usual))
+        """A copy whose inputs are tied, except those in `own`."""
+        ties = Ties(shared_labels(self._starts, own), self._starts.usual)
+        return replace(candidate.moved_to(candidate.point), ties=ties)
 
     def _climb(self, candidate: Candidate, most: int = 25) -> Candidate:
         cost = 3 * costs.cholesky(candidate.model(self._data))
@@ -132,7 +139,7 @@ class WideSearch:
         if not open_.any():
             return []
         columns, slopes = starts.columns[open_], exact.objective(model).gradient[open_]
-        residuals = leave_one_out.exact_residuals(model).cpu().numpy().astype(np.float32)
+        residuals = leave_one_out.exactly(model).residuals.cpu().numpy().astype(np.float32)
         targets = model.targets.cpu().numpy()
         targets = (targets / max(np.abs(targets).max(), 1e-300)).astype(np.float32)
         curved, related, spreading = (

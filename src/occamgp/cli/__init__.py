@@ -79,6 +79,9 @@ def fit(
         list[str], typer.Option(help="The column to predict; repeat it for several.")
     ],
     output: Annotated[Path, typer.Option(help="The model file to write.")] = Path("model.occam"),
+    report: Annotated[
+        Path | None, typer.Option(help="Also write an HTML page about the fit.")
+    ] = None,
     features: Annotated[
         list[str] | None,
         typer.Option(help="The only inputs, as a,b; by default all other columns."),
@@ -133,7 +136,7 @@ def fit(
     options = {"kernel": kernel, "method": method, "tolerance": tolerance, "device": device}
     options |= {"time_limit": time_limit, "random_state": seed, "verbose": not quiet}
     options |= {"heteroscedastic": heteroscedastic, "warp": warp}
-    fit_file(data, _hints(context), roles, output, options, as_json=json)
+    fit_file(data, _hints(context), roles, output, report, options, as_json=json)
 
 
 @app.command()

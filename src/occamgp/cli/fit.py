@@ -59,9 +59,22 @@ def _inputs(cells: Cells, roles: Roles, taken: list[int]) -> tuple[list[int], li
 
 
 def fit_file(
-    path: Path, hints: Hints, roles: Roles, output: Path, options: dict[str, Any], *, as_json: bool
+    path: Path,
+    hints: Hints,
+    roles: Roles,
+    output: Path,
+    report: Path | None,
+    options: dict[str, Any],
+    *,
+    as_json: bool,
 ) -> None:
     check_output(output, path)
+    if report is not None:
+        check_output(report, path, option="--report")
+        if report.resolve() == output.resolve():
+            raise InputError(
+                f"The model and the report would both go to {output}; change --report."
+            )
     table = read_file(path, hints, possible_names(roles.target + roles.features))
     cells = Cells(table, hints)
     if not (aims := _positions(cells, "--target", roles.target)):
@@ -101,6 +114,10 @@ def fit_file(
             facts = _facts(gp) | {"rows": int(np.sum(~np.isnan(targets).all(axis=1)))}
             facts |= {"notes": notices, "output": str(output)}
             print(json.dumps(facts) if as_json else f"{gp.summary()}\n{'Saved':<14}{output}")
+    if report is not None:  # last, so that nothing here can cost the user the model
+        sys.stdout.flush()
+        gp.report(report)
+        print(f"{'Report':<14}{report}", file=sys.stderr if as_json else sys.stdout)
 
 
 def _save(gp: "GPRegressor", output: Path) -> None:
@@ -116,12 +133,12 @@ def _save(gp: "GPRegressor", output: Path) -> None:
 
 
 def _facts(gp: "GPRegressor") -> dict[str, Any]:
-    from occamgp.estimators.summary import kernel_name
+    from occamgp.kernels.text import unparse
 
     targets, columns = gp._model.targets, gp._model.layout.columns
     each: dict[str, list[Any]] = {
         "target": [target.name for target in targets],
-        "kernel": [kernel_name(target.kernel) for target in targets],
+        "kernel": [unparse(t.kernel, t.features.input_names(gp._model.layout)) for t in targets],
         "noise_variance": [t.noise.variance if t.noise.per_row is None else None for t in targets],
         "mean": [target.mean for target in targets],
     }

@@ -6,8 +6,8 @@ from pathlib import Path
 from occamgp.errors import InputError
 
 
-def check_output(output: Path, *inputs: Path) -> None:
-    remedy = "Choose another with --output."
+def check_output(output: Path, *inputs: Path, option: str = "--output") -> None:
+    remedy = f"Choose another with {option}."
     folder = output.resolve().parent
     if output.is_dir():
         raise InputError(f"{output} is a folder, not a file. {remedy}")

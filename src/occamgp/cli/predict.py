@@ -14,7 +14,7 @@ from occamgp.cli.columns import is_number, known_noise, names_in, tell
 from occamgp.cli.outputs import check_output
 from occamgp.errors import InputError
 from occamgp.estimators import options, progress
-from occamgp.estimators.prediction import TAIL_DRIVEN, predictive, typical_known_noise
+from occamgp.fitted.prediction import TAIL_DRIVEN, Predictor, typical_known_noise
 from occamgp.rows import chunks
 from occamgp.storage import regression
 from occamgp.storage.atomic import write_atomically
@@ -128,11 +128,12 @@ def predict_file(
     far = np.zeros(encoded.shape, dtype=bool)
     with progress.Display(False if quiet else "auto") as display:
         for index, target in enumerate(model.targets):
+            predictor = Predictor(target)
             added, driven = np.empty((len(parts), len(encoded))), 0
             for span in chunks(len(encoded), 16384):
                 display.show(Progress(f"predicting, row {span.start + 1:,} of {len(encoded):,}"))
                 given = None if known is None else known[span, index]
-                found = predictive(target, encoded[span], "variance", latent=False, known=given)
+                found = predictor.predictive(encoded[span], "variance", latent=False, known=given)
                 allowed = np.where(found.ignorance > _IGNORANT, _BARELY_OUTSIDE, _FAR_OUTSIDE)
                 far[span] |= target.features.overshoot(encoded[span]) > allowed[:, None]
                 added[:, span] = [*found.moments(), *found.quantiles(probabilities).T]

@@ -2,22 +2,25 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 from occamgp.auto import costs, ranges
-from occamgp.auto.budget import Budget
+from occamgp.auto.budget import TOLERANCE, Budget
 from occamgp.auto.fit import Fit, Fitted
 from occamgp.auto.inference import TRAIN_EXACTLY
 from occamgp.auto.methods import Settings
 from occamgp.auto.problem import NOISE_FLOOR, Scales
 from occamgp.errors import NumericalError
-from occamgp.estimators.summary import kernel_name
 from occamgp.gp import leave_one_out
 from occamgp.gp.inducing import JITTERS
 from occamgp.gp.model import Model
+from occamgp.kernels.text import unparse
 from occamgp.storage.model import Account
 from occamgp.tables.table import counted, listed
 
 _LEFT_OUT, _NEIGHBOURS = 2000, 63  # for tables too large to leave every row out exactly
+_MOST_RECORDED = 300
 # Half-widths in standard deviations, and the coverage of each that passes without a warning.
 _INTERVALS = {0.95: (1.959964, 0.92, 0.98), 0.5: (0.674490, 0.35, 0.65)}
 
@@ -32,9 +35,9 @@ def _coverage(model: Model, budget: Budget) -> tuple[dict[float, float], int]:
         return {}, 0
     try:
         if exactly:
-            sizes = leave_one_out.exact_residuals(model).abs()
+            sizes = leave_one_out.exactly(model).residuals.abs()
         else:
-            sizes = leave_one_out.local_residuals(model, _LEFT_OUT, _NEIGHBOURS).abs()
+            sizes = leave_one_out.locally(model, _LEFT_OUT, _NEIGHBOURS).residuals.abs()
     except NumericalError:
         return {}, 0
     inside = {level: (sizes <= limits[0]).double().mean() for level, limits in _INTERVALS.items()}
@@ -79,11 +82,6 @@ def _noise(best: Fitted, model: Model, floor: float, floored: int) -> Iterator[s
             )
         else:
             yield f"The {at_floor}: the model takes the targets to be free of noise."
-    if best.noise_raised:
-        yield (
-            f"The noise variance was held above {best.noise_variance:.3g} or so, because the "
-            "covariance matrix could not be factorised with less."
-        )
 
 
 def _limits(best: Fitted, names: list[str], flags: int) -> Iterator[str]:
@@ -106,6 +104,11 @@ def _limits(best: Fitted, names: list[str], flags: int) -> Iterator[str]:
 
 
 def _inference(best: Fitted, settings: Settings, model: Model) -> Iterator[str]:
+    if best.noise_raised:
+        yield (
+            f"The noise variance was held above {best.noise_variance:.3g} or so, because the "
+            "covariance matrix could not be factorised with less."
+        )
     if best.conclusion.jitter > JITTERS[0]:
         yield "The inducing points needed extra jitter; the bounds still hold."
     if not best.conclusion.gap <= settings.allowed(model.data):
@@ -115,6 +118,37 @@ def _inference(best: Fitted, settings: Settings, model: Model) -> Iterator[str]:
         )
     if best.cut_short:
         yield "Training ended before it converged; better hyperparameters may exist."
+
+
+def _thinned(record: list[Any]) -> list[Any]:
+    """Evenly, and with its last entry."""
+    return record[:: -(len(record) // _MOST_RECORDED + 1)][::-1]
+
+
+def _how_it_ran(best: Fitted, model: Model, settings: Settings) -> dict[str, Any]:
+    sizes = ("inducing", "neighbours", "cg_steps", "jitter")
+    return {name: getattr(best.conclusion, name) for name in sizes} | {
+        "tolerance": settings.tolerance,
+        "path": best.path,
+        "distinct_rows": len(model),
+        "climbed": _thinned(settings.budget.climbed),
+        "brackets": _thinned(best.brackets),
+    }
+
+
+def account_after_update(
+    old: Account, fit: Fit, model: Model, settings: Settings, added: int
+) -> Account:
+    """What was said of the hyperparameters still holds, since they have not changed."""
+    best, stop_reason = fit.best(), fit.stop_reason()
+    return replace(
+        old,
+        **_how_it_ran(best, model, settings),
+        stop_reason=old.stop_reason if stop_reason == TOLERANCE else stop_reason,
+        tried=[],
+        added_rows=old.added_rows + added,
+        warnings=list(dict.fromkeys([*old.warnings, *_inference(best, settings, model)])),
+    )
 
 
 def account_of(
@@ -145,15 +179,10 @@ def account_of(
         warnings += _noise(best, model, floor, floored)
     return Account(
         stop_reason=stop_reason,
-        tolerance=settings.tolerance,
-        path=best.path,
-        distinct_rows=len(model),
-        inducing=best.conclusion.inducing,
-        neighbours=best.conclusion.neighbours,
-        cg_steps=best.conclusion.cg_steps,
-        jitter=best.conclusion.jitter,
+        **_how_it_ran(best, model, settings),
+        structure=best.structure,
         noise_floor=floor,
-        tried=[(kernel_name(result.kernel), result.score) for result in fit.results.values()],
+        tried=[(unparse(result.kernel, names), result.score) for result in fit.results.values()],
         tied=best.tied,
         coverage=coverage.get(0.95),
         warnings=[*warnings, *_inference(best, settings, model)],

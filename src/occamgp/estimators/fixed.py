@@ -12,7 +12,7 @@ from occamgp.auto.fixed import evidence_at
 from occamgp.auto.inference import METHODS
 from occamgp.errors import InputError
 from occamgp.estimators import options
-from occamgp.evidence import Evidence
+from occamgp.evidence import Evidence, of_targets
 from occamgp.gp.data import Groups
 from occamgp.kernels import Kernel
 from occamgp.tables.arrays import all_numbers, as_inputs, as_noise, as_targets, refuse_bad_values
@@ -55,4 +55,4 @@ def log_evidence(
     with rows.team():
         kernel = copy.deepcopy(kernel).to(device=place, dtype=torch.float64)
         data = Groups(inputs, settings.seed, place, relative_noise=noises / noise).merge(targets)
-        return options.labelled(evidence_at(data, kernel, noise, method, settings), targets)
+        return of_targets(evidence_at(data, kernel, noise, method, settings), targets)

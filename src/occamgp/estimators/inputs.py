@@ -5,12 +5,17 @@ from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
+import polars as pl
+import torch
+from torch import Tensor
+
 from occamgp.errors import InputError
-from occamgp.tables.arrays import as_inputs
+from occamgp.tables import categories
+from occamgp.tables.arrays import all_numbers, as_inputs
 from occamgp.tables.cells import Cells
 from occamgp.tables.frames import as_table
-from occamgp.tables.layout import NUMBER, Layout, infer_layout
-from occamgp.tables.table import Floats, Hints, Table
+from occamgp.tables.layout import CATEGORY, NUMBER, UNUSED, Layout, infer_layout
+from occamgp.tables.table import Floats, Hints, Table, as_text
 
 
 def _tabled(inputs: Table | Floats) -> Table:
@@ -47,16 +52,35 @@ def learn(X: Any, categorical: Any) -> tuple[Layout, Floats, list[str]]:
     return layout, layout.encode(cells, positions), table.notices
 
 
+def _check_count(layout: Layout, count: int) -> None:
+    if count != len(layout.columns):
+        raise InputError(
+            f"X has {count} features, but GPRegressor is expecting {len(layout.columns)} features "
+            "as input; give the columns that it was fitted on."
+        )
+
+
+def encode_tensor(layout: Layout, X: Tensor) -> Tensor:
+    """X (n, D) encoded by position, with its gradient kept. Dates are given in days since 1970."""
+    values = all_numbers(as_inputs(X))
+    _check_count(layout, values.shape[1])
+    encoded = X.to(torch.float64, copy=True)
+    for position, column in enumerate(layout.columns):
+        if column.kind == UNUSED:
+            encoded[:, position] = 0.0
+        elif column.kind == CATEGORY:
+            text = as_text(pl.Series(values[:, position], nan_to_null=True))
+            encoded[:, position] = encoded.new_tensor(categories.encode(text, column.categories))
+    return encoded
+
+
 def encode(layout: Layout, X: Any) -> Floats:
     """Columns go by name if both X and the training data have names, and else by position."""
     inputs = as_inputs(X)
     named = isinstance(inputs, Table) and inputs.named
     count = len(inputs.names) if isinstance(inputs, Table) else inputs.shape[1]
-    if not (named and layout.named) and count != len(layout.columns):
-        raise InputError(
-            f"X has {count} features, but GPRegressor is expecting {len(layout.columns)} features "
-            "as input; give the columns that it was fitted on."
-        )
+    if not (named and layout.named):
+        _check_count(layout, count)
     if named != layout.named:
         warnings.warn(
             f"Only the {'new' if named else 'training'} X has column names, so its columns are "

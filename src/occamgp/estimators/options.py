@@ -1,10 +1,8 @@
 """Checks on the options that the estimators and `log_evidence` share."""
 
 import difflib
-import hashlib
 import math
 from collections.abc import Callable, Collection
-from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -14,7 +12,6 @@ import torch
 from occamgp.auto.budget import Budget, Progress
 from occamgp.auto.methods import Settings
 from occamgp.errors import InputError
-from occamgp.evidence import Evidence
 from occamgp.kernels import Kernel, text
 from occamgp.kernels.stationary import BY_NAME
 from occamgp.parameters import Vector
@@ -56,15 +53,26 @@ def probabilities(option: str, value: Any) -> Vector:
         or found.ndim > 1
         or not (found.size and np.all((found > 0) & (found < 1)))
     ):
-        raise InputError(f"{option} must lie between 0 and 1, such as 0.95; got {value!r}.")
+        raise InputError(f"{option} must lie strictly between 0 and 1; got {value!r}.")
     return found.astype(np.float64)
+
+
+def share(option: str, value: Any) -> float:
+    if probabilities(option, value).ndim:
+        raise InputError(f"{option} must be one number between 0 and 1; got {value!r}.")
+    return float(value)
+
+
+def count(option: str, value: Any, *, least: int) -> int:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{option} must be a whole number from {least} up; got {value!r}.")
+    return int(value)
 
 
 def interval_ends(level: Any) -> Vector:
     """The probabilities below the two ends of a central interval."""
-    if probabilities("level", level).ndim:
-        raise InputError(f"level must be one number, such as 0.95; got {level!r}.")
-    return np.array([0.5 - level / 2, 0.5 + level / 2])
+    half = share("level", level) / 2
+    return np.array([0.5 - half, 0.5 + half])
 
 
 def candidate_kernels(kernel: Any, layout: Layout) -> tuple[list[Kernel], bool]:
@@ -94,9 +102,7 @@ def seed_from(random_state: Any) -> int:
         return int(np.random.default_rng().integers(2**31))
     if isinstance(random_state, np.random.RandomState | np.random.Generator):
         return int.from_bytes(random_state.bytes(4), "little")
-    if not isinstance(random_state, Integral) or int(random_state) < 0:
-        raise InputError(f"random_state must be a whole number from 0 up; got {random_state!r}.")
-    return int(random_state)
+    return count("random_state", random_state, least=0)
 
 
 def settings_from(
@@ -124,9 +130,3 @@ def device_for(device: Any, inputs: Any) -> torch.device:
     if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
         raise InputError(f"PyTorch finds no GPU for device {device!r}; use device 'cpu'.")
     return chosen
-
-
-def labelled(evidence: Evidence, targets: Vector) -> Evidence:
-    """The evidence, with what it is the evidence of."""
-    digest = hashlib.sha256((np.sort(targets) + 0.0).astype("<f8").tobytes()).hexdigest()
-    return replace(evidence, rows=len(targets), targets=digest[:16])

@@ -3,8 +3,7 @@
 import copy
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from numbers import Integral
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,43 +12,43 @@ import torch
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils import estimator_html_repr
 
 from occamgp import evidence, rows
 from occamgp.auto import budget
 from occamgp.auto.inference import METHODS
 from occamgp.errors import InputError
 from occamgp.estimators import inputs, options, progress
-from occamgp.estimators.prediction import (
-    TAIL_DRIVEN,
-    Predictive,
-    Spread,
-    predictive,
-    typical_known_noise,
-)
-from occamgp.estimators.summary import summarise
+from occamgp.estimators.base import by_target, column_of
+from occamgp.estimators.explaining import Explaining
+from occamgp.estimators.predicting import Predicting
 from occamgp.estimators.training import Recipe, TargetFit, fit_all
+from occamgp.estimators.updating import updated
+from occamgp.fitted.prediction import (
+    Predictor,
+)
 from occamgp.kernels import Kernel
+from occamgp.report import display
 from occamgp.storage import regression
-from occamgp.storage.model import Regression
+from occamgp.storage.model import Regression, Training
 from occamgp.tables.arrays import as_noise, as_targets, in_order
-from occamgp.tables.layout import Layout, target_notices
-from occamgp.tables.table import Floats, counted
+from occamgp.tables.layout import Layout, missing_target_notices, target_notices
+from occamgp.tables.table import Floats
 
-_MOST_JOINT_ROWS = 20_000
 _WORST_FIRST = (budget.INTERRUPTED, budget.TIME_LIMIT, budget.BOUNDED_EFFORT, budget.TOLERANCE)
 
 
-class GPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
+class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, BaseEstimator):
     """A Gaussian process whose kernel, hyperparameters and inference follow from the evidence.
 
     With several targets each has a GP of its own: results gain a last axis, and the fitted
     attributes are lists or arrays.
 
     Args:
-        kernel: "auto" to choose among "se", "matern12", "matern32" and "matern52", each with one
-            lengthscale per input; one of those; a text such as "se(t) * periodic(t) + linear"; or a
-            `Kernel`, which is a starting point in the data's own units and is not changed.
+        kernel: "se", "matern12", "matern32" or "matern52", each with one lengthscale per input;
+            "auto" to choose among them and look for seasons, a trend and sums; a text such as
+            "se(t) * periodic(t) + linear"; or a `Kernel`, which is a starting point in the data's
+            own units and is not changed.
         method: "auto", "exact", "sgpr", "cglb" or "neighbours".
         categorical: Names or positions of columns that are categories, whatever they hold.
         heteroscedastic: Whether to learn how the noise varies with the inputs.
@@ -136,7 +135,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 "A known noise variance goes with neither a warp, which changes its units, nor "
                 "heteroscedastic, which learns it; choose one."
             )
-        display = progress.Display(self.verbose)
+        shown = progress.Display(self.verbose)
         with rows.team():
             kernels, adapt = options.candidate_kernels(self.kernel, layout)
             recipe = Recipe(
@@ -147,27 +146,64 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 heteroscedastic=options.switch("heteroscedastic", self.heteroscedastic),
                 device=device,
                 settings=options.settings_from(
-                    self.tolerance, self.time_limit, self.random_state, display.show
+                    self.tolerance, self.time_limit, self.random_state, shown.show
                 ),
             )
             fits = [
-                TargetFit(recipe, layout, encoded, name, targets[:, i], _column(known, i))
+                TargetFit(recipe, layout, encoded, name, targets[:, i], column_of(known, i))
                 for i, name in enumerate(names)
             ]
             on_accepted()
-            with display:
+            with shown:
                 models, interrupt = fit_all(fits, recipe.settings)
         self._adopt(
             Regression(
-                layout=layout, targets=models, rows=len(encoded), noise_columns=list(noise_columns)
+                layout=layout,
+                targets=models,
+                rows=len(encoded),
+                noise_columns=list(noise_columns),
+                training=Training(encoded.copy(), targets.copy()),
             )
         )
         if interrupt is not None:
             raise interrupt
         return self
 
+    def update(
+        self, X: Any, y: Any, *, noise_variance: ArrayLike | None = None, refit: bool = False
+    ) -> Self:
+        """Add rows, keeping the hyperparameters or, with `refit`, training on from them.
+
+        After an error or Ctrl-C the estimator is as it was.
+        """
+        model = self._fitted()
+        encoded, names = inputs.encode(model.layout, X), [target.name for target in model.targets]
+        targets = self._targets_like(y, len(encoded))
+        noise = in_order(noise_variance, names)
+        known = None if noise is None else as_noise(noise, ~np.isnan(targets))
+        shown, refit = progress.Display(self.verbose), options.switch("refit", refit)
+        method = options.one_of("method", self.method, METHODS)
+        settings = options.settings_from(
+            self.tolerance, self.time_limit, self.random_state, shown.show
+        )
+        for notice in missing_target_notices(targets, names):
+            warnings.warn(notice, stacklevel=2)
+        with rows.team(), shown:
+            model = updated(model, Training(encoded, targets), known, method, settings, refit=refit)
+        self._adopt(model)
+        return self
+
+    def _targets_like(self, y: Any, count: int) -> Floats:
+        """(count, T) in the order of the model's own."""
+        names = [target.name for target in self._model.targets]
+        targets = as_targets(in_order(y, names), count)[0]
+        if targets.shape[1] != len(names):
+            raise InputError(f"y has {targets.shape[1]} targets but the model has {len(names)}.")
+        return targets
+
     def _adopt(self, model: Regression) -> None:
         self._model, targets = model, model.targets
+        self._predictors = [Predictor(target) for target in targets]
         self.evidences_ = [target.evidence for target in targets]
         self.evidence_ = evidence.total(self.evidences_)
         kernels = [copy.deepcopy(target.kernel).cpu() for target in targets]  # the user's to change
@@ -177,118 +213,18 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         several = len(targets) > 1
         self.kernel_: Any = kernels if several else kernels[0]
         self.warp_: Any = [target.warp for target in targets] if several else targets[0].warp
-        self.noise_variance_ = _by_target(np.broadcast_arrays(*noises) if several else noises)
-        self.mean_ = _by_target([target.mean for target in targets])
+        self.noise_variance_ = by_target(np.broadcast_arrays(*noises) if several else noises)
+        self.mean_ = by_target([target.mean for target in targets])
         self.stop_reason_ = min((t.account.stop_reason for t in targets), key=_WORST_FIRST.index)
         self.n_features_in_ = len(model.layout.columns)
         self.__dict__.pop("feature_names_in_", None)
         if model.layout.named:
             self.feature_names_in_ = np.array(model.layout.names, dtype=object)
 
-    def _predictives(
-        self, X: Any, spread: Spread, latent: bool, noise_variance: ArrayLike | None
-    ) -> Iterator[Predictive]:
-        check_is_fitted(self)
-        encoded, targets = inputs.encode(self._model.layout, X), self._model.targets
-        if spread == "covariance" and len(encoded) > _MOST_JOINT_ROWS:
-            raise InputError(
-                f"A joint covariance of {len(encoded):,} rows would take "
-                f"{8e-9 * len(encoded) ** 2:.0f} GB; ask for at most {_MOST_JOINT_ROWS:,} rows at "
-                "a time, or use return_std."
-            )
-        known = None
-        if noise_variance is not None:
-            noise = in_order(noise_variance, [target.name for target in targets])
-            known = as_noise(noise, np.ones((len(encoded), len(targets)), dtype=bool))
-        elif spread and not latent and any(map(typical_known_noise, targets)):
-            warnings.warn(
-                "Each training row had its own known noise, so their mean is used for the new "
-                "rows; pass noise_variance, or latent=True for the function alone.",
-                stacklevel=3,
-            )
-        return (
-            predictive(target, encoded, spread, latent=latent, known=_column(known, i))
-            for i, target in enumerate(targets)
-        )
-
-    def predict(
-        self,
-        X: Any,
-        *,
-        return_std: bool = False,
-        return_cov: bool = False,
-        latent: bool = False,
-        noise_variance: ArrayLike | None = None,
-    ) -> Any:
-        """The mean (n,) at X (n, D), and if asked its std (n,) or covariance (n, n).
-
-        These are of new observations, whose `noise_variance` may be given, or with `latent` of
-        the function itself.
-        """
-        if return_std and return_cov:
-            raise InputError("Ask for return_std or return_cov, not both.")
-        spread: Spread = "covariance" if return_cov else "variance" if return_std else None
-        found = []
-        for each in self._predictives(X, spread, latent, noise_variance):
-            found.append(each.moments())
-            if count := int(each.tail_driven(found[-1][0]).sum()):
-                warnings.warn(f"In {counted(count, 'row')} {TAIL_DRIVEN}.", stacklevel=2)
-        mean, second = map(_by_target, zip(*found, strict=True))
-        return mean if spread is None else (mean, second)
-
-    def predict_quantiles(
-        self,
-        X: Any,
-        quantiles: ArrayLike,
-        *,
-        latent: bool = False,
-        noise_variance: ArrayLike | None = None,
-    ) -> Any:
-        """(n, Q) values below which each of Q probabilities lies; (n,) for a single number."""
-        wanted = options.probabilities("quantiles", quantiles)
-        found = self._predictives(X, "variance", latent, noise_variance)
-        return _by_target(
-            [each.quantiles(wanted.ravel()).reshape(-1, *wanted.shape) for each in found]
-        )
-
-    def predict_interval(
-        self,
-        X: Any,
-        *,
-        level: float = 0.95,
-        latent: bool = False,
-        noise_variance: ArrayLike | None = None,
-    ) -> tuple[Floats, Floats]:
-        """The central interval (low, high), each (n,), that holds `level` of the probability."""
-        wanted = options.interval_ends(level)
-        found = self._predictives(X, "variance", latent, noise_variance)
-        ends = _by_target([each.quantiles(wanted) for each in found])
-        return ends[:, 0], ends[:, 1]
-
-    def sample_y(
-        self,
-        X: Any,
-        n_samples: int = 1,
-        *,
-        random_state: int | np.random.RandomState | None = 0,
-        latent: bool = False,
-        noise_variance: ArrayLike | None = None,
-    ) -> Floats:
-        """Joint draws (n, n_samples), or (n, T, n_samples), of new observations or the function."""
-        if not isinstance(n_samples, Integral) or n_samples < 1:
-            raise InputError(f"n_samples must be a whole number from 1 up; got {n_samples!r}.")
-        generator = np.random.default_rng(options.seed_from(random_state))
-        found = self._predictives(X, "covariance", latent, noise_variance)
-        draws = [each.samples(generator, n_samples) for each in found]
-        return draws[0] if len(draws) == 1 else np.stack(draws, axis=1)
-
     def score(self, X: Any, y: Any, sample_weight: ArrayLike | None = None) -> float:
         """R^2 over the rows that have a target, averaged over the targets."""
         mean = self.predict(X)
-        y = in_order(y, [target.name for target in self._model.targets])
-        truth, mean = as_targets(y, len(mean))[0], mean.reshape(len(mean), -1)
-        if truth.shape != mean.shape:
-            raise InputError(f"y has {truth.shape[1]} targets but the model has {mean.shape[1]}.")
+        truth, mean = self._targets_like(y, len(mean)), mean.reshape(len(mean), -1)
         weights = np.ones(len(mean)) if sample_weight is None else np.asarray(sample_weight)
         scores = [
             r2_score(truth[present, i], mean[present, i], sample_weight=weights[present])
@@ -296,24 +232,19 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         ]
         return float(np.mean(scores))
 
-    def summary(self) -> str:
-        """What was chosen, why the fit stopped, and what to worry about."""
-        check_is_fitted(self)
-        return summarise(self._model)
+    def _repr_html_(self) -> str:
+        if "_model" in self.__dict__:
+            return display.card(self._model)
+        return str(estimator_html_repr(self))
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        return {"text/plain": repr(self), "text/html": self._repr_html_()}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained file, atomically. It holds training inputs."""
-        check_is_fitted(self)
+        """Write one self-contained file, atomically. It holds the training rows."""
+        model = self._fitted()
         arguments = {name: _storable(value) for name, value in self.get_params(deep=False).items()}
-        regression.save(Path(path), self._model, arguments)
-
-
-def _column(values: Floats | None, index: int) -> Floats | None:
-    return None if values is None else values[:, index]
-
-
-def _by_target(values: Sequence[Any]) -> Any:
-    return values[0] if len(values) == 1 else np.stack(values, axis=-1)
+        regression.save(Path(path), model, arguments)
 
 
 def _storable(option: Any) -> Any:

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from occamgp import evidence
 from occamgp.auto.fit import Fit, Fitted
 from occamgp.auto.inference import check_memory
 from occamgp.auto.methods import Settings
 from occamgp.auto.problem import Problem
 from occamgp.auto.warping import WarpSearch, check_ties
 from occamgp.errors import InputError
-from occamgp.estimators import options
 from occamgp.estimators.diagnosis import account_of
 from occamgp.gp.model import Model
 from occamgp.kernels import Kernel
@@ -63,7 +63,7 @@ class TargetFit:
         self._problem = Problem(
             features.inputs(encoded),
             targets,
-            categorical=np.append(features.categorical, np.zeros(features.flagged.sum(), bool)),
+            categorical=features.categorical_inputs,
             noise_features=self._noise_features,
             noise_form=features.noise_form,
             known_noise=None if known_noise is None else known_noise[present],
@@ -101,26 +101,32 @@ class TargetFit:
                 self._centred = self._problem.centred(self._warps.best)
             data, scales, _ = self._centred
             self._fit = Fit(
-                data, scales, recipe.kernels, recipe.method, settings, adapt=recipe.adapt
+                data,
+                scales,
+                recipe.kernels,
+                recipe.method,
+                settings,
+                adapt=recipe.adapt,
+                flags=int(self._features.flagged.sum()),
             )
         return self._fit
 
     def _noise(self, best: Fitted) -> Noise:
         (data, scales, _), known = self._centred, self._problem.known_noise
         form, variance = data.noise_form, scales.known_noise or best.noise_variance
-        per_row = np.full(len(self._present), np.nan)
-        if any(form.curves):
-            features = torch.from_numpy(self._noise_features)
-            per_row[self._present] = form.levels(features, variance, best.noise_shape)[0].numpy()
-        elif known is not None and np.ptp(known):
-            per_row[self._present] = known
-        return Noise(
+        noise = Noise(
             variance=variance,
             shape=best.noise_shape,
             form=form,
             known=known is not None,
-            per_row=None if np.isnan(per_row).all() else per_row,
+            per_row=None,
         )
+        per_row = np.full(len(self._present), np.nan)
+        if any(form.curves):
+            per_row[self._present] = noise.at(self._noise_features)
+        elif known is not None and np.ptp(known):
+            per_row[self._present] = known
+        return noise if np.isnan(per_row).all() else replace(noise, per_row=per_row)
 
     def _result(self, settings: Settings) -> TargetModel:
         fit, (data, scales, mean) = self._started(settings), self._centred
@@ -135,7 +141,7 @@ class TargetFit:
             mean=mean,
             warp=None if self._warps is None else self._warps.best,
             posterior=best.conclusion.posterior,
-            evidence=options.labelled(best.conclusion.evidence, self._problem.targets),
+            evidence=evidence.of_targets(best.conclusion.evidence, self._problem.targets),
             account=account_of(
                 fit,
                 model,

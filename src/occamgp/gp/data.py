@@ -47,7 +47,10 @@ class Data:
 
     def sample(self, size: int) -> "Data":
         """A random `size` of the distinct inputs, with all their rows."""
-        parts = {name: getattr(self, name)[:size] for name in _PER_ROW}
+        return self.take(slice(size))
+
+    def take(self, which: slice | Tensor) -> "Data":
+        parts = {name: getattr(self, name)[which] for name in _PER_ROW}
         return replace(self, rows=int(parts["counts"].sum()), **parts)
 
 
@@ -55,6 +58,7 @@ class Groups:
     """The rows that share an input. What it merges does not depend on the order of the rows.
 
     `relative_noise` (N,) is v, and `noise_features` (N, Q) count as part of the input.
+    `group` (N,) is each row's place among the merged ones.
     """
 
     def __init__(
@@ -73,8 +77,8 @@ class Groups:
         keys = keys[order]
         is_first = np.append(True, (keys[1:] != keys[:-1]).any(axis=1))
         shuffle = np.random.default_rng(seed).permutation(int(is_first.sum()))
-        self._group = np.empty(len(inputs), dtype=np.intp)
-        self._group[order] = np.argsort(shuffle)[np.cumsum(is_first) - 1]
+        self.group = np.empty(len(inputs), dtype=np.intp)
+        self.group[order] = np.argsort(shuffle)[np.cumsum(is_first) - 1]
         self._device, self._form = device, noise_form
         self._relative = np.ones(len(inputs)) if relative_noise is None else relative_noise
         firsts = order[is_first][shuffle]
@@ -87,7 +91,7 @@ class Groups:
     def merge(self, targets: Vector) -> Data:
         """The data for one target (N,) per row."""
         order = np.lexsort([self._relative, targets]) if len(self._inputs) < len(targets) else ...
-        group, targets, relative = self._group[order], targets[order], self._relative[order]
+        group, targets, relative = self.group[order], targets[order], self._relative[order]
 
         def total(values: Vector) -> Vector:
             return np.bincount(group, weights=values).astype(np.float64)

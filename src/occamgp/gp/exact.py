@@ -31,16 +31,31 @@ def factorise(tiles: Tiles, points: Tensor, noise: Tensor) -> Tensor:
     return dense.cholesky(matrix, threaded=True)
 
 
-def _solve(model: Model) -> tuple[float, Tensor, Tensor]:
-    factor = factorise(model.tiles, model.points, model.noise)
+def extend(leading: Tensor, tiles: Tiles, points: Tensor, noise: Tensor) -> Tensor:
+    """As `factorise`, given the factor (n, n) of the first n rows, in O(N^2 (N - n))."""
+    known, size = len(leading), len(points)
+    if known in (0, size):
+        return leading if known else factorise(tiles, points, noise)
+    factor = dense.empty(points, size, size)
+    factor[:known, :known], factor[:known, known:] = leading, 0.0
+    below = dense.solve_rows(leading, tiles.block(points[known:], points[:known]))
+    corner = tiles.block(points[known:], points[known:]).sub_(dense.matmul(below, below.T))
+    corner.diagonal().add_(noise[known:])
+    factor[known:, :known], factor[known:, known:] = below, dense.cholesky(corner)
+    return factor
+
+
+def _solve(model: Model, factor: Tensor | None = None) -> tuple[float, Tensor, Tensor]:
+    if factor is None:
+        factor = factorise(model.tiles, model.points, model.noise)
     whitened = dense.solve_rows(factor, model.targets[None].clone())
     value = model.evidence(float(whitened.square().sum()), dense.log_determinant(factor))
     return value, factor, dense.solve_rows(factor, whitened, transpose=True)[0]
 
 
-def evidence(model: Model) -> tuple[Evidence, Tensor]:
-    """The evidence and the weights Kh^-1 y."""
-    value, _, weights = _solve(model)
+def evidence(model: Model, factor: Tensor | None = None) -> tuple[Evidence, Tensor]:
+    """The evidence and the weights Kh^-1 y, from the Cholesky `factor` if that is at hand."""
+    value, _, weights = _solve(model, factor)
     exact = Evidence(lower=value, upper=value, estimate=value, stderr=0.0, method="exact")
     return model.with_rounding(exact, weights), weights
 

@@ -133,9 +133,12 @@ class LowRank:
         return self.regress(right)[1].mul_(self._scale)
 
     def quadratic(self, vector: Tensor, inflation: float = 1.0) -> float:
-        """a'Qh^-1 a as a sum of squares, which cannot cancel and which rounding only raises."""
-        coefficients, misfit = self.regress(vector[:, None], inflation)
-        return float(misfit.square().sum() / inflation + coefficients.square().sum())
+        return float(self.quadratics(vector[:, None], inflation))
+
+    def quadratics(self, right: Tensor, inflation: float = 1.0) -> Tensor:
+        """(R,) each a'Qh^-1 a as a sum of squares, which cannot cancel and rounding only raises."""
+        coefficients, misfit = self.regress(right, inflation)
+        return misfit.square().sum(0) / inflation + coefficients.square().sum(0)
 
     def weights(self, vector: Tensor) -> Tensor:
         """(M,) w such that k(x, Z) w is the variational mean fitted to `vector`."""

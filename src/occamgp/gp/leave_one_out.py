@@ -1,7 +1,9 @@
 """Each row's surprise when it is predicted from the others, at fixed hyperparameters.
 
-Rasmussen and Williams (2006), section 5.4.2. Rows with equal inputs are left out together.
+Rasmussen and Williams (2006), section 5.4.2.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,17 +13,25 @@ from occamgp.gp.model import Model
 from occamgp.linalg import dense
 
 
-def exact_residuals(model: Model) -> Tensor:
-    """(N,) errors in predicted standard deviations: (Kh^-1 y)_i / sqrt(Kh^-1_ii)."""
+class Errors(NamedTuple):
+    """(n,) errors in predicted standard deviations, and those deviations."""
+
+    residuals: Tensor
+    deviations: Tensor
+
+
+def exactly(model: Model) -> Errors:
+    """Of each merged row, so that rows with equal inputs are left out together."""
     factor = exact.factorise(model.tiles, model.points, model.noise)
     weights = dense.cholesky_solve(factor, model.targets[:, None])[:, 0]
-    return weights * dense.inverse_lower(factor, threaded=True).diagonal().rsqrt()
+    deviations = dense.inverse_lower(factor, threaded=True).diagonal().rsqrt()
+    return Errors(weights * deviations, deviations)
 
 
-def local_residuals(model: Model, sample: int, neighbours: int) -> Tensor:
-    """As `exact_residuals` for `sample` rows, each given only its nearest others.
+def locally(model: Model, sample: int, neighbours: int) -> Errors:
+    """As `exactly` for `sample` rows, each given only its nearest others.
 
-    Under the model they are still standard normal.
+    Under the model the residuals are still standard normal.
     """
     points, size = model.points, len(model)
     rows = torch.arange(min(sample, size), device=points.device)
@@ -31,4 +41,17 @@ def local_residuals(model: Model, sample: int, neighbours: int) -> Tensor:
     # A row's own place is marked absent, and moved to the front to be cut off.
     others = found.masked_fill(found == own, -1).sort(dim=1).values[:, 1:]
     index = torch.cat([others, own], dim=1)
-    return model.tiles.condition(points, model.noise, model.targets, index).residuals
+    given = model.tiles.condition(points, model.noise, model.targets, index)
+    return Errors(given.residuals, 1 / given.rows[:, -1])
+
+
+def of_single_rows(model: Model, merged: Errors, group: Tensor, y: Tensor, noise: Tensor) -> Errors:
+    """From the `merged` errors, those of rows (n,) that also see the others in their `group`."""
+    mean = (model.targets - merged.residuals * merged.deviations)[group]
+    variance = (merged.deviations.square() - model.noise).clamp(min=0)[group]
+    repeated = model.data.counts[group] > 1
+    precision = (1 / model.noise[group] - 1 / noise).clamp(min=0) * repeated
+    pull = ((model.targets[group] - mean) / model.noise[group] - (y - mean) / noise) * repeated
+    variance = variance / (1 + variance * precision)
+    deviations = (variance + noise).sqrt()
+    return Errors((y - mean - variance * pull) / deviations, deviations)

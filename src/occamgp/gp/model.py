@@ -64,11 +64,15 @@ class Model:
             return gradient, None
 
         def information() -> Vector:
-            changes = torch.cat([products, (self.noise * v)[:, None] * self.noise_slopes], dim=1)
+            changes = self.changes(v, products)
             matrix = changes.numpy().T @ invert(changes).numpy()
             return self.with_repeats(0.25 * (matrix + matrix.T))
 
         return gradient, information
+
+    def changes(self, v: Tensor, by_kernel: Tensor) -> Tensor:
+        """(N, P) dKh v for all the parameters, from the columns of the kernel's."""
+        return torch.cat([by_kernel, (self.noise * v)[:, None] * self.noise_slopes], dim=1)
 
     def with_repeats(self, information: Vector) -> Vector:
         """Add what the merged rows' scatter says about the noise to a curvature."""

@@ -4,18 +4,22 @@ Every field is a tensor, a number or None, so `occamgp.storage` can write any of
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from occamgp.gp import exact
 from occamgp.gp.neighbours import NeighbourFactor, find_neighbours
-from occamgp.linalg import dense
-from occamgp.linalg.cg import ConjugateGradients
+from occamgp.linalg import cg, dense
 from occamgp.rows import chunks
 from occamgp.tiles import Tiles
+
+Kept = TypeVar("Kept")
+_FEW_ROWS = 4  # up to which LAPACK beats the loops that work on a register full of rows
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -43,16 +47,61 @@ class Posterior(ABC):
             if isinstance(part, Tensor) and (part.shape != shape or part.dtype != torch.float64):
                 raise TypeError(f"{field.name} is not a float64 tensor of shape {shape}")
 
+    def _kept(self, name: str, make: Callable[[], Kept]) -> Kept:
+        """What follows from the fields and the kernel: made on first use, and never stored."""
+        if name not in self.__dict__:
+            with torch.inference_mode(False):  # or autograd could not use it later
+                self.__dict__[name] = make()
+        kept: Kept = self.__dict__[name]
+        return kept
+
+    def __getstate__(self) -> dict[str, object]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @property
+    def support(self) -> Tensor:
+        """(S, D) the inputs through which the data reduce the prior covariance."""
+        return self.inputs
+
+    def _points(self, tiles: Tiles) -> Tensor:
+        return self._kept("_kept_points", lambda: tiles.points(self.inputs))
+
+    def _support_points(self, tiles: Tiles) -> Tensor:
+        return self._points(tiles)
+
     def mean(self, tiles: Tiles, x: Tensor) -> Tensor:
-        return tiles.cross_product(x, tiles.points(self.inputs), self.weights[:, None])[:, 0]
+        return tiles.cross_product(x, self._points(tiles), self.weights[:, None])[:, 0]
+
+    def local_weights(self, tiles: Tiles, x: Tensor) -> Tensor | None:
+        """(n, N) what each new row adds to `weights`, if they differ from row to row."""
+        return None
+
+    def covariance(self, tiles: Tiles, x: Tensor) -> Tensor:
+        """(n, n), positive semi-definite up to rounding."""
+        cross = tiles.block(x, self._support_points(tiles))
+        return tiles.block(x, x).sub_(self.explained(tiles, cross))
 
     @abstractmethod
     def variance(self, tiles: Tiles, x: Tensor) -> Tensor:
         """(n,) marginal variances; rounding may leave them slightly negative."""
 
     @abstractmethod
-    def covariance(self, tiles: Tiles, x: Tensor) -> Tensor:
-        """(n, n), positive semi-definite up to rounding."""
+    def explained(self, tiles: Tiles, cross: Tensor) -> Tensor:
+        """(..., n, n) prior less posterior covariance, from k(x, support) of shape (..., n, S).
+
+        Differentiable in `cross` if that needs a gradient; otherwise it may be overwritten.
+        """
+
+    @abstractmethod
+    def path_weights(self, tiles: Tiles, prior: Tensor, generator: np.random.Generator) -> Tensor:
+        """(S, R) v for which f(x) - k(x, support) v has the posterior's covariance.
+
+        `prior` (S, R) holds R draws f at the support (Wilson et al. 2020).
+        """
+
+
+def _normal(generator: np.random.Generator, like: Tensor) -> Tensor:
+    return torch.from_numpy(generator.standard_normal(tuple(like.shape))).to(like.device)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -60,25 +109,25 @@ class _FactorPosterior(Posterior):
     """A covariance of the form k(x, x) - R R' + A A'."""
 
     @abstractmethod
-    def _factors(self, tiles: Tiles, x: Tensor) -> tuple[Tensor, Tensor]:
-        """R and A."""
-
-    def _prepare(self, tiles: Tiles) -> None:
-        """Work to do once, before the threads start."""
-        return
+    def _factors(self, tiles: Tiles, cross: Tensor) -> tuple[Tensor, Tensor | None]:
+        """R and A, from k(x, support)."""
 
     def variance(self, tiles: Tiles, x: Tensor) -> Tensor:
         def work(rows: slice) -> Tensor:
-            removed, added = self._factors(tiles, x[rows])
-            return tiles.diag(x[rows]) - removed.square_().sum(1) + added.square_().sum(1)
+            removed, added = self._factors(tiles, tiles.block(x[rows], support))
+            left = tiles.diag(x[rows]) - removed.square_().sum(1)
+            return left if added is None else left + added.square_().sum(1)
 
-        self._prepare(tiles)
-        return torch.cat(list(tiles.run(work, chunks(len(x), 256))))
+        support, (first, *others) = self._support_points(tiles), chunks(len(x), 256)
+        # The first goes alone, so that what is kept is made once and on all the threads.
+        return torch.cat([work(first), *tiles.run(work, others)])
 
-    def covariance(self, tiles: Tiles, x: Tensor) -> Tensor:
-        self._prepare(tiles)
-        removed, added = self._factors(tiles, x)
-        return tiles.block(x, x) - dense.matmul(removed, removed.T) + dense.matmul(added, added.T)
+    def explained(self, tiles: Tiles, cross: Tensor) -> Tensor:
+        def square(flat: Tensor) -> Tensor:
+            return dense.inner_products(flat.view(cross.shape), flat.view(cross.shape))
+
+        removed, added = self._factors(tiles, cross.flatten(end_dim=-2))
+        return square(removed) if added is None else square(removed) - square(added)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -88,16 +137,22 @@ class ExactPosterior(_FactorPosterior):
     kind = "exact"
     noise: Tensor
 
-    def _prepare(self, tiles: Tiles) -> None:
-        if "_factor" not in self.__dict__:
-            self.__dict__["_factor"] = exact.factorise(tiles, tiles.points(self.inputs), self.noise)
+    def cholesky(self, tiles: Tiles, known: Tensor | None = None) -> Tensor:
+        """The factor of Kh. Giving it as `known` saves making it later."""
 
-    def _factors(self, tiles: Tiles, x: Tensor) -> tuple[Tensor, Tensor]:
-        cross = tiles.block(x, tiles.points(self.inputs))
-        return dense.solve_rows(self.__dict__["_factor"], cross), x.new_empty(len(x), 0)
+        def make() -> Tensor:
+            if known is not None:
+                return known
+            return exact.factorise(tiles, self._points(tiles), self.noise)
 
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in self.__dict__.items() if name != "_factor"}
+        return self._kept("_kept_factor", make)
+
+    def _factors(self, tiles: Tiles, cross: Tensor) -> tuple[Tensor, None]:
+        return dense.whiten(self.cholesky(tiles), cross), None
+
+    def path_weights(self, tiles: Tiles, prior: Tensor, generator: np.random.Generator) -> Tensor:
+        noisy = prior + self.noise.sqrt()[:, None] * _normal(generator, prior)
+        return dense.cholesky_solve(self.cholesky(tiles), noisy)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -109,9 +164,24 @@ class InducingPosterior(_FactorPosterior):
     factor: Tensor
     inner_factor: Tensor
 
-    def _factors(self, tiles: Tiles, x: Tensor) -> tuple[Tensor, Tensor]:
-        whitened = dense.solve_rows(self.factor, tiles.block(x, tiles.points(self.inducing)))
-        return whitened, dense.solve_rows(self.inner_factor, whitened.clone())
+    @property
+    def support(self) -> Tensor:
+        return self.inducing
+
+    def _support_points(self, tiles: Tiles) -> Tensor:
+        return self._kept("_kept_support", lambda: tiles.points(self.inducing))
+
+    def _factors(self, tiles: Tiles, cross: Tensor) -> tuple[Tensor, Tensor]:
+        whitened = dense.whiten(self.factor, cross)
+        return whitened, dense.whiten(self.inner_factor, whitened.clone())
+
+    def path_weights(self, tiles: Tiles, prior: Tensor, generator: np.random.Generator) -> Tensor:
+        # The inducing variables are f(Z) plus the jitter, which shows in the factor's diagonal.
+        jitter = self.factor.square().sum(1) - tiles.diag(self._support_points(tiles))
+        noisy = prior + jitter.clamp(min=0).sqrt()[:, None] * _normal(generator, prior)
+        whitened = dense.solve_rows(self.factor, dense.transposed(noisy))
+        spread = dense.solve_rows(self.inner_factor, _normal(generator, whitened), transpose=True)
+        return dense.solve_rows(self.factor, whitened - spread, transpose=True).T
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -130,55 +200,92 @@ class NeighbourPosterior(Posterior):
     neighbours: int
     residual: Tensor | None = None
 
+    @property
+    def _usual_noise(self) -> float:
+        return self._kept("_kept_noise", lambda: float(self.noise.median()))
+
     def mean(self, tiles: Tiles, x: Tensor) -> Tensor:
         mean = super().mean(tiles, x)
         return mean if self.residual is None else mean + self._local(tiles, x, self.residual)[0]
 
+    def local_weights(self, tiles: Tiles, x: Tensor) -> Tensor | None:
+        if self.residual is None:
+            return None
+        added = x.new_zeros(len(x), len(self.inputs))
+        for line, rows in zip(added, self._nearest(tiles, x).long(), strict=True):
+            factor = exact.factorise(tiles, self._points(tiles)[rows], self.noise[rows])
+            line[rows] = dense.cholesky_solve(factor, self.residual[rows, None])[:, 0]
+        return added
+
     def variance(self, tiles: Tiles, x: Tensor) -> Tensor:
-        return self._local(tiles, x, self.noise)[1]
+        if len(x) > _FEW_ROWS:
+            return self._local(tiles, x, self.noise)[1]
+        found = tiles.diag(x)
+        for line, rows in enumerate(self._nearest(tiles, x)):
+            near = self._points(tiles).index_select(0, rows)
+            factor = exact.factorise(tiles, near, self.noise.index_select(0, rows))
+            whitened = dense.solve_rows(factor, tiles.block(x[line : line + 1], near))
+            found[line] -= whitened.square_().sum()
+        return found
+
+    def _nearest(self, tiles: Tiles, x: Tensor) -> Tensor:
+        size = len(self.inputs)
+        limits = torch.full((len(x),), size, device=x.device)
+        return tiles.nearest(x, self._points(tiles), limits, min(self.neighbours, size))
 
     def _local(self, tiles: Tiles, x: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Mean and variance at x given noisy `values` at its nearest rows."""
-        points, size = tiles.points(self.inputs), len(self.inputs)
-        own = torch.arange(size, size + len(x), device=x.device)
-        found = tiles.nearest(x, points, torch.full_like(own, size), min(self.neighbours, size))
-        index = torch.cat([found, own[:, None].to(found.dtype)], dim=1)
+        found, size = self._nearest(tiles, x), len(self.inputs)
+        own = torch.arange(size, size + len(x), device=x.device, dtype=found.dtype)
         # Noise on the new row keeps its block as well conditioned as a training row's.
-        own_noise = self.noise.median() + 1e-12 * tiles.diag(x)
+        own_noise = self._usual_noise + 1e-12 * tiles.diag(x)
         given = tiles.condition(
-            torch.cat([points, x]),
+            torch.cat([self._points(tiles), x]),
             torch.cat([self.noise, own_noise]),
             torch.cat([values, torch.zeros_like(own_noise)]),
-            index,
+            torch.cat([found, own[:, None]], dim=1),
         )
         deviation = 1 / given.rows[:, -1]
         return -given.residuals * deviation, deviation.square() - own_noise
 
-    def covariance(self, tiles: Tiles, x: Tensor) -> Tensor:
-        """The error covariance of the predictor Z'y, with Z = Kh^-1 k(X, x) by CG.
+    def _multiply(self, tiles: Tiles, right: Tensor) -> Tensor:
+        return tiles.product(self._points(tiles), right).addcmul_(self.noise[:, None], right)
 
-        That is a valid covariance for any Z, above the exact one by the square of Z's error.
+    def _solve(self, tiles: Tiles, right: Tensor, enough: float) -> Tensor:
+        """Kh^-1 right, until each column's r'Kh^-1 r seems below `enough`."""
+        points = self._points(tiles)
+
+        def guide() -> NeighbourFactor:
+            index = find_neighbours(tiles, points, self.neighbours)
+            return NeighbourFactor(tiles, points, self.noise, index)
+
+        return cg.solve(
+            lambda columns: self._multiply(tiles, columns),
+            self._kept("_kept_guide", guide).precondition,
+            right,
+            lambda state, _: state.energy > enough,
+        )
+
+    def _noise_share(self, tiles: Tiles) -> float:
+        prior = float(tiles.diag(self._points(tiles)).max())
+        return self._usual_noise / (prior + self._usual_noise)
+
+    def explained(self, tiles: Tiles, cross: Tensor) -> Tensor:
+        """What the predictor Z'y explains, with Z = Kh^-1 k(X, x) by CG.
+
+        That leaves a valid covariance for any Z, above the exact one by the square of Z's error.
+        Its gradient is in error by the first power, so it needs a closer solve.
         """
-        points = tiles.points(self.inputs)
-        index = find_neighbours(tiles, points, self.neighbours)
-        guide = NeighbourFactor(tiles, points, self.noise, index)
+        enough = 1e-8 * self._noise_share(tiles) if cross.requires_grad else 1e-6
+        right = cross.detach().flatten(end_dim=-2).T
+        solution = self._solve(tiles, right, enough * self._usual_noise)
+        combined = 2 * cross - self._multiply(tiles, solution).T.reshape(cross.shape)
+        explained = dense.inner_products(solution.T.reshape(cross.shape), combined)
+        return 0.5 * (explained + explained.mT)
 
-        def multiply(right: Tensor) -> Tensor:
-            return tiles.product(points, right).addcmul_(self.noise[:, None], right)
-
-        solution, combined = (x.new_empty(len(points), len(x)) for _ in range(2))
-        for columns in chunks(len(x), 64):
-            cross = tiles.block(points, x[columns])
-            cg = ConjugateGradients(multiply, guide.precondition, cross)
-            enough = 1e-6 * self.noise.median() + 1e-14 * tiles.diag(x[columns])
-            for _ in range(1000):
-                if not (wanted := cg.healthy & (cg.energy > enough)).any():
-                    break
-                cg.step(wanted)
-            solution[:, columns] = cg.solution
-            combined[:, columns] = 2 * cross - multiply(cg.solution)
-        explained = dense.matmul(solution.T, combined)
-        return tiles.block(x, x) - 0.5 * (explained + explained.T)
+    def path_weights(self, tiles: Tiles, prior: Tensor, generator: np.random.Generator) -> Tensor:
+        noisy = prior + self.noise.sqrt()[:, None] * _normal(generator, prior)
+        return self._solve(tiles, noisy, 1e-4 * self._noise_share(tiles))
 
 
 BY_KIND: dict[str, type[Posterior]] = {

@@ -95,11 +95,13 @@ def certified_solve(
     allowance: Callable[[int], float],
     permit: Permit,
     seed: int | None,
+    watch: Callable[[float, float], None] = lambda below, above: None,
 ) -> Solve:
     """Solve until it is proven that further steps could add at most allowance(steps) nats.
 
     `guide` only steers. The proof uses `low_rank`, which lies below Kh as a neighbour factor may
     not. With a `seed`, random probes share the products and give an estimate of logdet Kh.
+    `watch` is told each step's bounds on y'Kh^-1 y.
     """
     y = model.targets
     start, residual = _warm_start(model, start, permit)
@@ -119,6 +121,7 @@ def certified_solve(
         weights, residual = start + cg.solution[:, 0], cg.residual[:, 0]
         slack = low_rank.quadratic(residual)
         above = float(weights @ (y + residual)) + slack
+        watch(above - slack, above)
         if above < lowest or slack <= 2 * nats:  # the bound does not improve at every step
             best, lowest = weights, above
         # From two steps on, the quadrature knows the variance.

@@ -7,6 +7,7 @@ Box and Cox's powers do not, and lose the probability that falls outside their r
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import ClassVar, Self
 
 import numpy as np
@@ -42,6 +43,9 @@ class Warp(ABC):
 
     def inverse(self, z: ArrayLike) -> Vector:
         return self._backward(np.asarray(z, dtype=np.float64) / self.gain)
+
+    def log_slope(self, y: Vector) -> Vector:
+        return math.log(self.gain) + self._log_slope(y)
 
 
 def with_unit_jacobian(warp: Warp, targets: Vector) -> Warp:
@@ -98,6 +102,13 @@ class AsinhWarp(Warp):
 BY_KIND: dict[str, type[Warp]] = {kind.kind: kind for kind in (PositiveWarp, AsinhWarp)}
 
 
+@cache
+def quadrature() -> tuple[Vector, Vector]:
+    """Gauss-Hermite nodes and weights for a standard normal."""
+    nodes, weights = hermite_e.hermegauss(_NODES)
+    return nodes, weights / weights.sum()
+
+
 @dataclass(frozen=True)
 class Unwarped:
     """The moments of inverse(z) for Gaussian z, by Gauss-Hermite quadrature.
@@ -111,8 +122,7 @@ class Unwarped:
 
     @classmethod
     def of(cls, warp: Warp, mean: Vector, std: Vector, *, joint: bool = False) -> Self:
-        nodes, weights = hermite_e.hermegauss(_NODES)
-        weights, terms = weights / weights.sum(), _TERMS if joint else 0
+        (nodes, weights), terms = quadrature(), _TERMS if joint else 0
         basis = hermite_e.hermevander(nodes, terms) / np.sqrt(factorial(np.arange(terms + 1)))
         out = cls(np.empty(len(mean)), np.empty(len(mean)), np.empty((len(mean), terms)))
         for rows in chunks(len(mean), 8192):

@@ -1,7 +1,7 @@
 """The kernel interface, and kernels made of other kernels."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from numbers import Integral
 from typing import Any, ClassVar
@@ -101,6 +101,11 @@ class Product(Combination):
         return " * ".join(map(_bracketed, self.parts))
 
 
+def terms_of(kernel: Kernel) -> list[Kernel]:
+    """The kernels of which it is the sum."""
+    return kernel.children_in_order() if type(kernel) is Sum else [kernel]
+
+
 def _bracketed(kernel: nn.Module) -> str:
     return f"({kernel!r})" if isinstance(kernel, Combination) else repr(kernel)
 
@@ -135,3 +140,14 @@ class Columns(Kernel):
 
     def __repr__(self) -> str:
         return f"{_bracketed(self.kernel)}.on({self.columns})"
+
+
+def parts_of(kernel: Kernel, columns: list[int]) -> Iterator[tuple[Kernel, list[int]]]:
+    """The kernels that it is built from, each with those of the input `columns` that it sees."""
+    if isinstance(kernel, Columns):
+        yield from parts_of(kernel.kernel, [columns[each] for each in kernel.columns])
+    elif isinstance(kernel, Combination):
+        for part in kernel.children_in_order():
+            yield from parts_of(part, columns)
+    else:
+        yield kernel, columns

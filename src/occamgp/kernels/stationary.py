@@ -143,4 +143,3 @@ BY_NAME: dict[str, type[Stationary]] = {
     "matern32": Matern32,
     "matern52": Matern52,
 }
-NAMES: dict[type, str] = {kind: name for name, kind in BY_NAME.items()}

@@ -16,7 +16,7 @@ from functools import reduce
 from typing import NoReturn
 
 from occamgp.errors import InputError
-from occamgp.kernels.base import Kernel, Sum
+from occamgp.kernels.base import Columns, Combination, Kernel, Sum, parts_of
 from occamgp.kernels.parametrised import Parametrised
 from occamgp.kernels.patterns import Linear, Periodic
 from occamgp.kernels.stationary import BY_NAME, Matern52, RationalQuadratic, Stationary
@@ -27,6 +27,7 @@ KINDS: dict[str, type[Parametrised]] = {
     "periodic": Periodic,
     "linear": Linear,
 }
+NAME_OF: dict[type, str] = {kind: name for name, kind in KINDS.items()}
 _ADDITIVE = "additive"
 _DEEPEST, _MOST_PARTS = 20, 200
 _COLUMN = r"""'([^']*)'|"([^"]*)"|([^(),]+)"""
@@ -120,3 +121,35 @@ class _Parser:
 def parse(text: str, inputs: Inputs) -> Kernel:
     """A new kernel with all its values left out. No part of the text is ever run."""
     return _Parser(text, inputs).whole()
+
+
+def _name(part: Kernel) -> str:
+    return NAME_OF.get(type(part), type(part).__name__)
+
+
+def _column(name: str) -> str:
+    if re.fullmatch(r"""[^(),'"]+""", name) and name.isprintable():
+        return name
+    return repr(name)
+
+
+def unparse(kernel: Kernel, names: Sequence[str], *, narrowed: bool = False) -> str:
+    """The structure as text, for inputs with these `names`. A user's own class goes by its name."""
+    if isinstance(kernel, Columns):
+        return unparse(kernel.kernel, [names[each] for each in kernel.columns], narrowed=True)
+    if not isinstance(kernel, Combination):
+        return _name(kernel) + f"({', '.join(map(_column, names))})" * narrowed
+    parts = [unparse(part, names, narrowed=narrowed) for part in kernel.children_in_order()]
+    if isinstance(kernel, Sum):
+        return " + ".join(parts)
+    return " * ".join(f"({part})" if " + " in part else part for part in parts)
+
+
+def labelled_parts(kernel: Kernel, inputs: int) -> list[tuple[str, Kernel, list[int]]]:
+    """As `parts_of`, each with its name in the text form, numbered if that name is repeated."""
+    parts = list(parts_of(kernel, list(range(inputs))))
+    names = [_name(part) for part, _ in parts]
+    return [
+        (name + f" {names[: i + 1].count(name)}" * (names.count(name) > 1), *parts[i])
+        for i, name in enumerate(names)
+    ]

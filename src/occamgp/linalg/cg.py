@@ -5,7 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from occamgp.rows import chunks
+
 Operator = Callable[[Tensor], Tensor]
+_COLUMNS, _MOST_STEPS = 64, 1000
 
 
 class ConjugateGradients:
@@ -48,3 +51,21 @@ class ConjugateGradients:
         for column, a, b in zip(columns.tolist(), length.tolist(), momentum.tolist(), strict=True):
             if a > 0:
                 self.coefficients[column].append((a, max(b, 0.0)))
+
+
+def solve(
+    multiply: Operator,
+    precondition: Operator,
+    right: Tensor,
+    unfinished: Callable[[ConjugateGradients, slice], Tensor],
+) -> Tensor:
+    """A^-1 right (N, R), some columns at a time; `unfinished` marks those that need more steps."""
+    solution = right.new_empty(right.shape)
+    for columns in chunks(right.shape[1], _COLUMNS):
+        state = ConjugateGradients(multiply, precondition, right[:, columns].contiguous())
+        for _ in range(_MOST_STEPS):
+            if not (wanted := state.healthy & unfinished(state, columns)).any():
+                break
+            state.step(wanted)
+        solution[:, columns] = state.solution
+    return solution

@@ -125,6 +125,21 @@ def solve_rows(factor: Tensor, rows: Tensor, *, transpose: bool = False) -> Tens
     return rows
 
 
+def whiten(factor: Tensor, rows: Tensor) -> Tensor:
+    """`solve_rows`, except that rows which need a gradient get one, and are not overwritten."""
+    if not rows.requires_grad:
+        return solve_rows(factor, rows)
+    solved: Tensor = torch.linalg.solve_triangular(factor, rows.T, upper=False)
+    return solved.T.contiguous()
+
+
+def inner_products(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right' for (..., n, S) each, by whichever library is quicker or needed."""
+    if left.ndim > 2 or left.requires_grad or right.requires_grad:
+        return left @ right.mT
+    return matmul(left, right.T)
+
+
 def inverse_factor(factor: Tensor) -> Tensor:
     """L^-1. Products with it are quicker than solves: accurate enough for gradients, not bounds."""
     if not _on_cpu(factor):

@@ -12,9 +12,8 @@ from occamgp.kernels import Kernel, Stationary
 from occamgp.kernels.base import Columns, Combination, Product, Sum
 from occamgp.kernels.geometry import Compression, Geometry
 from occamgp.kernels.parametrised import Parametrised
-from occamgp.kernels.text import KINDS
+from occamgp.kernels.text import KINDS, NAME_OF
 
-_NAMES: dict[type, str] = {kind: name for name, kind in KINDS.items()}
 _COMBINATIONS: dict[str, type[Combination]] = {"sum": Sum, "product": Product}
 
 
@@ -25,9 +24,9 @@ def describe(kernel: Kernel) -> dict[str, Any]:
 
 
 def _structure(kernel: Kernel) -> dict[str, Any]:
-    if isinstance(kernel, Parametrised) and type(kernel) in _NAMES:
+    if isinstance(kernel, Parametrised) and type(kernel) in NAME_OF:
         left_out = sorted(kernel._left_out)
-        return {"type": _NAMES[type(kernel)], "fixed": kernel._fixed(), "left_out": left_out}
+        return {"type": NAME_OF[type(kernel)], "fixed": kernel._fixed(), "left_out": left_out}
     for name, kind in _COMBINATIONS.items():
         if isinstance(kernel, kind):
             return {"type": name, "parts": [describe(part) for part in kernel.children_in_order()]}

@@ -13,7 +13,7 @@ from occamgp.gp import posterior, warps
 from occamgp.gp.noise import NoiseForm
 from occamgp.kernels import Kernel
 from occamgp.storage import container, kernels
-from occamgp.storage.model import Account, Noise, Regression, TargetModel
+from occamgp.storage.model import Account, Noise, Regression, TargetModel, Training
 from occamgp.tables.features import Features
 from occamgp.tables.layout import Column, Layout
 
@@ -92,6 +92,19 @@ def _restore(stored: dict[str, Any], tensors: Tensors, template: Kernel | None) 
     )
 
 
+def _training(stored: dict[str, Any], arrays: dict[str, Any]) -> Training | None:
+    if not arrays:
+        return None
+    found = Training(**arrays)
+    for array, columns in (
+        (found.encoded, stored["layout"]["columns"]),
+        (found.targets, stored["targets"]),
+    ):
+        if array.shape != (stored["rows"], len(columns)) or array.dtype != np.float64:
+            raise TypeError("the training rows do not match the model")
+    return found
+
+
 def save(path: Path, model: Regression, options: dict[str, Any]) -> None:
     """`options` are the estimator's own arguments."""
     tensors: Tensors = {}
@@ -101,6 +114,9 @@ def save(path: Path, model: Regression, options: dict[str, Any]) -> None:
     described = [_describe(target) for target in model.targets]
     for number, (_, own) in enumerate(described):
         tensors |= _prefixed(f"target{number}", own)
+    if model.training is not None:
+        arrays = vars(model.training)
+        tensors |= _prefixed("training", {k: torch.from_numpy(v) for k, v in arrays.items()})
     description = {
         "model": "GPRegressor",
         "options": options,
@@ -127,6 +143,7 @@ def load(path: Path, template: Kernel | None) -> tuple[Regression, dict[str, Any
             ],
             rows=stored["rows"],
             noise_columns=stored["noise_columns"],
+            training=_training(stored, _arrays_under("training", tensors)),
         )
     except (KeyError, TypeError, IndexError):
         raise container.damaged(path) from None

@@ -54,6 +54,16 @@ class Features:
             & ~(self.categorical & (self.gaps > 0))
         )
 
+    @property
+    def categorical_inputs(self) -> NDArray[np.bool_]:
+        """(D + flags,)."""
+        return np.pad(self.categorical, (0, int(self.flagged.sum())))
+
+    @property
+    def typical(self) -> Floats:
+        """(D,) each column's median, or its commonest code."""
+        return np.where(self.categorical, self.knots[:, 0], self.knots[:, _KNOTS // 2])
+
     def input_names(self, layout: Layout) -> list[str]:
         names = layout.names
         return names + [f"{names[column]} is missing" for column in np.flatnonzero(self.flagged)]
@@ -61,9 +71,11 @@ class Features:
     def inputs(self, encoded: Floats) -> Floats:
         """(N, D + flags), all finite."""
         missing = np.isnan(encoded)
-        filling = np.where(self.categorical, _MISSING_CODE, self.knots[:, _KNOTS // 2])
+        if not missing.any():
+            return np.concatenate([encoded, missing[:, self.flagged]], axis=1)
+        filling = np.where(self.categorical, _MISSING_CODE, self.typical)
         inputs = np.hstack([np.where(missing, filling, encoded), missing[:, self.flagged]])
-        if self.precision.size and missing.any():
+        if self.precision.size:
             numeric = _varying_numbers(self.knots, self.categorical)
             cells = np.ix_(missing.any(axis=1), numeric)
             inputs[cells] = imputation.impute(encoded[cells], self.knots[numeric], self.precision)
@@ -82,6 +94,17 @@ class Features:
             waves = np.cos(np.pi * harmonics * imputation.ranks(values, knots))
             parts.append(np.nan_to_num(waves) * np.sqrt(2) / harmonics)
         return np.hstack(parts)
+
+    def curve_slopes(self, encoded: Floats, coefficients: Floats) -> Floats:
+        """(N, D) the derivatives of the curves' features times their `coefficients`."""
+        slopes, shares = np.zeros(encoded.shape), np.split(coefficients, np.cumsum(self.curves))
+        for column in np.flatnonzero(self.curves * ~self.categorical):
+            values, knots = encoded[:, column], self.knots[column]
+            harmonics = np.arange(1, self.curves[column] + 1)
+            waves = np.sin(np.pi * np.outer(imputation.ranks(values, knots), harmonics))
+            by_rank = -np.pi * np.sqrt(2) * np.nan_to_num(waves) @ shares[column]
+            slopes[:, column] = by_rank * imputation.rank_slopes(values, knots)
+        return slopes
 
     def stand_ins(self, encoded: Floats) -> tuple[NDArray[np.intp], Iterator[Floats]]:
         """The rows with gaps of which training saw too few to judge by, and fillings of them.

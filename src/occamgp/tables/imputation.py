@@ -13,11 +13,20 @@ MOST_COLUMNS = 300  # beyond this, gaps become medians
 _SAMPLE, _ROUNDS, _TAIL = 2000, 6, 0.01
 
 
+def _rank_corners(knots: Floats) -> tuple[Floats, Floats]:
+    distinct, which = np.unique(knots, return_inverse=True)
+    return distinct, np.bincount(which, np.linspace(0, 1, len(knots))) / np.bincount(which)
+
+
 def ranks(values: Floats, knots: Floats) -> Floats:
     """From 0 to 1, given a column's evenly spaced quantiles; NaN stays NaN."""
-    distinct, which = np.unique(knots, return_inverse=True)
-    middles = np.bincount(which, np.linspace(0, 1, len(knots))) / np.bincount(which)
-    return np.where(np.isnan(values), np.nan, np.interp(values, distinct, middles))
+    return np.where(np.isnan(values), np.nan, np.interp(values, *_rank_corners(knots)))
+
+
+def rank_slopes(values: Floats, knots: Floats) -> Floats:
+    """The derivative of `ranks`; at a corner, that to its right."""
+    corners, levels = _rank_corners(knots)
+    return np.pad(np.diff(levels) / np.diff(corners), 1)[np.searchsorted(corners, values, "right")]
 
 
 def _scores(values: Floats, knots: Floats) -> Floats:

@@ -204,16 +204,19 @@ def infer_layout(
     )
 
 
-def target_notices(targets: Floats, names: list[str]) -> list[str]:
+def missing_target_notices(targets: Floats, names: list[str]) -> list[str]:
     """What is left out for want of a target (N, T)."""
-    notices = []
-    for name, missing in zip(names, np.isnan(targets).sum(axis=0).tolist(), strict=True):
-        if missing == len(targets):
-            raise InputError(
-                f"Target {quoted(name)} is missing (NaN) in every row; give it values."
-            )
-        if missing:
-            notices.append(
-                f"Target {quoted(name)} is missing in {counted(missing, 'row')}, now left out."
-            )
-    return notices
+    return [
+        f"Target {quoted(name)} is missing in {counted(missing, 'row')}, now left out."
+        for name, missing in zip(names, np.isnan(targets).sum(axis=0).tolist(), strict=True)
+        if missing
+    ]
+
+
+def target_notices(targets: Floats, names: list[str]) -> list[str]:
+    """As `missing_target_notices`, but refuses a target that has no rows."""
+    for index in np.flatnonzero(np.isnan(targets).all(axis=0))[:1]:
+        raise InputError(
+            f"Target {quoted(names[index])} is missing (NaN) in every row; give it values."
+        )
+    return missing_target_notices(targets, names)

@@ -4,7 +4,8 @@ from torch import Tensor
 
 from occamgp.kernels import Kernel, Stationary
 from occamgp.tiles.base import Tiles
-from occamgp.tiles.compiled import PROFILES, CompiledTiles
+from occamgp.tiles.compiled import CompiledTiles
+from occamgp.tiles.composed import ComposedTiles, is_composed
 from occamgp.tiles.portable import TorchTiles
 
 __all__ = ["Tiles", "tiles_for"]
@@ -12,7 +13,8 @@ __all__ = ["Tiles", "tiles_for"]
 
 def tiles_for(kernel: Kernel, centre: Tensor) -> Tiles:
     """The fastest tiles for `kernel` on the device of `centre`, a point (D,) amid the inputs."""
-    # The exact type: a subclass may have changed the profile.
-    if isinstance(kernel, Stationary) and type(kernel) in PROFILES and centre.device.type == "cpu":
+    if centre.device.type != "cpu" or not is_composed(kernel):
+        return TorchTiles(kernel, centre.device)
+    if isinstance(kernel, Stationary):
         return CompiledTiles(kernel, centre)
-    return TorchTiles(kernel, centre.device)
+    return ComposedTiles(kernel, centre)

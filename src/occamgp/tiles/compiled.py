@@ -40,33 +40,33 @@ class CompiledTiles(Tiles):
     def __init__(self, kernel: Stationary, centre: Tensor) -> None:
         super().__init__(kernel, centre.device)
         kernel._check_columns(len(centre))
-        self._kind = PROFILES[type(kernel)]
+        self.kind = PROFILES[type(kernel)]
         self._geometry = kernel._geometry
         self._centre = self._geometry.compress(centre)
-        scale = profiles.DISTANCE_FACTOR[self._kind] / kernel.lengthscale * np.ones(len(centre))
+        scale = profiles.DISTANCE_FACTOR[self.kind] / kernel.lengthscale * np.ones(len(centre))
         is_category = np.zeros(len(centre), dtype=bool)
         is_category[list(self._geometry.categorical)] = True
-        self._order = np.argsort(is_category, kind="stable")  # the loops want categories last
-        self._caps = scale[is_category] ** 2
+        self.order = np.argsort(is_category, kind="stable")  # the loops want categories last
+        self.caps = scale[is_category] ** 2
         # Codes go twice as far apart as the cap, so that rounding cannot bring them under it.
         self._scale = torch.from_numpy(scale * (1 + is_category))
-        self._variance = kernel.variance
+        self.variance = kernel.variance
         self._shared_lengthscale = kernel.log_lengthscale.numel() == 1
         self._learns = (kernel.log_lengthscale.requires_grad, kernel.log_variance.requires_grad)
 
     def points(self, inputs: Tensor) -> Tensor:
         points = (self._geometry.compress(inputs) - self._centre) * self._scale
-        if self._caps.size:
-            points = points[:, self._order]
+        if self.caps.size:
+            points = points[:, self.order]
         # The limit keeps squared distances finite, however far out a new row lies.
         return points.clamp_(-1e100, 1e100).contiguous()
 
     def diag(self, a: Tensor) -> Tensor:
-        return a.new_full((len(a),), self._variance)
+        return a.new_full((len(a),), self.variance)
 
     def diag_gradient(self, a: Tensor, weights: Tensor) -> Vector:
         gradient = np.zeros(a.shape[1] + 1)
-        gradient[-1] = self._variance * float(weights.sum())
+        gradient[-1] = self.variance * float(weights.sum())
         return self._trainable_part(gradient)
 
     def product_derivatives(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Vector, Tensor | None]:
@@ -74,18 +74,18 @@ class CompiledTiles(Tiles):
             a, b = _array(x[i]), _array(x[j])
             out_a, out_b = (np.zeros((len(side), x.shape[1] + 1)) for side in (a, b))
             on_a, on_b = _array(v[i, None]), _array(v[j, None])
-            blocks.derivative_products(self._kind, self._caps, a, b, on_a, on_b, out_a, out_b)
+            blocks.derivative_products(self.kind, self.caps, a, b, on_a, on_b, out_a, out_b)
             return torch.from_numpy(out_a), torch.from_numpy(out_b)
 
         products = self._symmetric(x, work, x.shape[1] + 1).numpy()
-        products = self._trainable_part(self._variance * products)
+        products = self._trainable_part(self.variance * products)
         return u.numpy() @ products, torch.from_numpy(products)
 
     def _trainable_part(self, gradient: Vector) -> Vector:
         """From (..., D + 1) by each log lengthscale and the log variance, to the flat order."""
         lengths, variance = gradient[..., :-1], gradient[..., -1:]
-        if self._caps.size:
-            lengths = lengths[..., np.argsort(self._order)]
+        if self.caps.size:
+            lengths = lengths[..., np.argsort(self.order)]
         if self._shared_lengthscale:
             lengths = lengths.sum(axis=-1, keepdims=True)
         kept = [p for p, learns in zip((lengths, variance), self._learns, strict=True) if learns]
@@ -99,7 +99,7 @@ class CompiledTiles(Tiles):
         return 8 * max(4, 2**22 // (size * size * (dims + 24)))
 
     def _block(self, a: Tensor, b: Tensor, out: Tensor) -> None:
-        blocks.block(self._kind, self._caps, _array(a), _array(b), self._variance, out.numpy())
+        blocks.block(self.kind, self.caps, _array(a), _array(b), self.variance, out.numpy())
 
     def _product(
         self, a: Tensor, b: Tensor, on_b: Tensor, on_a: Tensor | None = None
@@ -112,21 +112,21 @@ class CompiledTiles(Tiles):
         left = right if on_a is None else pad_columns(_array(on_a), multiple)
         out_a = np.zeros((len(a) + 8, right.shape[1]))
         out_b = np.zeros((len(b) + 8 if mirror else 0, right.shape[1]))
-        loop(self._kind, self._caps, _array(a), _array(b), left, right, out_a, out_b, mirror)
+        loop(self.kind, self.caps, _array(a), _array(b), left, right, out_a, out_b, mirror)
         share, mirrored = (
-            torch.from_numpy(self._variance * out[:-8, -width:]) for out in (out_a, out_b)
+            torch.from_numpy(self.variance * out[:-8, -width:]) for out in (out_a, out_b)
         )
         return share, mirrored if mirror else None
 
     def _gradient(self, a: Tensor, b: Tensor, weights: Tensor) -> Vector:
         out = np.empty(a.shape[1] + 1)
-        blocks.gradient(self._kind, self._caps, _array(a), _array(b), _array(weights), out)
-        return self._trainable_part(self._variance * out)
+        blocks.gradient(self.kind, self.caps, _array(a), _array(b), _array(weights), out)
+        return self._trainable_part(self.variance * out)
 
     def _nearest(self, queries: Tensor, points: Tensor, limits: Tensor, count: int) -> Tensor:
         out = np.empty((len(queries), count), dtype=np.int32)
         if count:
-            search.nearest(self._caps, _array(queries), _array(points), _array(limits), out)
+            search.nearest(self.caps, _array(queries), _array(points), _array(limits), out)
         return torch.from_numpy(out)
 
     def _condition(
@@ -140,23 +140,45 @@ class CompiledTiles(Tiles):
         out: Tensor,
         residuals: Tensor,
     ) -> Vector:
-        scores = np.empty((len(index) if wanted else 0, points.shape[1] + 2))
-        by_row = np.empty((len(scores), 0 if noise_slopes is None else index.shape[1]))
-        data = _array(points), _array(noise), _array(y), _array(index)
-        conditionals.condition(
-            self._kind,
-            self._caps,
-            *data,
-            self._variance,
-            _GRADIENTS[wanted],
-            out.numpy(),
-            residuals.numpy(),
-            scores,
-            by_row,
-        )
-        by_noise = scores[:, -1:]
-        if by_row.size and noise_slopes is not None:
-            lines = np.arange(0, by_row.size + 1, by_row.shape[1])
-            entries = by_row.ravel(), index.clamp(min=0).numpy().ravel(), lines
-            by_noise = csr_array(entries, shape=(len(index), len(points))) @ noise_slopes.numpy()
-        return np.concatenate([self._trainable_part(scores[:, :-1]), by_noise], axis=1)
+        arguments = points, noise, y, index, wanted, noise_slopes, out, residuals
+        scores, by_noise, _ = condition_rows(self.kind, self.caps, self.variance, None, *arguments)
+        return np.concatenate([self._trainable_part(scores), by_noise], axis=1)
+
+
+def condition_rows(
+    kind: int,
+    caps: Vector,
+    variance: float,
+    given: Vector | None,
+    points: Tensor,
+    noise: Tensor,
+    y: Tensor,
+    index: Tensor,
+    wanted: Wanted,
+    noise_slopes: Tensor | None,
+    out: Tensor,
+    residuals: Tensor,
+) -> tuple[Vector, Vector, Vector]:
+    """Run `conditionals.condition`: scores by the kernel, scores by the noise, and `partners`."""
+    scores = np.empty((len(index) if wanted else 0, points.shape[1] + 2))
+    by_row = np.empty((len(scores), 0 if noise_slopes is None else index.shape[1]))
+    partners = np.empty((len(scores), 0 if given is None else index.shape[1]))
+    conditionals.condition(
+        kind,
+        caps,
+        *map(_array, (points, noise, y, index)),
+        variance,
+        _GRADIENTS[wanted],
+        out.numpy(),
+        residuals.numpy(),
+        scores,
+        by_row,
+        np.empty((0, 0, 0)) if given is None else given,
+        partners,
+    )
+    by_noise = scores[:, -1:]
+    if by_row.size and noise_slopes is not None:
+        lines = np.arange(0, by_row.size + 1, by_row.shape[1])
+        entries = by_row.ravel(), index.clamp(min=0).numpy().ravel(), lines
+        by_noise = csr_array(entries, shape=(len(index), len(points))) @ noise_slopes.numpy()
+    return scores[:, :-1], by_noise, partners

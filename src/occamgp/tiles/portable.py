@@ -1,5 +1,7 @@
 """Tiles for any kernel on any device, in torch. Autograd sees one tile at a time."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -82,7 +84,7 @@ class TorchTiles(Tiles):
         names = torch.full(best.shape, -1, device=self.device)
         for span in chunks(int(limits.max()), 8 * self._side(0)):
             columns = torch.arange(span.start, span.stop, device=self.device)
-            spread = self.kernel.diag(points[span]).sqrt().clamp(min=1e-150)
+            spread = self.diag(points[span]).sqrt().clamp(min=1e-150)
             closeness = self._forward(queries, points[span]).abs() / spread
             closeness.masked_fill_(columns >= limits[:, None], -torch.inf)
             best, kept = torch.cat([best, closeness], dim=1).topk(count, sorted=False)
@@ -103,7 +105,7 @@ class TorchTiles(Tiles):
         present = index >= 0
         index = torch.where(present, index, index[:, -1:]).long()
         with torch.set_grad_enabled(wanted is not None):
-            blocks = self._square_blocks(points[index])
+            blocks = square_blocks(self._forward, points[index])
         # An absent neighbour is uncorrelated with the others, so its entry of u is zero.
         covariance = blocks.detach() * (present[:, :, None] & present[:, None, :])
         covariance.diagonal(dim1=1, dim2=2).add_(noise[index])
@@ -125,12 +127,13 @@ class TorchTiles(Tiles):
         by_noise = by_row.sum() if noise_slopes is None else by_row @ noise_slopes[index.ravel()]
         return np.append(by_kernel, by_noise.cpu().numpy())[None]
 
-    def _square_blocks(self, groups: Tensor) -> Tensor:
-        """k(g, g) for each g in groups (n, size, D), from a kernel written for matrices."""
-        try:
-            return torch.vmap(self._forward)(groups, groups)
-        except RuntimeError:  # vmap cannot trace every kernel; the loop gives the same numbers
-            return torch.stack([self._forward(group, group) for group in groups])
+
+def square_blocks(forward: Callable[[Tensor, Tensor], Tensor], groups: Tensor) -> Tensor:
+    """k(g, g) for each g in groups (n, size, D), from a kernel written for matrices."""
+    try:
+        return torch.vmap(forward)(groups, groups)
+    except RuntimeError:  # vmap cannot trace every kernel; the loop gives the same numbers
+        return torch.stack([forward(group, group) for group in groups])
 
 
 def _solve(triangle: Tensor, right: Tensor, *, upper: bool) -> Tensor:

@@ -24,8 +24,10 @@ _ROUNDS = 5  # of choosing the points again at one size
 class Inducing(Iterative):
     """`size` inducing points: the collapsed bound (SGPR), or with `cg` that of CGLB."""
 
-    def __init__(self, settings: Settings, size: int, *, cg: bool) -> None:
-        super().__init__(settings, size)
+    def __init__(
+        self, settings: Settings, size: int, weights: Tensor | None = None, *, cg: bool
+    ) -> None:
+        super().__init__(settings, size, weights)
         self._cg = cg
         self._trained: Tensor | None = None  # the rows that training ended with
         self._exhausted = False
@@ -110,10 +112,11 @@ class Inducing(Iterative):
 
     def conclude(self, model: Model) -> Conclusion:
         low_rank, data = self._low_rank(model), model.data
-        solve = self._certified_solve(model, low_rank, low_rank)
+        logdet = low_rank.logdet_below(), low_rank.logdet_above()
+        solve = self._certified_solve(model, low_rank, low_rank, logdet)
         moments = 4 * len(model) ** 2 * len(low_rank.rows) + 2 * costs.product(model)
-        refine = moments < 4e10 and self.budget.take(moments, final=True)
-        logdet = low_rank.logdet_below(second_moment=refine), low_rank.logdet_above()
+        if moments < 4e10 and self.budget.take(moments, final=True):
+            logdet = low_rank.logdet_below(second_moment=True), logdet[1]
         use_cg = self._cg and solve.above < low_rank.quadratic(model.targets)
 
         inputs = data.inputs[low_rank.rows]

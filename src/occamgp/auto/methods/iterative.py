@@ -16,12 +16,12 @@ _CHEAP_SOLVE = 3e11  # work, beyond which the final solve settles for less
 
 
 class Iterative(Method):
-    """A method with a size, which solves by CG and starts each solve from the last."""
+    """A method with a size, whose solves by CG each start from the last, or from `weights`."""
 
-    def __init__(self, settings: Settings, size: int) -> None:
+    def __init__(self, settings: Settings, size: int, weights: Tensor | None = None) -> None:
         super().__init__(settings)
         self.size = size
-        self._weights: Tensor | None = None
+        self._weights = weights
         self._last: tuple[Model, Solve] | None = None
 
     def _permit(self, model: Model, steps: int, stage: str | None = None) -> Permit:
@@ -48,7 +48,16 @@ class Iterative(Method):
         share = min(0.03, 1e-5 + 1e-3 * min(1.0, len(model) / 20000) ** 2 + 0.01 * effort**2)
         return share * min(self.settings.tolerance, 1.0) * len(model)
 
-    def _certified_solve(self, model: Model, guide: Preconditioner, low_rank: LowRank) -> Solve:
+    def _certified_solve(
+        self, model: Model, guide: Preconditioner, low_rank: LowRank, logdet: tuple[float, float]
+    ) -> Solve:
+        """`logdet` bounds the other term from below and above."""
+
+        def watch(below: float, above: float) -> None:
+            self.budget.record_bracket(
+                model.evidence(above, logdet[1]), model.evidence(below, logdet[0])
+            )
+
         nats = partial(self._allowance, model)
         # A larger size changes the bound, but not what is being estimated.
         known = self._last[1] if self._last and self._last[0] is model else None
@@ -56,7 +65,7 @@ class Iterative(Method):
             known = None
         permit = self._permit(model, _FINAL_STEPS, "solving for the bound")
         seed = self.settings.seed if known is None else None
-        solve = certified_solve(model, guide, low_rank, self._weights, nats, permit, seed)
+        solve = certified_solve(model, guide, low_rank, self._weights, nats, permit, seed, watch)
         if known is not None:
             solve = replace(solve, logdet=known.logdet, logdet_stderr=known.logdet_stderr)
         self._weights, self._last = solve.weights, (model, solve)

@@ -23,8 +23,8 @@ _MOST_FOR_PREDICTION = 255  # neighbours; a new row costs their cube
 class Neighbours(Iterative):
     """CG for the quadratic term and `size` nearest earlier rows for the log-determinant."""
 
-    def __init__(self, settings: Settings, size: int) -> None:
-        super().__init__(settings, size)
+    def __init__(self, settings: Settings, size: int, weights: Tensor | None = None) -> None:
+        super().__init__(settings, size, weights)
         self._found: tuple[Tensor, int, Tensor] | None = None
 
     def index(self, model: Model) -> Tensor:
@@ -74,8 +74,8 @@ class Neighbours(Iterative):
         count = sizes.free_inducing_count(model)
         self.budget.spend(2 * costs.low_rank(model, count))
         low_rank = LowRank(model, select_points(model, count))
-        solve = self._certified_solve(model, factor, low_rank)
         logdet = low_rank.logdet_below(), factor.logdet
+        solve = self._certified_solve(model, factor, low_rank, logdet)
         weights, residual = corrected_weights(solve, low_rank), None
         if not solve.converged:
             # Early CG iterates overshoot, and then neighbours alone predict better.

@@ -38,10 +38,10 @@ def pack(source: Any, start: int, packed: Any) -> None:
 
 @compiled
 def squared_distances(caps: Any, a: Any, start: int, packed: Any, tile: Any) -> None:
-    """Fill `tile` for ROWS rows of `a`; the last row stands in for those past it."""
+    """Fill `tile` for up to ROWS rows of `a`. Its other rows keep what they held."""
     last, dims = a.shape[0] - 1, a.shape[1]
     numeric = dims - caps.size
-    for i in range(0, ROWS, 2):
+    for i in range(0, min(ROWS, last + 1 - start), 2):
         upper, lower = min(start + i, last) * dims, min(start + i + 1, last) * dims
         for j in range(0, COLUMNS, WIDE):
             first = second = wide(0.0)
@@ -226,3 +226,42 @@ def derivative_products(
         for j in range(min(COLUMNS, b.shape[0] - column)):
             for d in range(dims + 1):
                 out_b[column + j, d] = mirrored[d * COLUMNS + j]
+
+
+@compiled
+def group_blocks(kind: int, caps: Any, a: Any, b: Any, variance: float, out: Any) -> None:
+    """`block` for each group along the first axis."""
+    for group in range(a.shape[0]):
+        block(kind, caps, a[group], b[group], variance, out[group])
+
+
+@compiled
+def row_gradients(kind: int, caps: Any, a: Any, b: Any, weights: Any, out: Any) -> None:
+    """out (G, A, D + 1) += what each row of each group adds to `gradient`."""
+    dims, numeric = a.shape[2], a.shape[2] - caps.size
+    packed, tile, line = scratch(dims * COLUMNS), scratch(TILE), scratch(COLUMNS)
+    for group in range(a.shape[0]):
+        for column in range(0, b.shape[1], COLUMNS):
+            pack(b[group], column, packed)
+            columns = min(COLUMNS, b.shape[1] - column)
+            for row in range(0, a.shape[1], ROWS):
+                squared_distances(caps, a[group], row, packed, tile)
+                for i in range(min(ROWS, a.shape[1] - row)):
+                    own = group * a.shape[1] + row + i
+                    for j in range(columns):
+                        store(line, j, load_scalar(weights, own * b.shape[1] + column + j))
+                    for j in range(columns, COLUMNS):
+                        store(line, j, 0.0)
+                    summed = wide(0.0)
+                    for j in range(0, columns, WIDE):
+                        value, slope = profile(kind, load_wide(tile, i * COLUMNS + j))
+                        summed = fma(load_wide(line, j), value, summed)
+                        store(line, j, load_wide(line, j) * slope)
+                    out[group, row + i, dims] += total(summed)
+                    for d in range(dims):
+                        summed = wide(0.0)
+                        for j in range(0, columns, WIDE):
+                            step = load_wide(packed, d * COLUMNS + j) - a[group, row + i, d]
+                            square = capped_square(step, d - numeric, caps)
+                            summed = fma(square, load_wide(line, j), summed)
+                        out[group, row + i, d] += total(summed)

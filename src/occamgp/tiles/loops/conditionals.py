@@ -67,6 +67,19 @@ def _fill(
             store(slopes, at, slope)
 
 
+@compiled
+def _copy(given: Any, start: int, row: int, scale: float, factor: Any) -> None:
+    """One panel from whole blocks. The rows that pad them in front are unrelated to the others."""
+    count, width, _ = given.shape
+    padding, panel = -width % 4, _panel(row)
+    for lane in range(LANES):
+        for i in range(row, row + 4):
+            line = (min(start + lane, count - 1) * width + i - padding) * width - padding
+            for j in range(row + 4):
+                value = scale * load_scalar(given, line + j) if min(i, j) >= padding else 0.0
+                store(factor, panel + j * WIDE + (i - row) * LANES + lane, value)
+
+
 @inlined
 def _eliminate(row: int, column: int, factor: Any, inverse: Any) -> None:
     """Turn one 4 x 4 block into Cholesky entries, given those above it and to its left."""
@@ -179,6 +192,8 @@ def condition(
     residuals: Any,
     scores: Any,
     by_row: Any,
+    given: Any,
+    partners: Any,
 ) -> None:
     """Condition the last row named in each line of `index` (n, m + 1) on the others.
 
@@ -186,6 +201,9 @@ def condition(
     u = L^-T e_last and `residuals` (n,) gets u'y. `scores` (n, D + 2) gets the gradient of
     -log u_last, or of -log p(y_last | others), by the log lengthscales, variance and noise.
     `by_row`, unless empty, gets that by the log noise of each row in `index`.
+
+    Any other kernel's blocks may be `given` (n, m + 1, m + 1), with points of no columns and a
+    `variance` of their size. `partners` (n, m + 1) then gets t, for the gradient u' dK t.
     """
     count, padding = index.shape[0], -index.shape[1] % 4
     size = padding + index.shape[1]
@@ -194,7 +212,7 @@ def condition(
     x, sums = scratch(dims * size * LANES), scratch((dims + 3) * LANES)
     diagonal, inverse = scratch(size * LANES), scratch(size * LANES)
     u, t = scratch(size * LANES), scratch(size * LANES)
-    factor, slopes = scratch(_panel(size)), scratch(_panel(size) if wanted else 0)
+    factor, slopes = scratch(_panel(size)), scratch(_panel(size) if wanted and dims else 0)
     for start in range(0, count, LANES):
         for lane in range(LANES):
             line = min(start + lane, count - 1)
@@ -209,7 +227,10 @@ def condition(
         for first in range(0, size, _BAND):
             stop = min(first + _BAND, size)
             for row in range(first, stop, 4):
-                _fill(kind, caps, x, dims, size, row, factor, slopes)
+                if given.size:
+                    _copy(given, start, row, unit * unit, factor)
+                else:
+                    _fill(kind, caps, x, dims, size, row, factor, slopes)
             _factorise(first, stop, diagonal, factor, inverse)
         for at in range(0, last, LANES):
             store(u, at, narrow(0.0))
@@ -232,7 +253,12 @@ def condition(
             by_scale = fms(z, z, 1.0) * 0.5
             store(t, last, by_scale)
             _solve_upper(factor, inverse, size, t)
-            _contract(caps, x, dims, size, slopes, u, t, sums)
+            if given.size:
+                for lane in range(min(LANES, count - start)):
+                    for i in range(size - padding):
+                        partners[start + lane, i] = unit * t[(padding + i) * LANES + lane]
+            else:
+                _contract(caps, x, dims, size, slopes, u, t, sums)
             by_noise = narrow(0.0)
             for at in range(0, size * LANES, LANES):
                 weighted = load_narrow(u, at) * load_narrow(diagonal, at)

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from occamgp.auto import budget
-from occamgp.kernels import Kernel, Stationary
-from occamgp.kernels.stationary import NAMES
+from occamgp.kernels import Kernel, Stationary, text
+from occamgp.kernels.parametrised import Parametrised, written
+from occamgp.kernels.stationary import BY_NAME
 from occamgp.storage.model import Regression, TargetModel
 from occamgp.tables import layout as kinds
 from occamgp.tables.layout import Layout
@@ -15,7 +16,7 @@ from occamgp.tables.table import counted
 
 Lines = Iterator[tuple[str, str]]
 
-_STOPS = {
+STOPS = {
     budget.TOLERANCE: "the lower bound is within the tolerance",
     budget.BOUNDED_EFFORT: "the bound on effort was reached",
     budget.TIME_LIMIT: "the time limit was reached",
@@ -25,12 +26,12 @@ _UNITS = {kinds.DATE: " days", kinds.ZONED_DATE: " days", kinds.TIME: " hours"}
 _LABEL, _WIDTH, _MOST_LISTED = 14, 100, 60
 
 
-def kernel_name(kernel: Kernel) -> str:
-    """The name that `kernel=` takes, or else the kernel written out."""
-    return NAMES.get(type(kernel)) or " ".join(repr(kernel).split())
+def units_of(layout: Layout, column: int) -> str:
+    """Of a kernel's input, with a leading space; empty if they are the user's own."""
+    return _UNITS.get(layout.columns[column].kind, "") if column < len(layout.columns) else ""
 
 
-def _printable(name: str) -> str:
+def printable(name: str) -> str:
     return name if name and name.isprintable() else repr(name)
 
 
@@ -49,7 +50,7 @@ def _list(label: str, items: list[str]) -> Lines:
 
 
 def _column_lines(layout: Layout) -> Lines:
-    columns = [(_printable(column.name), column) for column in layout.columns]
+    columns = [(printable(column.name), column) for column in layout.columns]
     levels = [f"{name} ({len(c.categories):,})" for name, c in columns if c.kind == kinds.CATEGORY]
     yield from _list("Categories", levels)
     yield from _list("Dates, times", [name for name, c in columns if c.kind in _UNITS])
@@ -60,10 +61,12 @@ def _data_lines(model: Regression, target: TargetModel) -> Lines:
     rows, distinct, features = target.evidence.rows, target.account.distinct_rows, target.features
     data = counted(rows, "row") + (f" ({distinct:,} distinct)" if distinct < rows else "")
     used = np.array([column.kind != kinds.UNUSED for column in model.layout.columns])
-    yield "Data", f"{data}, {counted(int(used.sum()), 'input')}, target {_printable(target.name)}"
+    yield "Data", f"{data}, {counted(int(used.sum()), 'input')}, target {printable(target.name)}"
     if rows < model.rows:
         yield "", f"{counted(model.rows - rows, 'row')} with a missing target left out"
-    names = np.array([_printable(name) for name in model.layout.names], dtype=object)
+    if added := target.account.added_rows:
+        yield "", f"{counted(added, 'row')} added since training, and the checks below"
+    names = np.array([printable(name) for name in model.layout.names], dtype=object)
     yield from _list("Constant", names[used & features.constant].tolist())
     gaps = [
         f"{name} ({count:,})" for name, count in zip(names, features.gaps, strict=True) if count
@@ -71,33 +74,69 @@ def _data_lines(model: Regression, target: TargetModel) -> Lines:
     yield from _list("Missing", gaps)
 
 
-def _kernel_lines(layout: Layout, target: TargetModel) -> Lines:
-    kernel = target.kernel
-    if not isinstance(kernel, Stationary) or type(kernel) not in NAMES:
-        yield "Kernel", kernel_name(kernel)
+def _part_lines(
+    layout: Layout, target: TargetModel, label: str, part: Kernel, columns: list[int]
+) -> Lines:
+    """`label` is empty for a kernel of one part."""
+    if not isinstance(part, Parametrised):
+        yield (
+            f"  {label}",
+            ", ".join(
+                f"{name} {written(p.detach().cpu().numpy())}" for name, p in part.named_parameters()
+            ),
+        )
         return
-    yield "Kernel", f"{kernel_name(kernel)}, variance {kernel.variance:.4g}"
-    names = [_printable(name) for name in target.features.input_names(layout)]
-    lengths, tied = np.broadcast_to(kernel.lengthscale, len(names)), set(target.account.tied)
-    units = [_UNITS.get(column.kind, "") for column in layout.columns] + [""] * len(names)
+    names = [printable(name) for name in target.features.input_names(layout)]
+    tied, items = set(target.account.tied), []
     hidden = tied | set(np.flatnonzero(target.features.constant).tolist())
-    pairs = [
-        f"{name} {lengths[i]:.4g}{units[i]}" for i, name in enumerate(names) if i not in hidden
-    ]
+    for name in part._names:
+        if name not in part._per_input:
+            items += [f"{name} {float(part._value(name)):.4g}"] * bool(
+                label and (name not in part._fixed() or part._value(name) != 1)
+            )
+            continue
+        has_units = name == "period" or isinstance(part, Stationary)
+        values = np.broadcast_to(part._value(name), len(columns))
+        pairs = [
+            f"{names[column]} {value:.4g}{units_of(layout, column) * has_units}"
+            for column, value in zip(columns, values, strict=True)
+            if column not in hidden
+        ]
+        items += [f"{name}: {pair}" if label and not i else pair for i, pair in enumerate(pairs)]
     if tied:
-        pairs.append(f"one shared by {counted(len(tied), 'input')}, each in units of its spread")
-    yield from _list("Lengthscales", pairs)
-    yield from _list("Compressed", [names[each.column] for each in kernel._geometry.compressed])
+        items.append(f"one shared by {counted(len(tied), 'input')}, each in units of its spread")
+    yield from _list(f"  {label}" if label else "Lengthscales", items)
+
+
+def _kernel_lines(layout: Layout, target: TargetModel) -> Lines:
+    kernel, names = target.kernel, target.features.input_names(layout)
+    parts, name = text.labelled_parts(kernel, len(names)), text.unparse(kernel, names)
+    plain = isinstance(kernel, Stationary) and name in BY_NAME
+    yield "Kernel", f"{name}, variance {kernel.variance:.4g}" if plain else name
+    for label, part, columns in parts:
+        yield from _part_lines(layout, target, "" if plain else label, part, columns)
+    compressed = {
+        columns[each.column]
+        for _, part, columns in parts
+        if isinstance(part, Stationary)
+        for each in part._geometry.compressed
+    }
+    yield from _list("Compressed", [printable(names[column]) for column in sorted(compressed)])
+    if (found := target.account.structure) is not None:
+        yield (
+            "Structure",
+            f"{found[0]:,.1f} nats above a plain kernel, for a penalty of {found[1]:.1f}",
+        )
 
 
 def _noise(target: TargetModel) -> str:
     noise = target.noise
-    text = f"variance {noise.variance:.4g}"
+    words = f"variance {noise.variance:.4g}"
     if noise.per_row is not None:
-        text = f"variance from {np.nanmin(noise.per_row):.4g} to {np.nanmax(noise.per_row):.4g}"
-    text += ", as given" if noise.known else ", varying with the inputs" * any(noise.form.curves)
-    text += ", and more where an input is missing" * bool(noise.form.gaps)
-    return f"{text} (floor {target.account.noise_floor:.2g})"
+        words = f"variance from {np.nanmin(noise.per_row):.4g} to {np.nanmax(noise.per_row):.4g}"
+    words += ", as given" if noise.known else ", varying with the inputs" * any(noise.form.curves)
+    words += ", and more where an input is missing" * bool(noise.form.gaps)
+    return f"{words} (floor {target.account.noise_floor:.2g})"
 
 
 def _inference_lines(target: TargetModel) -> Lines:
@@ -121,14 +160,13 @@ def _inference_lines(target: TargetModel) -> Lines:
     best: dict[str, float] = {}
     for name, score in sorted(account.tried, key=lambda pair: -pair[1]):
         best.setdefault(name, score)
-    if set(best) <= set(NAMES.values()):
-        yield from _list("Runners-up", [f"{name} {score:,.1f}" for name, score in best.items()][1:])
+    yield from _list("Runners-up", [f"{name} {score:,.1f}" for name, score in best.items()][1:])
     if account.coverage is not None:
         yield "Calibration", f"{account.coverage:.1%} of left-out rows lie in their 95% interval"
-    yield "Stopped", f"{account.stop_reason}: {_STOPS[account.stop_reason]}"
+    yield "Stopped", f"{account.stop_reason}: {STOPS[account.stop_reason]}"
 
 
-def _target_lines(model: Regression, target: TargetModel, *, first: bool) -> Lines:
+def target_lines(model: Regression, target: TargetModel, *, first: bool) -> Lines:
     yield from _data_lines(model, target)
     if first:
         yield from _column_lines(model.layout)
@@ -143,7 +181,7 @@ def _target_lines(model: Regression, target: TargetModel, *, first: bool) -> Lin
 
 
 def summarise(model: Regression) -> str:
-    blocks = (_target_lines(model, target, first=i == 0) for i, target in enumerate(model.targets))
+    blocks = (target_lines(model, target, first=i == 0) for i, target in enumerate(model.targets))
     return "\n\n".join(
-        "\n".join(f"{label:<{_LABEL}}{text}" for label, text in lines) for lines in blocks
+        "\n".join(f"{label:<{_LABEL - 1}} {words}" for label, words in lines) for lines in blocks
     )

@@ -1,5 +1,6 @@
 """One target's predictive distribution: a Gaussian, seen through the warp if there is one."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,7 +18,7 @@ from occamgp.tables.table import Floats
 from occamgp.tiles import tiles_for
 
 Spread = Literal[None, "variance", "covariance"]
-_CHUNK = 16384
+_CHUNK, _WITHOUT_THREADS = 16384, 4
 TAIL_DRIVEN = "the mean is driven by the warp's long tail, and the median (quantile 0.5) says more"
 
 
@@ -76,69 +77,76 @@ class Predictive:
         )
 
 
-class _Predictor:
+class Predictor:
+    """One target's predictions, at encoded rows (n, D)."""
+
     def __init__(self, target: TargetModel) -> None:
-        self._target, self._posterior = target, target.posterior
-        self._tiles = tiles_for(target.kernel, target.posterior.centre)
+        self.target, self._posterior = target, target.posterior
+        self.tiles = tiles_for(target.kernel, target.posterior.centre)
+        self.typical_noise = typical_known_noise(target)
+
+    def inputs(self, encoded: Floats) -> Tensor:
+        """What the kernel sees."""
+        return torch.from_numpy(self.target.features.inputs(encoded)).to(self.tiles.device)
 
     def _points(self, encoded: Floats) -> Tensor:
-        inputs = torch.from_numpy(self._target.features.inputs(encoded))
-        return self._tiles.points(inputs.to(self._tiles.device))
+        return self.tiles.points(self.inputs(encoded))
+
+    def _mean(self, points: Tensor) -> Floats:
+        mean: Floats = self._posterior.mean(self.tiles, points).cpu().numpy()
+        return mean + self.target.mean
 
     def mean(self, encoded: Floats) -> Floats:
-        return self._posterior.mean(self._tiles, self._points(encoded)).cpu().numpy()
+        """Before any warp is undone."""
+        return self._mean(self._points(encoded))
 
-    def variance(self, encoded: Floats) -> tuple[Floats, Floats]:
-        """The function's, and its share of the prior variance."""
-        points = self._points(encoded)
-        found = self._posterior.variance(self._tiles, points).clamp_(min=0)
-        return found.cpu().numpy(), (found / self._tiles.diag(points)).cpu().numpy()
-
-    def covariance(self, encoded: Floats) -> Floats:
-        found = self._posterior.covariance(self._tiles, self._points(encoded))
-        found.diagonal().clamp_(min=0)
-        return found.cpu().numpy()
-
-    def noise(self, encoded: Floats, mean: Floats, known: Floats | None) -> Floats:
+    def noise(self, encoded: Floats, mean: Floats, known: Floats | None = None) -> Floats:
         """What an observation adds to the function's variance, missing inputs' effects included."""
-        noise, features = self._target.noise, self._target.features
-        values = torch.from_numpy(features.noise_features(encoded))
-        if known is None and (typical_noise := typical_known_noise(self._target)):
-            known = np.full(len(encoded), typical_noise)
-        if known is None:
-            variance = noise.form.levels(values, noise.variance, noise.shape)[0].numpy()
-        else:
-            variance = known + noise.form.of_gaps(values, noise.shape).sum(dim=1).numpy()
+        noise, features = self.target.noise, self.target.features
+        if known is None and self.typical_noise:
+            known = np.full(len(encoded), self.typical_noise)
+        variance = np.full(len(encoded), noise.variance) if known is None else known.copy()
+        if noise.form.size:
+            values = features.noise_features(encoded)
+            if known is None:
+                variance = noise.at(values)
+            else:
+                variance += noise.form.of_gaps(torch.from_numpy(values), noise.shape).sum(1).numpy()
         lacking, fillings = features.stand_ins(encoded)
         if len(lacking):
             changes = [(self.mean(filled) - mean[lacking]) ** 2 for filled in fillings]
             variance[lacking] += np.mean(changes, axis=0)
         return variance
 
-
-def predictive(
-    target: TargetModel, encoded: Floats, spread: Spread, *, latent: bool, known: Floats | None
-) -> Predictive:
-    """At encoded rows (n, D), whose noise variances may be `known` (n,). Memory is linear in n."""
-    if known is not None and target.warp is not None:
-        raise InputError("A warp changes the noise's units; leave out the known noise variance.")
-    predictor, spans = _Predictor(target), rows.chunks(len(encoded), _CHUNK)
-    found, ignorance = np.zeros(len(encoded)), np.zeros(len(encoded))
-    with rows.team():
-        mean = np.concatenate([predictor.mean(encoded[span]) for span in spans])
-        if spread is None and target.warp is None:  # a warped mean depends on the variance
-            return Predictive(mean + target.mean, found, None, ignorance)
-        for span in spans:
-            if not latent:
-                given = None if known is None else known[span]
-                found[span] = predictor.noise(encoded[span], mean[span], given)
-            if spread != "covariance":
-                variance, ignorance[span] = predictor.variance(encoded[span])
-                found[span] += variance
-        if spread == "covariance":
-            found, noise = predictor.covariance(encoded), found
-            found[np.diag_indices(len(noise))] += noise
-    return Predictive(mean + target.mean, found, target.warp, ignorance)
+    def predictive(
+        self, encoded: Floats, spread: Spread, *, latent: bool, known: Floats | None = None
+    ) -> Predictive:
+        """The rows' noise variances may be `known` (n,). Memory is linear in n."""
+        warp, tiles = self.target.warp, self.tiles
+        if known is not None and warp is not None:
+            raise InputError(
+                "A warp changes the noise's units; leave out the known noise variance."
+            )
+        wants_spread = spread is not None or warp is not None  # a warped mean depends on it
+        mean, found, ignorance = (np.zeros(len(encoded)) for _ in range(3))
+        # Starting the threads would cost a single row more than its whole prediction.
+        alone = len(encoded) <= _WITHOUT_THREADS and spread != "covariance"
+        with nullcontext() if alone else rows.team():
+            for span in rows.chunks(len(encoded), _CHUNK):
+                points = self._points(encoded[span])
+                mean[span] = self._mean(points)
+                if wants_spread and not latent:
+                    given = None if known is None else known[span]
+                    found[span] = self.noise(encoded[span], mean[span], given)
+                if wants_spread and spread != "covariance":
+                    variance = self._posterior.variance(tiles, points).cpu().numpy().clip(min=0)
+                    found[span] += variance
+                    ignorance[span] = variance / (tiles.diag(points).cpu().numpy() + 1e-300)
+            if spread == "covariance":
+                joint = self._posterior.covariance(tiles, self._points(encoded)).cpu().numpy()
+                np.fill_diagonal(joint, joint.diagonal().clip(min=0) + found)
+                found = joint
+        return Predictive(mean, found, warp, ignorance)
 
 
 def typical_known_noise(target: TargetModel) -> float | None:

@@ -1,0 +1,103 @@
+"""The estimator's methods that say why a model was chosen, and how well it fits."""
+
+import os
+from dataclasses import asdict, fields
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from occamgp import evidence, rows
+from occamgp.errors import InputError
+from occamgp.estimators import options
+from occamgp.estimators.base import HoldsModel, by_target
+from occamgp.evidence import Evidence
+from occamgp.fitted import scores
+from occamgp.fitted.error_bars import error_bars
+from occamgp.fitted.scores import RowScores
+from occamgp.fitted.summary import summarise
+from occamgp.fitted.training_rows import training_rows
+from occamgp.storage.atomic import write_atomically
+
+
+def _joined(found: list[RowScores]) -> RowScores:
+    names = [field.name for field in fields(RowScores) if field.name != "exact"]
+    arrays = {name: by_target([getattr(each, name) for each in found]) for name in names}
+    return RowScores(**arrays, exact=all(each.exact for each in found))
+
+
+def _given_count(given: Any, count: int) -> int:
+    whole = isinstance(given, Integral) and not isinstance(given, bool)
+    found = int(given) if whole else round(options.share("given", given) * count)
+    if not 0 < found < count:
+        raise InputError(
+            f"given must leave some of the {count:,} rows on each side; {given!r} does not."
+        )
+    return found
+
+
+class Explaining(HoldsModel):
+    tolerance: float
+
+    def summary(self) -> str:
+        """What was chosen, why the fit stopped, and what to worry about."""
+        return summarise(self._fitted())
+
+    def report(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One self-contained HTML page about the fit, which is also written to `path` if given."""
+        from occamgp.report.page import page  # Matplotlib is slow to import
+
+        found = page(self._fitted())
+        if path is not None:
+            write_atomically(Path(path), found.encode(errors="replace"))
+        return found
+
+    def hyperparameters(self, *, level: float = 0.95) -> pl.DataFrame:
+        """Each learned value, with an interval from a Laplace approximation to their posterior."""
+        model, level = self._fitted(), options.share("level", level)
+        with rows.team():
+            found = [
+                {"target": each.target.name} | asdict(bar)
+                for each in training_rows(model)
+                for bar in error_bars(each, model.layout, level)
+            ]
+        schema: dict[str, Any] = dict.fromkeys(["target", "part", "name", "input"], pl.String)
+        schema |= dict.fromkeys(["value", "stderr", "lower", "upper"], pl.Float64)
+        return pl.DataFrame(found, schema | {"note": pl.String})
+
+    def leave_one_out(self) -> RowScores:
+        """Each training row predicted from all the others, at the fitted hyperparameters."""
+        with rows.team():
+            return _joined([scores.left_out(each) for each in training_rows(self._fitted())])
+
+    def evidence_chain(self) -> RowScores:
+        """Each training row predicted from those before it. Log densities sum to the evidence."""
+        with rows.team():
+            return _joined([scores.in_turn(each) for each in training_rows(self._fitted())])
+
+    def conditional_evidence(
+        self,
+        given: int | float = 0.5,
+        *,
+        shuffles: int = 5,
+        random_state: int | np.random.RandomState | None = 0,
+    ) -> Evidence:
+        """The evidence of the later rows `given` a number or a share of first ones.
+
+        It is the mean over `shuffles` random orders of the rows; with 0, for their own order.
+        """
+        shuffles, found = options.count("shuffles", shuffles, least=0), []
+        seed = options.seed_from(random_state)
+        for each in training_rows(self._fitted()):
+            generator, size = np.random.default_rng(seed), len(each.values)
+            orders = [generator.permutation(size) for _ in range(shuffles)] or [np.arange(size)]
+            chosen = [order[: _given_count(given, size)] for order in orders]
+            with rows.team():
+                found.append(
+                    scores.conditional(
+                        each, chosen, options.settings_from(self.tolerance, None, seed)
+                    )
+                )
+        return evidence.total(found)

@@ -1,0 +1,107 @@
+"""A fitted model with more rows."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from occamgp import evidence
+from occamgp.auto.fit import Fit
+from occamgp.auto.inference import check_memory
+from occamgp.auto.methods import Settings
+from occamgp.errors import InputError
+from occamgp.estimators.diagnosis import account_after_update, account_of
+from occamgp.fitted.prediction import typical_known_noise
+from occamgp.fitted.training_rows import TrainingRows, training_of
+from occamgp.gp.warps import PositiveWarp
+from occamgp.storage.model import Regression, TargetModel, Training
+from occamgp.tables.table import Floats, quoted
+
+
+def _with_noise(target: TargetModel, values: Floats, known: Floats | None, old: int) -> TargetModel:
+    """With a known noise for each of all the rows, whose targets are `values`; `old` come first."""
+    noise = target.noise
+    if known is not None and not noise.known:
+        raise InputError("This model learned its noise; leave out noise_variance, or fit again.")
+    if not noise.known or (known is None and noise.per_row is None):
+        return target
+    if known is None:
+        raise InputError("Each training row had its own known noise; give noise_variance.")
+    before = np.full(old, noise.variance) if noise.per_row is None else noise.per_row
+    per_row = np.append(before, np.maximum(known, target.account.noise_floor))
+    per_row[np.isnan(values)] = np.nan
+    varies = np.nanmax(per_row) > np.nanmin(per_row)
+    return replace(target, noise=replace(noise, per_row=per_row if varies else None))
+
+
+def _resumed(
+    model: Regression,
+    index: int,
+    target: TargetModel,
+    method: str,
+    settings: Settings,
+    *,
+    refit: bool,
+) -> TargetModel:
+    rows = TrainingRows(training_of(model), index, target)
+    scales, earlier = rows.scales(), rows.earlier()
+    # Rows of very unequal known noise would mislead a plain mean and variance.
+    if refit and typical_known_noise(target) is None:
+        target = replace(target, mean=target.mean + float(rows.centred.mean()))
+        scales = replace(scales, target=float(rows.centred.var()) or scales.target)
+        rows = TrainingRows(training_of(model), index, target)
+    data = rows.groups(seed=settings.seed).merge(rows.centred)
+    check_memory(method, data)
+    data = earlier.own_rows_first(data) if earlier.extends(method, data, train=refit) else data
+    fit = Fit(data, scales, [target.kernel], method, settings, adapt=False)
+    best = fit.resume(earlier, train=refit)
+    noise = target.noise
+    if not noise.known and (refit or best.noise_raised):
+        noise = replace(noise, variance=best.noise_variance)
+    noise = replace(noise, shape=best.noise_shape)
+    if any(noise.form.curves):
+        noise = replace(noise, per_row=rows.among_all(noise.at(rows.noise_features)))
+    rows.target = target = replace(target, kernel=best.kernel, noise=noise)
+    if refit:
+        names, flags = target.features.input_names(model.layout), int(target.features.flagged.sum())
+        account = account_of(
+            fit, rows.model_of(data), scales, settings, names=names, flags=flags, floored=0
+        )
+    else:
+        added = len(rows.values) - target.evidence.rows
+        account = account_after_update(target.account, fit, rows.model_of(data), settings, added)
+    return replace(
+        target,
+        posterior=best.conclusion.posterior,
+        evidence=evidence.of_targets(best.conclusion.evidence, rows.values, rows.log_slopes.sum()),
+        account=account,
+    )
+
+
+def updated(
+    model: Regression,
+    new: Training,
+    known: Floats | None,
+    method: str,
+    settings: Settings,
+    *,
+    refit: bool,
+) -> Regression:
+    """`model` itself is left as it was. `known` (n, T) is the new rows' noise."""
+    old = training_of(model)
+    training = Training(
+        np.vstack([old.encoded, new.encoded]), np.vstack([old.targets, new.targets])
+    )
+    targets = []
+    for i, target in enumerate(model.targets):
+        if isinstance(target.warp, PositiveWarp) and np.any(new.targets[:, i] <= 0):
+            raise InputError(
+                f"The warp of {quoted(target.name)} takes only positive targets; correct the new "
+                "rows, or fit again on all of them."
+            )
+        given = None if known is None else known[:, i]
+        targets.append(_with_noise(target, training.targets[:, i], given, model.rows))
+    model = replace(model, training=training, rows=len(training.encoded))
+    for i, target in enumerate(targets):
+        own = replace(settings, budget=settings.budget.share(len(targets) - i))
+        targets[i] = _resumed(model, i, target, method, own, refit=refit)
+    return replace(model, targets=targets)

@@ -1,0 +1,1 @@
+"""What a fitted model can tell: predictions, gradients, samples, scores and error bars."""

@@ -1,0 +1,105 @@
+"""One target's posterior as torch functions of the inputs, for gradients and for optimisers."""
+
+import copy
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from occamgp import rows
+from occamgp.fitted.prediction import Predictor
+from occamgp.gp import warps
+from occamgp.tables.table import Floats
+from occamgp.tiles.portable import square_blocks
+
+_ENTRIES = 2**22  # of one chunk's covariances with the training rows
+
+
+def _tangent(x: Tensor) -> Tensor:
+    """Zeros through which the gradient reaches each cell of x that is present."""
+    present = torch.where(x.isnan(), 0.0, x)
+    return present - present.detach()
+
+
+class Differentiable:
+    """Methods take encoded rows x as a tensor, and give results before any warp is undone."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self.predictor, self.target = predictor, predictor.target
+        self.kernel = copy.deepcopy(self.target.kernel).requires_grad_(False)
+        self.chunk = max(64, _ENTRIES // len(self.target.posterior.inputs))
+
+    def inputs(self, x: Tensor) -> Tensor:
+        """What the kernel sees of x (n, D). What is imputed for a gap counts as a constant."""
+        inputs = self.predictor.inputs(x.detach().cpu().numpy())
+        return inputs + torch.nn.functional.pad(_tangent(x), (0, inputs.shape[1] - x.shape[1]))
+
+    def mean(self, inputs: Tensor) -> Tensor:
+        """(n,) at `inputs` (n, D)."""
+        posterior, tiles = self.target.posterior, self.predictor.tiles
+        cross = self.kernel.forward(inputs, posterior.inputs).double()
+        mean = cross @ posterior.weights + self.target.mean
+        added = posterior.local_weights(tiles, tiles.points(inputs.detach()))
+        return mean if added is None else mean + (cross * added).sum(dim=1)
+
+    def covariance(self, inputs: Tensor) -> Tensor:
+        """The function's (b, q, q) within each of b groups of `inputs` (b, q, D)."""
+        posterior, single = self.target.posterior, inputs.shape[1] == 1
+        flat = inputs.flatten(end_dim=1)
+        cross = self.kernel.forward(flat, posterior.support).double()
+        with rows.team():
+            explained = posterior.explained(
+                self.predictor.tiles, cross.unflatten(0, inputs.shape[:2])
+            )
+        if single:
+            return self.kernel.diag(flat)[:, None, None] - explained
+        return square_blocks(self.kernel.forward, inputs) - explained
+
+    def noise(self, x: Tensor, mean: Tensor) -> Tensor:
+        """(n,) what an observation at x (n, D) adds to the variance."""
+        encoded, noise = x.detach().cpu().numpy(), self.target.noise
+        variance = x.new_tensor(self.predictor.noise(encoded, mean.detach().cpu().numpy()))
+        if not any(noise.form.curves):
+            return variance
+        features, gaps = self.target.features, len(noise.form.gaps)
+        values = torch.from_numpy(features.noise_features(encoded))
+        levels, by_log = noise.form.levels(values, noise.variance, noise.shape)
+        varying = (levels * by_log[:, -1]).numpy()  # the part that the curves multiply
+        slopes = varying[:, None] * features.curve_slopes(encoded, noise.shape[gaps:])
+        return variance + (x.new_tensor(slopes) * _tangent(x)).sum(dim=1)
+
+    def unwarped(self, values: Tensor) -> Tensor:
+        warp = self.target.warp
+        if warp is None:
+            return values
+        targets = warp.inverse(values.detach().cpu().numpy())
+        slopes = values.new_tensor(np.exp(-warp.log_slope(targets)))
+        return values.new_tensor(targets) + slopes * _tangent(values)
+
+    def _moments(self, x: Tensor, *, std: bool, latent: bool) -> list[Tensor]:
+        inputs = self.inputs(x)
+        mean = self.mean(inputs)
+        if not std and self.target.warp is None:
+            return [mean]
+        variance = self.covariance(inputs[:, None])[:, 0, 0].clamp(min=0)
+        deviation = (variance + (0 if latent else self.noise(x, mean))).clamp(min=1e-300).sqrt()
+        if self.target.warp is not None:
+            nodes, weights = map(x.new_tensor, warps.quadrature())
+            values = self.unwarped(mean[:, None] + deviation[:, None] * nodes)
+            mean = values @ weights
+            deviation = ((values - mean[:, None]).square() @ weights).clamp(min=1e-300).sqrt()
+        return [mean, deviation] if std else [mean]
+
+    def gradients(self, encoded: Floats, *, std: bool, latent: bool) -> Floats:
+        """(1 or 2, n, D) of the predicted mean and, with `std`, of its standard deviation."""
+        found = np.empty((1 + std, *encoded.shape))
+        with rows.team(), torch.enable_grad():
+            for span in rows.chunks(len(encoded), self.chunk):
+                x = torch.tensor(encoded[span], device=self.predictor.tiles.device)
+                moments = self._moments(x.requires_grad_(), std=std, latent=latent)
+                for out, moment in zip(found, moments, strict=True):
+                    (slopes,) = torch.autograd.grad(
+                        moment.sum(), x, retain_graph=True, materialize_grads=True
+                    )
+                    out[span] = slopes.cpu().numpy()
+        return found

@@ -1,0 +1,80 @@
+"""The learned hyperparameters by name, each with an interval."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtri
+
+from occamgp.auto import laplace
+from occamgp.auto.starts import Starts
+from occamgp.fitted.training_rows import TrainingRows
+from occamgp.kernels import Kernel, text
+from occamgp.kernels.parametrised import Parametrised
+from occamgp.parameters import trainable
+from occamgp.tables.layout import Layout
+
+_VAGUE = 1.5  # in the logarithm, whose 95% interval then spans a factor of 350
+
+
+@dataclass(frozen=True)
+class ErrorBar:
+    """`input` is None for a value that is of no one input. At a limit, only `value` is a number."""
+
+    part: str
+    name: str
+    input: str | None
+    value: float
+    stderr: float
+    lower: float
+    upper: float
+    note: str
+
+
+def _kernel_labels(kernel: Kernel, names: list[str]) -> Iterator[tuple[str, str, int | None, bool]]:
+    """(part, name, input, whether it is held as a logarithm) of each trainable number."""
+    owners = {
+        id(parameter): (label, part, name, columns)
+        for label, part, columns in reversed(text.labelled_parts(kernel, len(names)))
+        for name, parameter in part.named_parameters()
+    }
+    for parameter in trainable(kernel):
+        label, part, name, columns = owners[id(parameter)]
+        plain, size = name.removeprefix("log_"), parameter.numel()
+        of_inputs = isinstance(part, Parametrised) and plain in part._per_input
+        for i in range(size):
+            if of_inputs and size == len(columns):
+                yield label, plain, columns[i], True
+            else:
+                yield label, plain if size == 1 else f"{plain}[{i}]", None, plain != name
+
+
+def error_bars(rows: TrainingRows, layout: Layout, level: float) -> list[ErrorBar]:
+    """Leaves out what is held fixed, and the coefficients of a noise that varies."""
+    target, data = rows.target, rows.model.data
+    candidate = rows.earlier().candidate(Starts(target.kernel, rows.scales(), data))
+    deviations = laplace.deviations(candidate, data, target.posterior)
+    names, form = target.features.input_names(layout), target.noise.form
+    labels = [
+        *_kernel_labels(target.kernel, names),
+        *(("noise", "variance if missing", column, True) for column in form.gaps),
+        *[None] * sum(form.curves),
+        ("noise", "variance", None, True),
+    ]
+    found, reach = [], ndtri(0.5 + level / 2)
+    for label, value, deviation in zip(labels, candidate.point, deviations, strict=True):
+        if label is None or deviation == 0:
+            continue
+        part, name, column, logarithmic = label
+        numbers, stderr = value + reach * np.array([0, -deviation, deviation]), deviation
+        note = (
+            "at its limit" if math.isnan(deviation) else "shared" * (column in target.account.tied)
+        )
+        if logarithmic:
+            numbers, stderr = np.exp(numbers.clip(max=700)), deviation * math.exp(value)
+            note = "barely determined" if deviation > _VAGUE else note
+        middle, lower, upper = numbers.tolist()
+        of = None if column is None else names[column]
+        found.append(ErrorBar(part, name, of, middle, float(stderr), lower, upper, note))
+    return found

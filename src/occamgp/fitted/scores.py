@@ -1,0 +1,88 @@
+"""Scores beside the evidence, all at the fitted hyperparameters."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from occamgp import evidence
+from occamgp.auto import sizes
+from occamgp.auto.fixed import conclude
+from occamgp.auto.methods import Settings
+from occamgp.auto.solvers import is_dense
+from occamgp.evidence import Evidence
+from occamgp.fitted.prediction import Predictive
+from occamgp.fitted.training_rows import TrainingRows
+from occamgp.gp import chain, leave_one_out
+from occamgp.tables.table import Floats
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RowScores:
+    """How well other rows predict each training row. All are (N,), NaN where a target is missing.
+
+    Attributes:
+        mean, std: Of the predicted observation.
+        residual: The error in standard deviations, which under the model is standard normal.
+        log_density: Of the target in its own units, in nats.
+        exact: False if each row was given only the nearest of the other rows.
+    """
+
+    mean: Floats
+    std: Floats
+    residual: Floats
+    log_density: Floats
+    exact: bool
+
+
+def _scores(rows: TrainingRows, errors: leave_one_out.Errors, *, exact: bool) -> RowScores:
+    residuals, deviations = (each.cpu().numpy() for each in errors)
+    centre = rows.centred - residuals * deviations + rows.target.mean
+    mean, std = Predictive(centre, deviations**2, rows.target.warp, np.empty(0)).moments()
+    density = rows.log_slopes - np.log(deviations) - 0.5 * (residuals**2 + math.log(2 * math.pi))
+    return RowScores(
+        mean=rows.among_all(mean),
+        std=rows.among_all(std),
+        residual=rows.among_all(residuals),
+        log_density=rows.among_all(density),
+        exact=exact,
+    )
+
+
+def left_out(rows: TrainingRows) -> RowScores:
+    model = rows.model
+    if exact := is_dense(model, rows.target.posterior):
+        merged = leave_one_out.exactly(model)
+    else:
+        merged = leave_one_out.locally(model, len(model), sizes.CHEAP_NEIGHBOURS)
+    return _scores(rows, leave_one_out.of_single_rows(model, merged, *rows.unmerged()), exact=exact)
+
+
+def in_turn(rows: TrainingRows) -> RowScores:
+    if is_dense(rows.model, rows.target.posterior):
+        return _scores(rows, chain.exactly(rows.model, *rows.unmerged()), exact=True)
+    errors = chain.locally(rows.model, *rows.unmerged(), sizes.CHEAP_NEIGHBOURS)
+    return _scores(rows, errors, exact=False)
+
+
+def conditional(rows: TrainingRows, given: list[np.ndarray], settings: Settings) -> Evidence:
+    """The evidence of the other rows given some, averaged over equally large choices of those.
+
+    Lotfi, Izmailov, Benton, Goldblum and Wilson (2022). A difference is bounded from below by a
+    lower bound less an upper one.
+    """
+    whole, parts = rows.target.evidence, []
+    for chosen in given:
+        model = rows.model_of(rows.groups(chosen, settings.seed).merge(rows.centred[chosen]))
+        part = conclude(model, "exact" if whole.method == "exact" else "auto", settings)
+        parts.append(evidence.of_targets(part, rows.values[chosen], rows.log_slopes[chosen].sum()))
+    summed, count = evidence.total(parts), len(parts)
+    return Evidence(
+        lower=whole.lower - summed.upper / count,
+        upper=whole.upper - summed.lower / count,
+        estimate=whole.estimate - summed.estimate / count,
+        stderr=math.hypot(whole.stderr, summed.stderr / count),
+        method=evidence.total([whole, *parts]).method,
+        rows=whole.rows - len(given[0]),
+        targets=evidence.total([whole, summed]).targets,
+    )

@@ -1,0 +1,44 @@
+"""Each row's surprise given the rows before it. Their log densities sum to the evidence.
+
+The rows (n,) are as the user gave them: `group` is each one's place among the model's merged rows.
+"""
+
+import torch
+from torch import Tensor
+
+from occamgp.gp.leave_one_out import Errors
+from occamgp.gp.model import Model
+from occamgp.gp.neighbours import find_neighbours
+from occamgp.linalg import dense
+from occamgp.rows import chunks
+
+_BLOCK = 512
+
+
+def exactly(model: Model, group: Tensor, y: Tensor, noise: Tensor) -> Errors:
+    """Conditions the function at the distinct inputs on a block of rows at a time.
+
+    An input is dropped after its last row, so without repeats this is a Cholesky factorisation.
+    """
+    positions = torch.arange(len(group), device=group.device)
+    last, order = positions.new_zeros(len(model)).scatter_reduce(0, group, positions, "amax").sort()
+    places, points = order.argsort()[group], model.points[order]
+    covariance, mean = model.tiles.block(points, points), torch.zeros_like(model.targets)
+    found = Errors(torch.empty_like(y), torch.empty_like(y))
+    for span in chunks(len(y), _BLOCK):
+        here, open_ = places[span], slice(int((last < span.stop).sum()), None)
+        factor = dense.cholesky(covariance[here][:, here] + torch.diag(noise[span]))
+        residuals = dense.solve_rows(factor, (y[span] - mean[here])[None])[0]
+        found.residuals[span], found.deviations[span] = residuals, factor.diagonal()
+        gain = dense.solve_rows(factor, covariance[open_, here])
+        mean[open_] += gain @ residuals
+        covariance[open_, open_].addmm_(gain, gain.T, alpha=-1)
+    return found
+
+
+def locally(model: Model, group: Tensor, y: Tensor, noise: Tensor, neighbours: int) -> Errors:
+    """Given only the nearest earlier rows: the terms of Vecchia's approximation."""
+    points = model.points[group]
+    index = find_neighbours(model.tiles, points, neighbours)
+    given = model.tiles.condition(points, noise, y, index)
+    return Errors(given.residuals, 1 / given.rows[:, -1])

@@ -1,0 +1,140 @@
+"""Draws from a kernel's prior as sums of random waves (Rahimi and Recht 2007).
+
+Features are J independent random functions with mean zero and the kernel as their covariance, so
+those of a sum or a product are the sums or products of its parts'.
+
+Between close rows, a posterior's variance comes from frequencies so rare that plain draws would
+miss them all. So half the draws go to the spectrum's far tail, and weights undo the excess.
+"""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+import numpy as np
+import torch
+from scipy.special import betaincinv, chdtri, gammainccinv
+from torch import Tensor
+
+from occamgp.errors import InputError
+from occamgp.kernels.base import Columns, Combination, Kernel, Product, Sum
+from occamgp.kernels.patterns import Linear, Periodic
+from occamgp.kernels.stationary import (
+    Matern12,
+    Matern32,
+    Matern52,
+    RationalQuadratic,
+    SquaredExponential,
+    Stationary,
+)
+from occamgp.parameters import Vector
+
+Features = Callable[[Tensor], Tensor]  # from (n, D) to (n, COUNT)
+
+COUNT = 4096
+_RAREST = 1e-10  # share of the spectrum
+_SMOOTHNESS: dict[type, float] = {Matern12: 0.5, Matern32: 1.5, Matern52: 2.5}
+
+
+def _tail_shares(generator: np.random.Generator) -> tuple[Vector, Vector]:
+    """Draws from (0, 1), half of them even in the logarithm, and weights that make them uniform."""
+    even = (np.arange(COUNT // 2) + generator.random((2, COUNT // 2))) / (COUNT // 2)
+    shares = generator.permutation(np.append(1 - even[0], _RAREST ** even[1]))
+    return shares, 2 / (1 - (shares > _RAREST) / (shares * math.log(_RAREST)))
+
+
+def _directions(generator: np.random.Generator, dims: int) -> Vector:
+    found = generator.standard_normal((dims, COUNT))
+    return np.asarray(found / np.sqrt(np.sum(found**2, axis=0)))
+
+
+def _gaussian(generator: np.random.Generator, dims: int) -> tuple[Vector, Vector]:
+    """A squared exponential's frequencies (dims, COUNT), and their weights."""
+    shares, weights = _tail_shares(generator)
+    return _directions(generator, dims) * np.sqrt(chdtri(dims, shares)), weights
+
+
+def _spectrum(
+    kernel: Stationary, dims: int, generator: np.random.Generator
+) -> tuple[Vector, Vector, Vector]:
+    """Frequencies (dims, COUNT), their weights, and the scale of each.
+
+    These kernels are all mixtures of squared exponentials, and the scale says which was drawn.
+    """
+    if smoothness := _SMOOTHNESS.get(type(kernel)):  # Student's t, whose radius has a beta tail
+        shares, weights = _tail_shares(generator)
+        inner = betaincinv(smoothness, dims / 2, shares)
+        frequencies = _directions(generator, dims) * np.sqrt(2 * smoothness * (1 / inner - 1))
+        mixing = inner * generator.gamma(smoothness + dims / 2, size=COUNT)
+        return frequencies, weights, np.sqrt(smoothness / mixing)
+    (frequencies, weights), scale = _gaussian(generator, dims), np.ones(COUNT)
+    if isinstance(kernel, RationalQuadratic):
+        shares, more = _tail_shares(generator)
+        scale, weights = np.sqrt(gammainccinv(kernel.alpha, shares) / kernel.alpha), weights * more
+    return frequencies * scale, weights, scale
+
+
+def _cosines(generator: np.random.Generator, variances: Vector, angles: Features) -> Features:
+    phases, heights = generator.uniform(0, 2 * math.pi, COUNT), np.sqrt(2 * variances)
+    return lambda x: torch.cos(angles(x) + x.new_tensor(phases)) * x.new_tensor(heights)
+
+
+def _stationary(kernel: Stationary, centre: Tensor, generator: np.random.Generator) -> Features:
+    geometry, inverse = kernel._geometry, np.ones(len(centre)) / kernel.lengthscale
+    numeric = [column for column in range(len(centre)) if column not in geometry.categorical]
+    frequencies, weights, scale = _spectrum(kernel, max(1, len(numeric)), generator)
+    speeds = centre.new_tensor(frequencies[: len(numeric)] * inverse[numeric, None])
+    origin, seed = geometry.compress(centre), int(generator.integers(2**62))
+
+    def angles(x: Tensor) -> Tensor:
+        found = (geometry.compress(x) - origin)[:, numeric] @ speeds
+        for column in geometry.categorical:
+            # Each category, seen before or not, is a corner of a simplex with its own frequency.
+            codes, which = x[:, column].detach().unique(return_inverse=True)
+            seeds = ([seed, column, int(code) % 2**63] for code in codes.tolist())
+            corners = np.array(
+                [np.random.default_rng(each).standard_normal(COUNT) for each in seeds]
+            )
+            found = found + x.new_tensor(corners * scale * inverse[column] / math.sqrt(2))[which]
+        return found
+
+    return _cosines(generator, kernel.variance * weights, angles)
+
+
+def _periodic(kernel: Periodic, centre: Tensor, generator: np.random.Generator) -> Features:
+    """A squared exponential of points on circles."""
+    frequencies, weights = _gaussian(generator, 2 * len(centre))
+    turn, radius = map(centre.new_tensor, (2 * math.pi / kernel.period, 1 / kernel.lengthscale))
+
+    def angles(x: Tensor) -> Tensor:
+        around = (x - centre) * turn
+        circles = torch.cat([radius * around.cos(), radius * around.sin()], dim=1)
+        return circles @ x.new_tensor(frequencies)
+
+    return _cosines(generator, kernel.variance * weights, angles)
+
+
+def features(kernel: Kernel, centre: Tensor, generator: np.random.Generator) -> Features:
+    """`centre` (D,) is a point amid the inputs. The exact types only: a subclass may differ."""
+    if type(kernel) is Columns:
+        inner = features(kernel.kernel, kernel.select(centre), generator)
+        return lambda x: inner(kernel.select(x))
+    if isinstance(kernel, Combination) and type(kernel) in (Sum, Product):
+        parts = [features(part, centre, generator) for part in kernel.children_in_order()]
+        join = type(kernel).join
+        return lambda x: reduce(join, (part(x) for part in parts))
+    if type(kernel) is Linear:
+        slopes = centre.new_tensor(generator.standard_normal((len(centre), COUNT)))
+        return lambda x: kernel._features(x) @ slopes
+    if type(kernel) is Periodic:
+        return _periodic(kernel, centre, generator)
+    if isinstance(kernel, Stationary) and type(kernel) in (
+        *_SMOOTHNESS,
+        SquaredExponential,
+        RationalQuadratic,
+    ):
+        return _stationary(kernel, centre, generator)
+    raise InputError(
+        f"The spectrum of your own kernel {type(kernel).__name__} is unknown, so it gives no "
+        "samples as functions; use sample_y for draws at given rows."
+    )

@@ -1,0 +1,1 @@
+"""A fitted model shown: its pictures, its report and its display in a notebook."""

@@ -1,0 +1,88 @@
+"""A fit in words and as a table, in HTML. Every text passes through `tag`, which escapes it."""
+
+import html
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from occamgp.auto import budget
+from occamgp.fitted.summary import STOPS, printable, target_lines
+from occamgp.kernels import text
+from occamgp.storage.model import Regression, TargetModel
+from occamgp.tables.table import counted
+
+
+class Html(str):
+    """Markup that is safe as it is."""
+
+
+def tag(name: str, *content: str, **attributes: str) -> Html:
+    inside = "".join(each if isinstance(each, Html) else html.escape(each) for each in content)
+    given = "".join(
+        f' {key.rstrip("_")}="{html.escape(value)}"' for key, value in attributes.items()
+    )
+    return Html(f"<{name}{given}>{inside}</{name}>")
+
+
+def table(rows: Iterable[Iterable[str]], header: Iterable[str] = ()) -> Html:
+    style = "text-align:left;vertical-align:top;padding:2px 14px 2px 0"
+    lines = [[tag("th", cell, style=style) for cell in header]]
+    lines += [[tag("td", cell, style=style) for cell in row] for row in rows]
+    return tag("table", *(tag("tr", *cells) for cells in lines if cells))
+
+
+def evidence_in_words(target: TargetModel) -> str:
+    evidence, reason = target.evidence, target.account.stop_reason
+    words = f"The evidence provably lies from {evidence.lower:,.1f} to {evidence.upper:,.1f} nats"
+    if evidence.stderr == 0:
+        words = f"The evidence is {evidence.estimate:,.1f} nats, computed exactly"
+    elif not math.isnan(evidence.estimate):
+        words += f", and estimated at {evidence.estimate:,.1f} ± {evidence.stderr:,.2f}"
+    return words + "." + f" The fit stopped early: {STOPS[reason]}." * (reason != budget.TOLERANCE)
+
+
+def model_in_words(model: Regression, target: TargetModel) -> str:
+    noise, kernel = (
+        target.noise,
+        text.unparse(target.kernel, target.features.input_names(model.layout)),
+    )
+    words = f"A Gaussian process for {printable(target.name)}, "
+    words += f"fitted to {counted(target.evidence.rows, 'row')} with the kernel {kernel}."
+    if target.warp is None and noise.per_row is None:
+        words += f" The noise has a standard deviation of {np.sqrt(noise.variance):.3g}."
+    return words
+
+
+def warnings(target: TargetModel) -> list[Html]:
+    style = "border-left:4px solid #d9730d;padding:4px 10px;background:rgba(217,115,13,.1)"
+    return [tag("p", warning, style=style) for warning in target.account.warnings]
+
+
+def details(model: Regression, target: TargetModel) -> Html:
+    """The summary's lines, with those that were wrapped for a terminal joined again."""
+    rows: list[list[str]] = []
+    for label, words in target_lines(model, target, first=True):
+        if label:
+            rows.append([label.replace("  ", "\u2003"), words])
+        else:
+            rows[-1][1] += (" " if rows[-1][1].endswith(",") else "; ") + words
+    return table(row for row in rows if row[0] != "Warning")
+
+
+def card(model: Regression) -> str:
+    """For a notebook: only what the fit has already computed."""
+    blocks = [
+        tag(
+            "div",
+            tag("p", model_in_words(model, target), " ", evidence_in_words(target)),
+            *warnings(target),
+            details(model, target),
+        )
+        for target in model.targets
+    ]
+    footer = tag("p", tag("code", ".report()"), " draws the effects, components and calibration.")
+    # The classes keep MathJax from typesetting a name with dollar signs.
+    return str(
+        tag("div", *blocks, footer, class_="tex2jax_ignore mathjax_ignore", style="max-width:60em")
+    )

@@ -1,0 +1,62 @@
+"""The adapter, inside BoTorch itself."""
+
+import numpy as np
+import pytest
+import torch
+from botorch.acquisition import LogExpectedImprovement, qLogExpectedImprovement
+from botorch.acquisition.objective import ScalarizedPosteriorTransform
+from botorch.optim import optimize_acqf
+from oracles import METHODS, wavy
+
+from occamgp import GPRegressor
+from occamgp.integrations.botorch import BoTorchModel
+
+pytestmark = pytest.mark.filterwarnings("ignore::Warning:botorch")
+X = np.random.default_rng(0).uniform(-1, 1, (25, 2))
+y = -np.sum((X - [0.3, -0.2]) ** 2, axis=1) + 0.003 * wavy(25)[0][:, 0]
+BOUNDS = torch.tensor([[-1.0, -1], [1, 1]], dtype=torch.float64)
+GROUPS = torch.tensor(wavy(12, 2)[0]).view(2, 2, 3, 2)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_posterior_is_the_models_and_leads_to_the_optimum(method):
+    torch.manual_seed(0)
+    gp = GPRegressor(kernel="matern52", method=method).fit(X, y)
+    model = BoTorchModel(gp)
+    for noise in (False, True):
+        found = model.posterior(GROUPS, observation_noise=noise).distribution
+        mean, covariance = gp.predict(GROUPS[1, 0], return_cov=True, latent=not noise)
+        np.testing.assert_allclose(found.mean[1, 0], mean, atol=1e-7)
+        np.testing.assert_allclose(found.covariance_matrix[1, 0], covariance, atol=1e-7)
+    acquisition = qLogExpectedImprovement(model, best_f=y.max())
+    for q in (1, 2):
+        new, _ = optimize_acqf(acquisition, BOUNDS, q=q, num_restarts=2, raw_samples=64)
+        assert (new - torch.tensor([0.3, -0.2])).norm(dim=1).min() < 0.05
+
+
+def test_the_acquisitions_gradient():
+    model = BoTorchModel(GPRegressor(kernel="matern32").fit(X, y))
+    near = (0.3 * GROUPS[0]).requires_grad_()
+    assert torch.autograd.gradcheck(
+        qLogExpectedImprovement(model, -0.05), near, eps=1e-5, atol=1e-3, rtol=1e-2
+    )
+
+
+def test_several_targets_can_be_weighed():
+    gp = GPRegressor(kernel="se").fit(X, np.column_stack([y, X[:, 0] + y]))
+    model, weights = BoTorchModel(gp), torch.tensor([1.0, 0.5], dtype=torch.float64)
+    np.testing.assert_allclose(
+        model.posterior(GROUPS).mean[0, 1], gp.predict(GROUPS[0, 1]), atol=1e-7
+    )
+    weighed = ScalarizedPosteriorTransform(weights)
+    acquisition = LogExpectedImprovement(model, 0.0, posterior_transform=weighed)
+    assert acquisition(GROUPS[0, :, :1]).isfinite().all()
+
+
+def test_draws_are_of_the_target_itself_under_a_warp():
+    torch.manual_seed(0)
+    gp = GPRegressor(kernel="se", warp=True).fit(X, np.exp(3 * y))
+    rows = 0.3 * GROUPS[0, 0]
+    draws = BoTorchModel(gp).posterior(rows).rsample(torch.Size([2001]))[..., 0]
+    median = gp.predict_quantiles(rows, 0.5, latent=True)
+    np.testing.assert_allclose(draws.median(dim=0).values, median, rtol=0.01)

@@ -1,0 +1,87 @@
+"""What kernel="auto" finds beyond a plain kernel, and what it leaves alone."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from oracles import assert_brackets, dense_evidence, wavy
+
+from occamgp import GPRegressor, kernels, load
+from occamgp.auto import structure
+from occamgp.auto.periods import Spectrum
+
+
+def noise(count, seed=0):
+    return np.random.default_rng(seed).normal(size=count)
+
+
+def periods(gp):
+    found = (part for part in gp.kernel_.modules() if isinstance(part, kernels.Periodic))
+    return sorted(part.period.item() for part in found)
+
+
+def error(gp, X, truth):
+    return np.sqrt(np.mean((gp.predict(X) - truth) ** 2))
+
+
+def test_the_spectrum_needs_no_even_sampling():
+    x = np.random.default_rng(0).uniform(1e6, 1e6 + 100, 300)
+    y = np.sin(2 * np.pi * x / 3.7) + 0.5 * np.cos(2 * np.pi * x / 11) + (x - 1e6) / 10
+    assert Spectrum(x).strongest(y, 2) == pytest.approx([3.7, 11], rel=0.01)
+    assert Spectrum(x).sharpest(y, [], []).period == pytest.approx(3.7, rel=0.002)
+    assert Spectrum(x).sharpest(y, [3.7], []).period == pytest.approx(11, rel=0.01)
+
+
+@pytest.mark.parametrize("even", [True, False])
+def test_a_trend_and_a_season_whose_overtone_is_stronger(even):
+    def truth(t):
+        return t / 20 + 0.5 * np.sin(2 * np.pi * t / 5) + np.sin(4 * np.pi * t / 5)
+
+    t = np.linspace(0, 50, 160) if even else np.random.default_rng(0).uniform(0, 50, 160)
+    gp = GPRegressor().fit(t[:, None], truth(t) + 0.1 * noise(160))
+    assert periods(gp) == pytest.approx([5], abs=0.02)
+    assert error(gp, t[:, None] + 50, truth(t + 50)) < 0.2
+
+
+def test_a_growing_season_on_dates(tmp_path):
+    months = np.arange(168)
+    frame = pd.DataFrame({"month": pd.date_range("2000-01", periods=168, freq="MS")})
+    y = (100 + 2.5 * months) * (1 + 0.15 * np.sin(2 * np.pi * months / 12)) + 4 * noise(168)
+    GPRegressor().fit(frame[:144], y[:144]).save(tmp_path / "m")
+    gp = load(tmp_path / "m")
+    assert "se(month) * periodic(month)" in gp.summary()
+    assert "above a plain kernel" in gp.summary()
+    assert periods(gp) == pytest.approx([365.25], abs=1.5)
+    assert error(gp, frame[144:], y[144:]) < 10
+
+
+def test_a_season_in_one_of_several_inputs_on_a_larger_table(monkeypatch):
+    monkeypatch.setattr(structure, "_EXACT_UP_TO", 0)
+    X = np.random.default_rng(0).uniform(size=(500, 3))
+    y = np.sin(2 * np.pi * 40 * X[:, 1]) + 3 * X[:, 0] * X[:, 2] + 0.1 * noise(500)
+    gp = GPRegressor().fit(X[:400], y[:400])
+    assert periods(gp) == pytest.approx([1 / 40], rel=0.002)
+    assert error(gp, X[400:], y[400:]) < 0.13
+    truth = dense_evidence(gp.kernel_(X[:400]), y[:400] - gp.mean_, gp.noise_variance_)
+    assert_brackets(gp.evidence_, truth)
+
+
+def test_separate_effects_are_found():
+    X = np.random.default_rng(0).uniform(size=(300, 4))
+    y = np.sin(6 * X).sum(axis=1)
+    gp = GPRegressor().fit(X[:120], y[:120] + 0.1 * noise(120))
+    assert [term.columns for term in gp.kernel_] == [[0], [1], [2], [3]]
+    assert error(gp, X[120:], y[120:]) < 0.07
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_structure_is_seen_where_there_is_none(seed):
+    t = np.arange(120.0)[:, None]
+    for X, y in (t, noise(120, seed)), (t, noise(120, seed).cumsum()), wavy(120, seed=seed):
+        assert isinstance(GPRegressor().fit(X, y).kernel_, kernels.Stationary)
+
+
+def test_a_named_kernel_is_left_plain():
+    t = np.linspace(0, 40, 100)[:, None]
+    assert (
+        type(GPRegressor(kernel="se").fit(t, np.sin(t[:, 0])).kernel_) is kernels.SquaredExponential
+    )
