@@ -29,6 +29,9 @@ from occamgp.kernels.stationary import BY_NAME
 
 X, y = wavy(330)
 NEW = wavy(7, seed=1)[0]
+COMPOSED = kernels.Matern32() * kernels.Periodic(period=6, fixed=["period", "variance"]).on(
+    0
+) + kernels.Linear().on([0, 1])
 
 
 @pytest.fixture(scope="module", params=METHODS)
@@ -257,4 +260,16 @@ def test_one_row_is_predicted_as_it_is_among_many(gp):
     np.testing.assert_allclose(
         twin.predict_gradient(NEW, return_std=True),
         gp.predict_gradient(NEW, return_std=True),
+    )
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("kernel", ["se", COMPOSED], ids=["se", "composed"])
+def test_one_row_among_ties_categories_and_no_noise(method, kernel):
+    grid = np.column_stack([X[:, :2].round(1), (X[:, 2] > 0) + 0.0])
+    gp = GPRegressor(kernel=kernel, method=method, categorical=2)
+    gp.fit(grid[:200], np.sin(grid[:200, 0]) + grid[:200, 1] * grid[:200, 2])
+    alone = np.hstack([gp.predict(row[None], return_std=True) for row in grid[195:205]])
+    np.testing.assert_allclose(
+        alone, gp.predict(grid[195:205], return_std=True), rtol=1e-3, atol=1e-6
     )

@@ -1,10 +1,12 @@
 """A Python caller's X as encoded columns."""
 
+import math
 import warnings
 from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import polars as pl
 import torch
 from torch import Tensor
@@ -14,7 +16,7 @@ from occamgp.tables import categories
 from occamgp.tables.arrays import all_numbers, as_inputs
 from occamgp.tables.cells import Cells
 from occamgp.tables.frames import as_table
-from occamgp.tables.layout import CATEGORY, NUMBER, UNUSED, Layout, infer_layout
+from occamgp.tables.layout import CATEGORY, LARGEST, UNUSED, Layout, infer_layout
 from occamgp.tables.table import Floats, Hints, Table, as_text
 
 
@@ -74,6 +76,16 @@ def encode_tensor(layout: Layout, X: Tensor) -> Tensor:
     return encoded
 
 
+def plain_row(layout: Layout, X: Any) -> Floats | None:
+    """X (1, D), if it is one row of floats that `encode` would pass as it is, with no gap."""
+    if isinstance(X, Tensor) and len(X.shape) == 2 and X.shape[0] == 1:
+        X = X.detach().cpu().double().numpy()
+    if type(X) is not np.ndarray or X.shape != (1, len(layout.columns)) or X.dtype.kind != "f":
+        return None
+    usable = layout.is_plain and not layout.named and math.hypot(*X[0].tolist()) < LARGEST
+    return X.astype(np.float64) if usable else None
+
+
 def encode(layout: Layout, X: Any) -> Floats:
     """Columns go by name if both X and the training data have names, and else by position."""
     inputs = as_inputs(X)
@@ -87,11 +99,7 @@ def encode(layout: Layout, X: Any) -> Floats:
             "matched by position.",
             stacklevel=4,
         )
-    if (
-        not isinstance(inputs, Table)
-        and all(column.kind == NUMBER for column in layout.columns)
-        and not layout.missing
-    ):
+    if not isinstance(inputs, Table) and layout.is_plain:
         return inputs
     cells = Cells(_tabled(inputs), layout.completing(Hints()))
     by_name = named and layout.named

@@ -97,6 +97,11 @@ class Predicting(HoldsModel):
         """
         if return_std and return_cov:
             raise InputError("Ask for return_std or return_cov, not both.")
+        if not return_cov and noise_variance is None and len(self._fitted().targets) == 1:
+            row, first = inputs.plain_row(self._model.layout, X), self._predictors[0]
+            quick = None if row is None else first.one_row(row, std=return_std, latent=latent)
+            if quick is not None:
+                return quick
         spread: Spread = "covariance" if return_cov else "variance" if return_std else None
         found = []
         for each in self._predictives(X, spread, latent, noise_variance):

@@ -1,8 +1,9 @@
 """One target's predictive distribution: a Gaussian, seen through the warp if there is one."""
 
-from contextlib import nullcontext
+import math
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -12,13 +13,14 @@ from torch import Tensor
 
 from occamgp import rows
 from occamgp.errors import InputError
+from occamgp.gp.single_row import SingleRow
 from occamgp.gp.warps import Unwarped, Warp
 from occamgp.storage.model import TargetModel
 from occamgp.tables.table import Floats
 from occamgp.tiles import tiles_for
 
 Spread = Literal[None, "variance", "covariance"]
-_CHUNK, _WITHOUT_THREADS = 16384, 4
+_CHUNK = 16384
 TAIL_DRIVEN = "the mean is driven by the warp's long tail, and the median (quantile 0.5) says more"
 
 
@@ -85,20 +87,35 @@ class Predictor:
         self.tiles = tiles_for(target.kernel, target.posterior.centre)
         self.typical_noise = typical_known_noise(target)
 
+    def __reduce__(self) -> tuple[type, tuple[TargetModel]]:
+        return Predictor, (self.target,)  # without what it has cached
+
+    @cached_property
+    def _single(self) -> SingleRow | None:
+        serves = SingleRow.serves(self._posterior, self.tiles)
+        return SingleRow(self._posterior, self.tiles) if serves else None
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        target = self.target
+        return target.warp is None and not target.noise.form.size and not self.typical_noise
+
+    def one_row(self, row: Floats, *, std: bool, latent: bool) -> Any:
+        """What `predict` returns for a row (1, D) without gaps; None if it needs `predictive`."""
+        if not self._is_plain or self._single is None:
+            return None
+        mean, variance, _ = self._single(row, spread=std)
+        found = np.array([mean + self.target.mean])
+        noise = 0.0 if latent else self.target.noise.variance
+        return (found, np.array([math.sqrt(variance + noise)])) if std else found
+
     def inputs(self, encoded: Floats) -> Tensor:
         """What the kernel sees."""
         return torch.from_numpy(self.target.features.inputs(encoded)).to(self.tiles.device)
 
-    def _points(self, encoded: Floats) -> Tensor:
-        return self.tiles.points(self.inputs(encoded))
-
-    def _mean(self, points: Tensor) -> Floats:
-        mean: Floats = self._posterior.mean(self.tiles, points).cpu().numpy()
-        return mean + self.target.mean
-
     def mean(self, encoded: Floats) -> Floats:
         """Before any warp is undone."""
-        return self._mean(self._points(encoded))
+        return np.asarray(self._marginals(encoded, spread=False)[0])
 
     def noise(self, encoded: Floats, mean: Floats, known: Floats | None = None) -> Floats:
         """What an observation adds to the function's variance, missing inputs' effects included."""
@@ -118,34 +135,48 @@ class Predictor:
             variance[lacking] += np.mean(changes, axis=0)
         return variance
 
+    def _marginals(self, encoded: Floats, *, spread: bool) -> Floats:
+        """(3, n) the function's mean and, with `spread`, its posterior and prior variances."""
+        if len(encoded) == 1 and self._single is not None:
+            found = np.array(self._single(self.target.features.inputs(encoded), spread=spread))[
+                :, None
+            ]
+        else:
+            found, posterior, tiles = np.ones((3, len(encoded))), self._posterior, self.tiles
+            with rows.team():
+                points = tiles.points(self.inputs(encoded))
+                found[0] = posterior.mean(tiles, points).cpu().numpy()
+                if spread:
+                    found[1] = posterior.variance(tiles, points).clamp_(min=0).cpu().numpy()
+                    found[2] = tiles.diag(points).cpu().numpy()
+        found[0] += self.target.mean
+        return found
+
     def predictive(
         self, encoded: Floats, spread: Spread, *, latent: bool, known: Floats | None = None
     ) -> Predictive:
         """The rows' noise variances may be `known` (n,). Memory is linear in n."""
-        warp, tiles = self.target.warp, self.tiles
+        warp, joint = self.target.warp, spread == "covariance"
         if known is not None and warp is not None:
             raise InputError(
                 "A warp changes the noise's units; leave out the known noise variance."
             )
         wants_spread = spread is not None or warp is not None  # a warped mean depends on it
-        mean, found, ignorance = (np.zeros(len(encoded)) for _ in range(3))
-        # Starting the threads would cost a single row more than its whole prediction.
-        alone = len(encoded) <= _WITHOUT_THREADS and spread != "covariance"
-        with nullcontext() if alone else rows.team():
-            for span in rows.chunks(len(encoded), _CHUNK):
-                points = self._points(encoded[span])
-                mean[span] = self._mean(points)
-                if wants_spread and not latent:
-                    given = None if known is None else known[span]
-                    found[span] = self.noise(encoded[span], mean[span], given)
-                if wants_spread and spread != "covariance":
-                    variance = self._posterior.variance(tiles, points).cpu().numpy().clip(min=0)
-                    found[span] += variance
-                    ignorance[span] = variance / (tiles.diag(points).cpu().numpy() + 1e-300)
-            if spread == "covariance":
-                joint = self._posterior.covariance(tiles, self._points(encoded)).cpu().numpy()
-                np.fill_diagonal(joint, joint.diagonal().clip(min=0) + found)
-                found = joint
+        mean, found, ignorance = np.zeros((3, len(encoded)))
+        for span in rows.chunks(len(encoded), _CHUNK):
+            mean[span], variance, prior = self._marginals(
+                encoded[span], spread=wants_spread and not joint
+            )
+            if wants_spread and not joint:
+                found[span], ignorance[span] = variance, variance / (prior + 1e-300)
+            if wants_spread and not latent:
+                given = None if known is None else known[span]
+                found[span] += self.noise(encoded[span], mean[span], given)
+        if joint:
+            with rows.team():
+                points, noise = self.tiles.points(self.inputs(encoded)), found
+                found = self._posterior.covariance(self.tiles, points).cpu().numpy()
+            np.fill_diagonal(found, found.diagonal().clip(min=0) + noise)
         return Predictive(mean, found, warp, ignorance)
 
 

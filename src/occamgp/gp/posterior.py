@@ -19,7 +19,6 @@ from occamgp.rows import chunks
 from occamgp.tiles import Tiles
 
 Kept = TypeVar("Kept")
-_FEW_ROWS = 4  # up to which LAPACK beats the loops that work on a register full of rows
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -218,15 +217,7 @@ class NeighbourPosterior(Posterior):
         return added
 
     def variance(self, tiles: Tiles, x: Tensor) -> Tensor:
-        if len(x) > _FEW_ROWS:
-            return self._local(tiles, x, self.noise)[1]
-        found = tiles.diag(x)
-        for line, rows in enumerate(self._nearest(tiles, x)):
-            near = self._points(tiles).index_select(0, rows)
-            factor = exact.factorise(tiles, near, self.noise.index_select(0, rows))
-            whitened = dense.solve_rows(factor, tiles.block(x[line : line + 1], near))
-            found[line] -= whitened.square_().sum()
-        return found
+        return self._local(tiles, x, self.noise)[1]
 
     def _nearest(self, tiles: Tiles, x: Tensor) -> Tensor:
         size = len(self.inputs)

@@ -97,10 +97,13 @@ class Linear(Parametrised):
     def origin(self) -> NDArray[np.float64]:
         return self._origin.cpu().numpy().copy()
 
+    def _check_columns(self, columns: int) -> None:
+        super()._check_columns(columns)
+        if self._origin.numel() not in (1, columns):
+            raise InputError(f"Give Linear one origin for each of its {columns} input columns.")
+
     def _features(self, a: Tensor) -> Tensor:
         self._check_columns(a.shape[-1])
-        if self._origin.numel() not in (1, a.shape[-1]):
-            raise InputError(f"Give Linear one origin for each of its {a.shape[-1]} input columns.")
         return (a - self._origin) * torch.exp(0.5 * self._log("variance"))
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ from occamgp.parameters import Vector
 Features = Callable[[Tensor], Tensor]  # from (n, D) to (n, COUNT)
 
 COUNT = 4096
-_RAREST = 1e-10  # share of the spectrum
+_RAREST = 1e-13  # share of the spectrum
 _SMOOTHNESS: dict[type, float] = {Matern12: 0.5, Matern32: 1.5, Matern52: 2.5}
 
 

@@ -56,15 +56,12 @@ def as_inputs(values: Any) -> Table | Floats:
     values = _plain(values)
     if (table := _table_unless_numeric(values, "X")) is not None:
         return table
-    if type(values) is np.ndarray and values.ndim == 2 and values.size and values.dtype == float:
-        array: Floats = np.ascontiguousarray(values)  # check_array is slow beside one row's work
-    else:
-        try:
-            array = check_array(
-                values, dtype=np.float64, order="C", ensure_all_finite=False, input_name="X"
-            )
-        except ValueError as error:
-            raise InputError(f"X must be a table of rows and columns. {error}") from None
+    try:
+        array: Floats = check_array(
+            values, dtype=np.float64, order="C", ensure_all_finite=False, input_name="X"
+        )
+    except ValueError as error:
+        raise InputError(f"X must be a table of rows and columns. {error}") from None
     check_size("X", *array.shape)
     refuse_bad_values(array, "X", allow_missing=True)
     return array

@@ -111,10 +111,10 @@ class Features:
 
         Over the fillings each such column runs through its quantiles, in an order of its own.
         """
-        open_ = np.isnan(encoded) & ~self.categorical & (self.gaps < _WELL_LEARNED)
+        if not (open_ := np.isnan(encoded)).any():
+            return np.empty(0, np.intp), iter(())
+        open_ &= ~self.categorical & (self.gaps < _WELL_LEARNED)
         rows = np.flatnonzero(open_.any(axis=1))
-        if not len(rows):
-            return rows, iter(())
         values = np.repeat(self.knots, 2, axis=1)[:, 1:-1]  # the two extremes count half
         # NumPy never changes this generator's stream, so a saved model keeps its predictions.
         order = np.random.RandomState(0).random_sample(values.shape).argsort(axis=1)

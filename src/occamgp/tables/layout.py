@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -54,6 +55,11 @@ class Layout:
     @property
     def names(self) -> list[str]:
         return [column.name for column in self.columns]
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether an array of numbers is already encoded."""
+        return all(column.kind == NUMBER for column in self.columns) and not self.missing
 
     def completing(self, hints: Hints) -> Hints:
         """`hints`, and those of the training file."""

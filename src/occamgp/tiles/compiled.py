@@ -1,7 +1,7 @@
 """Tiles for the built-in stationary kernels on the CPU, on the loops in `tiles.loops`."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from occamgp.linalg.simd import LANES
 from occamgp.linalg.sparse import pad_columns
 from occamgp.parameters import Vector
 from occamgp.tiles.base import Tiles, Wanted
-from occamgp.tiles.loops import blocks, conditionals, profiles, search
+from occamgp.tiles.loops import blocks, conditionals, profiles, search, single
 
 PROFILES: dict[type, int] = {
     SquaredExponential: profiles.SQUARED_EXPONENTIAL,
@@ -26,6 +26,13 @@ _GRADIENTS = {
     "logdet": conditionals.LOGDET_GRADIENT,
     "likelihood": conditionals.LIKELIHOOD_GRADIENT,
 }
+
+
+class Packed(NamedTuple):
+    """Points (N, D) that single points are set against, and the loops' layout of them."""
+
+    points: Vector
+    laid_out: Any
 
 
 def _array(tensor: Tensor) -> Any:
@@ -42,24 +49,48 @@ class CompiledTiles(Tiles):
         kernel._check_columns(len(centre))
         self.kind = PROFILES[type(kernel)]
         self._geometry = kernel._geometry
-        self._centre = self._geometry.compress(centre)
+        self._centre = self._geometry.compress(centre).numpy()
         scale = profiles.DISTANCE_FACTOR[self.kind] / kernel.lengthscale * np.ones(len(centre))
         is_category = np.zeros(len(centre), dtype=bool)
         is_category[list(self._geometry.categorical)] = True
         self.order = np.argsort(is_category, kind="stable")  # the loops want categories last
         self.caps = scale[is_category] ** 2
         # Codes go twice as far apart as the cap, so that rounding cannot bring them under it.
-        self._scale = torch.from_numpy(scale * (1 + is_category))
+        self._scale = scale * (1 + is_category)
         self.variance = kernel.variance
         self._shared_lengthscale = kernel.log_lengthscale.numel() == 1
         self._learns = (kernel.log_lengthscale.requires_grad, kernel.log_variance.requires_grad)
 
     def points(self, inputs: Tensor) -> Tensor:
-        points = (self._geometry.compress(inputs) - self._centre) * self._scale
+        return torch.from_numpy(self.scaled(inputs.numpy()))
+
+    def scaled(self, inputs: Vector) -> Vector:
+        """`points`, for arrays."""
+        if self._geometry.compressed:
+            inputs = self._geometry.compress(torch.from_numpy(inputs)).numpy()
+        points = (inputs - self._centre) * self._scale
         if self.caps.size:
-            points = points[:, self.order]
+            points = points.take(self.order, axis=1)
         # The limit keeps squared distances finite, however far out a new row lies.
-        return points.clamp_(-1e100, 1e100).contiguous()
+        return np.ascontiguousarray(np.minimum(np.maximum(points, -1e100), 1e100))
+
+    def packed(self, inputs: Vector) -> Packed:
+        points = self.scaled(inputs)
+        return Packed(points, single.lay_out(points))
+
+    def row(self, point: Vector, rows: Packed) -> Vector:
+        """(2, N) the covariances of one point (1, D) with the rows, and its squared distances."""
+        found: Vector = single.row(self.kind, self.caps, point[0], rows.laid_out, self.variance)
+        return found[:, : len(rows.points)]
+
+    def prior_variance(self, point: Vector) -> float:
+        return self.variance
+
+    def nearest_block(self, rows: Packed, distances: Vector, count: int) -> tuple[Any, Vector]:
+        """The `count` rows at the least distances, and their covariances' upper triangle."""
+        near = single.smallest(distances, count)
+        points = rows.points.take(near, axis=0)
+        return near, single.upper_triangle(self.kind, self.caps, points, self.variance)
 
     def diag(self, a: Tensor) -> Tensor:
         return a.new_full((len(a),), self.variance)

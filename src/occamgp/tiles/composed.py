@@ -4,9 +4,7 @@ A point holds the inputs as they are, followed by each part's own scaled or embe
 Arrays have a leading axis of groups, so that tiles and neighbours' blocks share the code.
 """
 
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -15,16 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from occamgp.kernels import Kernel, Linear, Periodic, Stationary
+from occamgp.kernels import Kernel
 from occamgp.kernels.base import Columns, Combination, Product, Sum, terms_of
 from occamgp.kernels.parametrised import Parametrised
 from occamgp.parameters import Vector, trainable
+from occamgp.tiles import parts
 from occamgp.tiles.base import Wanted
-from occamgp.tiles.compiled import PROFILES, CompiledTiles, condition_rows
-from occamgp.tiles.loops import blocks, profiles, search
+from occamgp.tiles.compiled import Packed, condition_rows
+from occamgp.tiles.loops import search, single
 from occamgp.tiles.portable import TorchTiles
-
-_NO_CAPS = np.empty(0)
 
 
 def is_composed(kernel: Kernel) -> bool:
@@ -33,120 +30,14 @@ def is_composed(kernel: Kernel) -> bool:
         return all(map(is_composed, kernel.children_in_order()))
     if type(kernel) is Columns:
         return is_composed(kernel.kernel)
-    return type(kernel) in (*PROFILES, Periodic, Linear)
-
-
-def _group_blocks(kind: int, caps: Vector, a: Vector, b: Vector, variance: float) -> Vector:
-    out = np.empty((len(a), a.shape[1], b.shape[1]))
-    blocks.group_blocks(kind, caps, np.ascontiguousarray(a), np.ascontiguousarray(b), variance, out)
-    return out
-
-
-def _pieces(array: Vector, count: int) -> Vector:
-    """(count, G, A, columns / count), more quickly than by np.split."""
-    return array.reshape(*array.shape[:2], count, -1).transpose(2, 0, 1, 3)
-
-
-class _Part(ABC):
-    """One kernel on some `columns`. Its methods see only its own `width` columns of the points.
-
-    Attributes:
-        metric, caps: How many of those, from the first, measure nearness; and as in the loops.
-    """
-
-    width: int
-    metric = 0
-    caps = _NO_CAPS
-
-    def __init__(self, kernel: Any, columns: list[int], centre: Tensor) -> None:
-        kernel._check_columns(len(columns))
-        self.kernel, self.columns, self._centre = kernel, columns, centre[columns]
-
-    @abstractmethod
-    def points(self, inputs: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def block(self, a: Vector, b: Vector) -> Vector:
-        """(G, A, B)."""
-
-    @abstractmethod
-    def gradients(self, a: Vector, b: Vector, weights: Vector) -> dict[str, Vector]:
-        """By each logarithm, (G, A, columns or 1) of the rows' sums of weights * block."""
-
-
-class _Stationary(_Part):
-    def __init__(self, kernel: Stationary, columns: list[int], centre: Tensor) -> None:
-        super().__init__(kernel, columns, centre)
-        self._tiles = tiles = CompiledTiles(kernel, self._centre)
-        self.width = self.metric = len(columns)
-        self.caps = tiles.caps
-
-    def points(self, inputs: Tensor) -> Tensor:
-        return self._tiles.points(inputs)
-
-    def block(self, a: Vector, b: Vector) -> Vector:
-        return _group_blocks(self._tiles.kind, self.caps, a, b, self._tiles.variance)
-
-    def gradients(self, a: Vector, b: Vector, weights: Vector) -> dict[str, Vector]:
-        tiles, out = self._tiles, np.zeros((*a.shape[:2], self.width + 1))
-        blocks.row_gradients(
-            tiles.kind, self.caps, *map(np.ascontiguousarray, (a, b, weights)), out
-        )
-        out *= tiles.variance
-        return {"lengthscale": out[..., np.argsort(tiles.order)], "variance": out[..., -1:]}
-
-
-class _Periodic(_Part):
-    """A squared exponential of points on circles: their cosines, their sines, then their angles."""
-
-    def __init__(self, kernel: Periodic, columns: list[int], centre: Tensor) -> None:
-        super().__init__(kernel, columns, centre)
-        self.metric, self.width = 2 * len(columns), 3 * len(columns)
-        self._radius = np.full(len(columns), 0.5**0.5) / kernel.lengthscale
-        self._speed, self._variance = torch.tensor(2 * math.pi / kernel.period), kernel.variance
-
-    def points(self, inputs: Tensor) -> Tensor:
-        angles, radius = (inputs - self._centre) * self._speed, torch.from_numpy(self._radius)
-        return torch.cat([radius * angles.cos(), radius * angles.sin(), angles], dim=1)
-
-    def block(self, a: Vector, b: Vector) -> Vector:
-        circles = a[..., : self.metric], b[..., : self.metric]
-        return _group_blocks(profiles.SQUARED_EXPONENTIAL, _NO_CAPS, *circles, self._variance)
-
-    def gradients(self, a: Vector, b: Vector, weights: Vector) -> dict[str, Vector]:
-        # The cosine and sine of a difference split into products, so one matrix product serves.
-        (cos, sin, angle), (cos_b, sin_b, angle_b) = _pieces(a, 3), _pieces(b, 3)
-        right = [cos_b, sin_b, cos_b * angle_b, sin_b * angle_b, np.ones_like(cos_b)]
-        sums = (weights * self.block(a, b)) @ np.concatenate(right, axis=-1)
-        c, s, c_angle, s_angle, plain = _pieces(sums, 5)
-        return {
-            "period": 2 * (sin * (angle * c - c_angle) - cos * (angle * s - s_angle)),
-            "lengthscale": 4 * (self._radius**2 * plain - cos * c - sin * s),
-            "variance": plain[..., :1],
-        }
-
-
-class _Linear(_Part):
-    def __init__(self, kernel: Linear, columns: list[int], centre: Tensor) -> None:
-        super().__init__(kernel, columns, centre)
-        self.width = len(columns)
-
-    def points(self, inputs: Tensor) -> Tensor:
-        features: Tensor = self.kernel._features(inputs)
-        return features.detach()
-
-    def block(self, a: Vector, b: Vector) -> Vector:
-        return a * b.mT if self.width == 1 else a @ b.mT
-
-    def gradients(self, a: Vector, b: Vector, weights: Vector) -> dict[str, Vector]:
-        return {"variance": a * (weights @ b)}
+    return type(kernel) in parts.BY_TYPE
 
 
 @dataclass(frozen=True)
 class _Leaf:
     """`places` gives each trainable parameter's name, and where it lies in a flat gradient."""
 
-    part: _Part
+    part: parts.Part
     span: slice
     places: dict[str, slice]
 
@@ -165,11 +56,15 @@ def _leaves(node: _Leaf | _Branch) -> Iterator[_Leaf]:
             yield from _leaves(child)
 
 
-def _block(node: _Leaf | _Branch, a: Vector, b: Vector) -> Vector:
+def _joined(node: _Leaf | _Branch, of_leaf: Callable[[_Leaf], Vector]) -> Vector:
     if isinstance(node, _Leaf):
-        return node.part.block(a[..., node.span], b[..., node.span])
-    found = (_block(child, a, b) for child in node.children)
+        return of_leaf(node)
+    found = (_joined(child, of_leaf) for child in node.children)
     return reduce(lambda joined, block: node.join(joined, block, out=joined), found)
+
+
+def _block(node: _Leaf | _Branch, a: Vector, b: Vector) -> Vector:
+    return _joined(node, lambda leaf: leaf.part.block(a[..., leaf.span], b[..., leaf.span]))
 
 
 def _add_gradients(
@@ -210,16 +105,33 @@ class ComposedTiles(TorchTiles):
             children = [self._grow(each, columns, centre) for each in kernel.children_in_order()]
             return _Branch(np.add if isinstance(kernel, Sum) else np.multiply, children)
         assert isinstance(kernel, Parametrised)
-        kinds: dict[type, Any] = {Periodic: _Periodic, Linear: _Linear}
-        part = kinds.get(type(kernel), _Stationary)(kernel, columns, centre)
+        part = parts.BY_TYPE[type(kernel)](kernel, columns, centre)
         self._width += part.width
         learned = set(kernel._names) - set(kernel._fixed())
         places = {name: self._places[id(kernel._log(name))] for name in sorted(learned)}
         return _Leaf(part, slice(self._width - part.width, self._width), places)
 
     def points(self, inputs: Tensor) -> Tensor:
-        own = (leaf.part.points(inputs[:, leaf.part.columns]) for leaf in self._leaves)
-        return torch.cat([inputs, *own], dim=1)
+        return torch.from_numpy(self.scaled(inputs.numpy()))
+
+    def scaled(self, inputs: Vector) -> Vector:
+        """`points`, for arrays."""
+        own = (leaf.part.scaled(inputs.take(leaf.part.columns, axis=1)) for leaf in self._leaves)
+        return np.ascontiguousarray(np.concatenate([inputs, *own], axis=1))
+
+    def packed(self, inputs: Vector) -> Packed:
+        points = self.scaled(inputs)
+        circles = (points[:, leaf.span][:, : leaf.part.metric or None] for leaf in self._leaves)
+        return Packed(points, list(map(single.lay_out, circles)))
+
+    def row(self, point: Vector, rows: Packed) -> tuple[Vector, None]:
+        """(N,) the covariances of one point (1, D) with the rows."""
+        laid_out = iter(rows.laid_out)  # in the order in which the leaves are visited
+        found = _joined(self._root, lambda leaf: leaf.part.row(point[0, leaf.span], next(laid_out)))
+        return found[: len(rows.points)], None
+
+    def prior_variance(self, point: Vector) -> float:
+        return float(_joined(self._root, lambda leaf: leaf.part.prior(point[0, leaf.span]))[0])
 
     def diag(self, a: Tensor) -> Tensor:
         return super().diag(a[:, : self._columns])
@@ -270,7 +182,7 @@ class ComposedTiles(TorchTiles):
         given = _block(self._root, groups, groups)
         scale = float(given[:, -1, -1].max() + noise[0])
         arguments = points[:, :0], noise, y, index, wanted, noise_slopes, out, residuals
-        _, by_noise, partners = condition_rows(0, _NO_CAPS, scale, given, *arguments)
+        _, by_noise, partners = condition_rows(0, parts.NO_CAPS, scale, given, *arguments)
         if wanted is None:
             return np.empty((0, self.parameter_count + 1))
         weights = np.multiply(out.numpy()[:, :, None], partners[:, None, :], out=given)

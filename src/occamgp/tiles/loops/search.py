@@ -40,7 +40,7 @@ def _order_statistic(values: Any, count: int, rank: int, spare: Any) -> float:
 
 
 @compiled
-def _keep_nearest(distances: Any, names: Any, count: int, size: int, spare: Any) -> float:
+def keep_nearest(distances: Any, names: Any, count: int, size: int, spare: Any) -> float:
     """Move the `size` nearest to the front, earlier rows winning ties; return the farthest."""
     radius: float = _order_statistic(distances, count, size, spare)
     ties = size
@@ -85,11 +85,11 @@ def nearest(caps: Any, queries: Any, points: Any, limits: Any, out: Any) -> None
                         held += 1
                         closer &= closer - 1
                 if held >= 2 * size:
-                    radii[i] = _keep_nearest(distances[i], names[i], held, size, spare)
+                    radii[i] = keep_nearest(distances[i], names[i], held, size, spare)
                     held = size
                 found[i] = held
     for i in range(count):
         if found[i] > size:
-            _keep_nearest(distances[i], names[i], found[i], size, spare)
+            keep_nearest(distances[i], names[i], found[i], size, spare)
         for j in range(size):
             out[i, j] = names[i, j] if j < found[i] else -1

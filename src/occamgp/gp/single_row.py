@@ -1,0 +1,79 @@
+"""A posterior at one new row, in NumPy on the CPU.
+
+For a single row the algebra takes about as long as reading a factor from memory, which is less
+than the threads, tiles and tensors that serve many rows take to start.
+"""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy.linalg import blas, lapack
+
+from occamgp.errors import NumericalError
+from occamgp.gp.posterior import ExactPosterior, InducingPosterior, NeighbourPosterior, Posterior
+from occamgp.linalg import dense
+from occamgp.parameters import Vector
+from occamgp.rows import team
+from occamgp.tiles import Tiles
+from occamgp.tiles.compiled import CompiledTiles, Packed
+from occamgp.tiles.composed import ComposedTiles
+
+
+def _explaining_factor(posterior: InducingPosterior) -> Vector:
+    """The lower-triangular C with C'C = L^-T (I - B^-1) L^-1: one matrix to read, not two."""
+    gain = -dense.mirrored(dense.inverse_lower(posterior.inner_factor.clone()))
+    gain.diagonal().add_(1.0)
+    values, vectors = np.linalg.eigh(gain.numpy())  # it may be singular, to rounding
+    root = (vectors * np.sqrt(values.clip(min=0))).T
+    triangle = np.linalg.qr(root[:, ::-1], mode="r")[::-1, ::-1].copy()
+    return dense.solve_rows(posterior.factor, torch.from_numpy(triangle), transpose=True).numpy()
+
+
+class SingleRow:
+    """Use it only where `serves` says so."""
+
+    def __init__(self, posterior: Posterior, tiles: Tiles) -> None:
+        assert isinstance(tiles, CompiledTiles | ComposedTiles)
+        self._posterior, self._tiles, self._weights = posterior, tiles, posterior.weights.numpy()
+        self._rows = tiles.packed(posterior.inputs.numpy())
+
+    @staticmethod
+    def serves(posterior: Posterior, tiles: Tiles) -> bool:
+        if isinstance(posterior, NeighbourPosterior):
+            return isinstance(tiles, CompiledTiles) and posterior.residual is None
+        return isinstance(tiles, CompiledTiles | ComposedTiles)
+
+    @cached_property
+    def _factor(self) -> Vector:
+        """Transposed, which is the order that BLAS reads."""
+        with team():
+            if isinstance(self._posterior, InducingPosterior):
+                return _explaining_factor(self._posterior).T
+            assert isinstance(self._posterior, ExactPosterior)
+            return self._posterior.cholesky(self._tiles).numpy().T
+
+    @cached_property
+    def _support(self) -> Packed:
+        return self._tiles.packed(self._posterior.support.numpy())
+
+    def __call__(self, x: Vector, *, spread: bool) -> tuple[float, float, float]:
+        """At inputs x (1, D): the mean and, with `spread`, the posterior and prior variances."""
+        posterior, point = self._posterior, self._tiles.scaled(x)
+        cross, distances = self._tiles.row(point, self._rows)
+        mean = float(cross @ self._weights)
+        if not spread:
+            return mean, 0.0, 1.0
+        if isinstance(posterior, NeighbourPosterior) and isinstance(self._tiles, CompiledTiles):
+            near, block = self._tiles.nearest_block(self._rows, distances, posterior.neighbours)
+            block.ravel()[:: len(near) + 1] += posterior.noise.numpy()[near]
+            factor, failed = lapack.dpotrf(block.T, lower=1, clean=0, overwrite_a=1)
+            if failed:
+                raise NumericalError("a block of neighbours is not positive definite")
+            whitened = blas.dtrsv(factor, cross[near], lower=1)
+        elif isinstance(posterior, InducingPosterior):
+            whitened = blas.dtrmv(self._factor, self._tiles.row(point, self._support)[0], trans=1)
+        else:
+            whitened = blas.dtrsv(self._factor, cross, trans=1)
+        prior = self._tiles.prior_variance(point)
+        return mean, max(prior - float(whitened @ whitened), 0.0), prior

@@ -1,0 +1,153 @@
+"""The built-in kernels as parts of a sum or product, on arrays (G, A, width) of G groups."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from occamgp.kernels import Linear, Periodic, Stationary
+from occamgp.parameters import Vector
+from occamgp.tiles.compiled import PROFILES, CompiledTiles
+from occamgp.tiles.loops import blocks, profiles, single
+
+NO_CAPS = np.empty(0)
+
+
+class Part(ABC):
+    """One kernel on some input `columns`. Its methods see only its own `width` columns of a point.
+
+    Attributes:
+        metric, caps: How many of those, from the first, measure nearness; and as in the loops.
+    """
+
+    width: int
+    metric = 0
+    caps = NO_CAPS
+
+    def __init__(self, kernel: Any, columns: list[int]) -> None:
+        kernel._check_columns(len(columns))
+        self.columns = np.array(columns)
+
+    @abstractmethod
+    def scaled(self, inputs: Vector) -> Vector:
+        """(N, width) from its input columns."""
+
+    @abstractmethod
+    def block(self, a: Vector, b: Vector) -> Vector:
+        """(G, A, B)."""
+
+    @abstractmethod
+    def gradients(self, a: Vector, b: Vector, weights: Vector) -> dict[str, Vector]:
+        """By each logarithm, (G, A, columns or 1) of the rows' sums of weights * block."""
+
+    @abstractmethod
+    def row(self, point: Vector, laid_out: Vector) -> Vector:
+        """One point's covariances with those of `single.lay_out`."""
+
+    @abstractmethod
+    def prior(self, point: Vector) -> Vector:
+        """(1,) its variance."""
+
+
+class _Radial(Part):
+    """A profile of the distance in the first `metric` columns."""
+
+    _kind: int
+    _variance: float
+
+    def block(self, a: Vector, b: Vector) -> Vector:
+        out = np.empty((len(a), a.shape[1], b.shape[1]))
+        a, b = (np.ascontiguousarray(side[..., : self.metric]) for side in (a, b))
+        blocks.group_blocks(self._kind, self.caps, a, b, self._variance, out)
+        return out
+
+    def row(self, point: Vector, laid_out: Vector) -> Vector:
+        found: Vector = single.row(self._kind, self.caps, point, laid_out, self._variance)[0]
+        return found
+
+    def prior(self, point: Vector) -> Vector:
+        return np.array([self._variance])
+
+
+class _Stationary(_Radial):
+    def __init__(self, kernel: Stationary, columns: list[int], centre: Tensor) -> None:
+        super().__init__(kernel, columns)
+        self._tiles = tiles = CompiledTiles(kernel, centre[columns])
+        self.width = self.metric = len(columns)
+        self._kind, self._variance, self.caps = tiles.kind, tiles.variance, tiles.caps
+
+    def scaled(self, inputs: Vector) -> Vector:
+        return self._tiles.scaled(inputs)
+
+    def gradients(self, a: Vector, b: Vector, weights: Vector) -> dict[str, Vector]:
+        out = np.zeros((*a.shape[:2], self.width + 1))
+        blocks.row_gradients(
+            self._kind, self.caps, *map(np.ascontiguousarray, (a, b, weights)), out
+        )
+        out *= self._variance
+        return {"lengthscale": out[..., np.argsort(self._tiles.order)], "variance": out[..., -1:]}
+
+
+def _pieces(array: Vector, count: int) -> Vector:
+    """(count, G, A, columns / count), more quickly than by np.split."""
+    return array.reshape(*array.shape[:2], count, -1).transpose(2, 0, 1, 3)
+
+
+class _Periodic(_Radial):
+    """A squared exponential of points on circles: their cosines, their sines, then their angles."""
+
+    _kind = profiles.SQUARED_EXPONENTIAL
+
+    def __init__(self, kernel: Periodic, columns: list[int], centre: Tensor) -> None:
+        super().__init__(kernel, columns)
+        self.metric, self.width = 2 * len(columns), 3 * len(columns)
+        self._radius = np.full(len(columns), 0.5**0.5) / kernel.lengthscale
+        self._speed, self._variance = 2 * math.pi / kernel.period, kernel.variance
+        self._centre: Vector = centre[columns].numpy()
+
+    def scaled(self, inputs: Vector) -> Vector:
+        angles, radius = (inputs - self._centre) * self._speed, self._radius
+        return np.concatenate([radius * np.cos(angles), radius * np.sin(angles), angles], axis=1)
+
+    def gradients(self, a: Vector, b: Vector, weights: Vector) -> dict[str, Vector]:
+        # The cosine and sine of a difference split into products, so one matrix product serves.
+        (cos, sin, angle), (cos_b, sin_b, angle_b) = _pieces(a, 3), _pieces(b, 3)
+        right = [cos_b, sin_b, cos_b * angle_b, sin_b * angle_b, np.ones_like(cos_b)]
+        sums = (weights * self.block(a, b)) @ np.concatenate(right, axis=-1)
+        c, s, c_angle, s_angle, plain = _pieces(sums, 5)
+        return {
+            "period": 2 * (sin * (angle * c - c_angle) - cos * (angle * s - s_angle)),
+            "lengthscale": 4 * (self._radius**2 * plain - cos * c - sin * s),
+            "variance": plain[..., :1],
+        }
+
+
+class _Linear(Part):
+    def __init__(self, kernel: Linear, columns: list[int], centre: Tensor) -> None:
+        super().__init__(kernel, columns)
+        self.width, self._origin, self._slopes = len(columns), kernel.origin, kernel.variance**0.5
+
+    def scaled(self, inputs: Vector) -> Vector:
+        return (inputs - self._origin) * self._slopes
+
+    def block(self, a: Vector, b: Vector) -> Vector:
+        return a * b.mT if self.width == 1 else a @ b.mT
+
+    def gradients(self, a: Vector, b: Vector, weights: Vector) -> dict[str, Vector]:
+        return {"variance": a * (weights @ b)}
+
+    def row(self, point: Vector, laid_out: Vector) -> Vector:
+        return (point @ laid_out).ravel()
+
+    def prior(self, point: Vector) -> Vector:
+        return np.array([point @ point])
+
+
+BY_TYPE: dict[type, Callable[[Any, list[int], Tensor], Part]] = {
+    **dict.fromkeys(PROFILES, _Stationary),
+    Periodic: _Periodic,
+    Linear: _Linear,
+}
