@@ -82,7 +82,10 @@ class Bench:
     ) -> Result:
         """Call "module.function" of this package. {"stopped": seconds} if it ran past `stop`."""
         label = " ".join(
-            [function, *(str(v) for k, v in arguments.items() if k not in ("data", "fitted"))]
+            [
+                function,
+                *(str(v) for k, v in arguments.items() if k not in ("data", "figures", "fitted")),
+            ]
         )
         path = self.results / (re.sub(r"[^\w.]+", "-", label) + f"-{repeat}.json")
         if path not in self._measured and not (self._reuse and path.exists()):

@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -20,16 +21,27 @@ def _frames(data: str, table: str) -> tuple[Any, Any, Any, Any]:
 def ours(data: str, table: str, **options: Any) -> Result:
     """Scores are in units of the training targets' standard deviation."""
     from occamgp import GPRegressor
+    from occamgp.auto.structure import StructureSearch
     from occamgp.kernels.text import unparse
 
     X, y, new_X, new_y = _frames(data, table)
     GPRegressor(kernel="se", method="neighbours").fit(X[:210, :2], y[:210])  # loads the loops
+    search, searching = StructureSearch.search, []
+
+    def timed_search(*arguments: Any) -> Any:
+        start, found = time.perf_counter(), search(*arguments)
+        searching.append(time.perf_counter() - start)
+        return found
+
     start = time.perf_counter()
-    gp = GPRegressor(**options).fit(X, y)
+    with mock.patch.object(StructureSearch, "search", timed_search):
+        gp = GPRegressor(**options).fit(X, y)
+    fitting = time.perf_counter() - start
     mean, std = gp.predict(new_X, return_std=True)
     seconds, account = time.perf_counter() - start, gp._model.targets[0].account
     return scores(mean / y.std(), (std / y.std()) ** 2, new_y / y.std()) | {
         "seconds": seconds,
+        "search": sum(searching) / (fitting - sum(searching)),
         "rows": len(y),
         "distinct": account.distinct_rows,
         "model": f"{unparse(gp.kernel_, X.columns)}, {gp.evidence_.method}",
@@ -70,10 +82,14 @@ def report(bench: Bench) -> None:
             f"{found['nlpd']:.2f}",
             f"{found['coverage']:.1%}",
             f"{found['seconds']:.1f} / {peer['seconds']:.1f}",
+            f"{found['search']:.0%}",
         ]
 
     files = sorted(
         (Path(bench.data) / "regression").glob("*.csv.gz"), key=lambda f: f.stat().st_size
     )
     header = ["table", "rows (distinct)", "chosen", "RMSE, ours / trees", "NLPD", "95% coverage"]
-    print_table([*header, "seconds, ours / trees"], (row(f.name.split(".")[0]) for f in files))
+    print_table(
+        [*header, "seconds, ours / trees", "search adds"],
+        (row(f.name.split(".")[0]) for f in files),
+    )

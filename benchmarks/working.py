@@ -94,28 +94,48 @@ def afterwards(data: str, table: str, rows: int) -> Result:
     }
 
 
-def forecast(data: str) -> Result:
+def _draw_forecast(gp: Any, held_out: Any, path: str) -> None:
+    from matplotlib.figure import Figure
+
+    from occamgp import plots
+
+    figure = Figure((9, 5), layout="constrained")
+    terms = [str(number) for number in range(len(list(gp.kernel_)))]
+    axes = figure.subplot_mosaic([["fit"] * len(terms), terms], height_ratios=[2, 1])
+    ax = plots.effect(gp, ax=axes["fit"])
+    dates, levels = held_out["date"].to_numpy(), held_out["co2_ppm"].to_numpy()
+    ax.scatter(dates, levels, 6, "#d9730d", linewidths=0, label="held out", zorder=3)
+    ax.set_xlim(dates[0] - 4 * np.ptp(dates), dates[-1] + np.ptp(dates) / 2)
+    ax.set_ylim(levels.min() - 50, levels.max() + 15)
+    ax.legend(frameon=False, fontsize="small")
+    for term in terms:
+        plots.components(gp, int(term), ax=axes[term])
+    figure.savefig(path, dpi=110)
+
+
+def forecast(data: str, figures: str) -> Result:
     """Given only the date, with the last five years held out."""
     from occamgp import GPRegressor, kernels, read_table
     from occamgp.kernels.text import unparse
 
     frame = read_table(f"{data}/regression/mauna_loa_co2.csv.gz")
-    dates, levels = frame.select("date"), frame["co2_ppm"].to_numpy()
+    dates, levels = frame.select("date"), frame["co2_ppm"]
     GPRegressor().fit(dates[:48], levels[:48])
     seconds, gp = _timed(lambda: GPRegressor().fit(dates[:-60], levels[:-60]))
     mean, std = gp.predict(dates[-60:], return_std=True)
+    _draw_forecast(gp, frame[-60:], f"{figures}/forecast.png")
     seasons = [part for part in gp.kernel_.modules() if isinstance(part, kernels.Periodic)]
     return {
         "kernel": unparse(gp.kernel_, ["date"]),
         "periods": ", ".join(f"{season.period.item():.1f}" for season in seasons),
-        "rmse": float(np.sqrt(np.mean((mean - levels[-60:]) ** 2))),
-        "coverage": float(np.mean(np.abs(mean - levels[-60:]) < 1.959964 * std)),
+        "rmse": float(np.sqrt(np.mean((mean - levels[-60:].to_numpy()) ** 2))),
+        "coverage": float(np.mean(np.abs(mean - levels[-60:].to_numpy()) < 1.959964 * std)),
         "seconds": seconds,
     }
 
 
 def report_forecast(bench: Bench) -> None:
-    found = bench.measure("working.forecast", data=bench.data)
+    found = bench.measure("working.forecast", data=bench.data, figures=str(bench.figures))
     row = [found["kernel"], found["periods"], f"{found['rmse']:.2f}", f"{found['coverage']:.0%}"]
     header = ["chosen", "period, days", "RMSE, ppm", "95% coverage", "seconds"]
     print_table(header, [[*row, f"{found['seconds']:.1f}"]])

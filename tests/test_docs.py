@@ -9,6 +9,8 @@ import pytest
 
 import occamgp
 from occamgp.cli import run
+from occamgp.estimators.explaining import Explaining
+from occamgp.estimators.predicting import Predicting
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -38,13 +40,17 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs" / "reference.md").read_text()
-    public = [*occamgp.__all__, *occamgp.kernels.__all__]
+    public = [*occamgp.__all__, *occamgp.kernels.__all__, *occamgp.plots.__all__]
+    groups = (Predicting, Explaining, occamgp.GPRegressor)
+    methods = {n: m for g in groups for n, m in vars(g).items() if not n.startswith(("_", "set_"))}
+    public += methods
     for function in (
         occamgp.GPRegressor,
         occamgp.log_evidence,
         occamgp.load,
         occamgp.read_table,
         occamgp.Evidence,
+        *methods.values(),
     ):
         public += inspect.signature(function).parameters
-    assert [name for name in public if name not in reference] == []
+    assert [name for name in public if name not in reference + "self"] == []

@@ -8,9 +8,8 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from scipy.linalg import blas, lapack
+from scipy.linalg import blas
 
-from occamgp.errors import NumericalError
 from occamgp.gp.posterior import ExactPosterior, InducingPosterior, NeighbourPosterior, Posterior
 from occamgp.linalg import dense
 from occamgp.parameters import Vector
@@ -37,6 +36,8 @@ class SingleRow:
         assert isinstance(tiles, CompiledTiles | ComposedTiles)
         self._posterior, self._tiles, self._weights = posterior, tiles, posterior.weights.numpy()
         self._rows = tiles.packed(posterior.inputs.numpy())
+        if isinstance(posterior, NeighbourPosterior):
+            self._noise = posterior.noise.numpy()
 
     @staticmethod
     def serves(posterior: Posterior, tiles: Tiles) -> bool:
@@ -64,16 +65,18 @@ class SingleRow:
         mean = float(cross @ self._weights)
         if not spread:
             return mean, 0.0, 1.0
-        if isinstance(posterior, NeighbourPosterior) and isinstance(self._tiles, CompiledTiles):
-            near, block = self._tiles.nearest_block(self._rows, distances, posterior.neighbours)
-            block.ravel()[:: len(near) + 1] += posterior.noise.numpy()[near]
-            factor, failed = lapack.dpotrf(block.T, lower=1, clean=0, overwrite_a=1)
-            if failed:
-                raise NumericalError("a block of neighbours is not positive definite")
-            whitened = blas.dtrsv(factor, cross[near], lower=1)
-        elif isinstance(posterior, InducingPosterior):
-            whitened = blas.dtrmv(self._factor, self._tiles.row(point, self._support)[0], trans=1)
+        if isinstance(posterior, NeighbourPosterior):
+            assert isinstance(self._tiles, CompiledTiles) and distances is not None
+            explained = self._tiles.explained_nearby(
+                point, self._rows, distances, self._noise, posterior.neighbours
+            )
         else:
-            whitened = blas.dtrsv(self._factor, cross, trans=1)
+            if isinstance(posterior, InducingPosterior):
+                whitened = blas.dtrmv(
+                    self._factor, self._tiles.row(point, self._support)[0], trans=1
+                )
+            else:
+                whitened = blas.dtrsv(self._factor, cross, trans=1)
+            explained = float(whitened @ whitened)
         prior = self._tiles.prior_variance(point)
-        return mean, max(prior - float(whitened @ whitened), 0.0), prior
+        return mean, max(prior - explained, 0.0), prior

@@ -38,7 +38,7 @@ def evidence_in_words(target: TargetModel) -> str:
     if evidence.stderr == 0:
         words = f"The evidence is {evidence.estimate:,.1f} nats, computed exactly"
     elif not math.isnan(evidence.estimate):
-        words += f", and estimated at {evidence.estimate:,.1f} ± {evidence.stderr:,.2f}"
+        words += f", and is estimated at {evidence.estimate:,.1f} ± {evidence.stderr:,.2f}"
     return words + "." + f" The fit stopped early: {STOPS[reason]}." * (reason != budget.TOLERANCE)
 
 

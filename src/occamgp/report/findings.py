@@ -136,6 +136,8 @@ class Findings:
         if self.target.features.categorical[column]:
             codes, counts = np.unique(values[values >= 0], return_counts=True)
             return np.sort(codes[np.argsort(-counts, kind="stable")[:_MOST_LEVELS]])
+        if len(self.varying) > 1 and np.ptp(bulk := np.quantile(values, [0.005, 0.995])):
+            values = bulk  # the thin tails' wide bands would hide the rest
         span = float(np.ptp(values)) * (1 + beyond)
         cycles = [span / period for c, period in self.periods(self.target.kernel) if c == column]
         count = np.clip(16 * max(cycles, default=0), 600 if beyond else 120, 3000)

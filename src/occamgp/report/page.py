@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from occamgp import rows
-from occamgp.fitted.error_bars import error_bars
+from occamgp.fitted.error_bars import ErrorBar, error_bars
 from occamgp.fitted.summary import printable, units_of
 from occamgp.report import display, pictures
 from occamgp.report.display import Html, table, tag
@@ -145,12 +145,20 @@ def _bracket(found: Findings) -> Html:
         note += "The last step computes it exactly, so the two bounds meet."
     else:
         note += (
-            "The last solves then close the bounds. Judge the fit by the lower one: the upper one "
-            "is a proof that usually stays loose."
+            "The bounds are on the evidence at the hyperparameters of the moment. Judge the fit by "
+            "the lower one: the upper one is a proof that usually stays loose."
         )
     return _section(
         "The evidence over time", note, _picture(partial(pictures.bracket, found), _WIDE)
     )
+
+
+def _number(value: float, bar: ErrorBar) -> str:
+    """Three digits, or as many as its error bar needs."""
+    precise = bar.stderr < 0.02 * abs(bar.value)
+    digits = 2 + int(np.log10(abs(bar.value) / bar.stderr)) if precise else 3
+    rounded = f"{value:.{digits}g}"
+    return f"{float(rounded):,.10g}" if 1e-4 < abs(value) < 1e9 else rounded
 
 
 def _hyperparameters(found: Findings) -> Html:
@@ -166,8 +174,8 @@ def _hyperparameters(found: Findings) -> Html:
             bar.part,
             bar.name,
             "" if bar.input is None else printable(bar.input),
-            f"{bar.value:.5g}",
-            bar.note or f"{bar.lower:.5g} to {bar.upper:.5g}",
+            _number(bar.value, bar),
+            bar.note or f"{_number(bar.lower, bar)} to {_number(bar.upper, bar)}",
         ]
         for bar in own
     ]

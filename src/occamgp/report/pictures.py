@@ -138,8 +138,8 @@ def effect(found: Findings, column: int, ax: Axes) -> None:
             )
             ax.legend(frameon=False, fontsize="small")
     elif not found.target.features.categorical[column]:
-        marks = place(np.quantile(found.observed(column), np.linspace(0, 1, 51)))
-        ax.plot(marks, np.full(51, 0.02), "|", color=_GREY, transform=ax.get_xaxis_transform())
+        marks = place(np.quantile(found.observed(column), np.linspace(0.01, 0.99, 50)))
+        ax.plot(marks, np.full(50, 0.02), "|", color=_GREY, transform=ax.get_xaxis_transform())
     _label(ax, _input_label(found, column), _short(found.target.name))
 
 

@@ -86,11 +86,14 @@ class CompiledTiles(Tiles):
     def prior_variance(self, point: Vector) -> float:
         return self.variance
 
-    def nearest_block(self, rows: Packed, distances: Vector, count: int) -> tuple[Any, Vector]:
-        """The `count` rows at the least distances, and their covariances' upper triangle."""
+    def explained_nearby(
+        self, point: Vector, rows: Packed, distances: Vector, noise: Vector, count: int
+    ) -> float:
+        """The variance that the `count` rows at the least `distances` explain at the point."""
         near = single.smallest(distances, count)
-        points = rows.points.take(near, axis=0)
-        return near, single.upper_triangle(self.kind, self.caps, points, self.variance)
+        points = np.concatenate([rows.points.take(near, axis=0), point])
+        share: float = single.explained(self.kind, self.caps, points, noise[near] / self.variance)
+        return share * self.variance
 
     def diag(self, a: Tensor) -> Tensor:
         return a.new_full((len(a),), self.variance)

@@ -42,7 +42,10 @@ class Inducing(Iterative):
         if not self._cg:
             return bounds.sgpr_objective(model, rows)
         low_rank = LowRank(model, rows)
-        return bounds.cglb_objective(low_rank, self._quick_solve(model, low_rank))
+        solve = self._quick_solve(model, low_rank)
+        found = bounds.cglb_objective(low_rank, solve)
+        self.budget.record_bracket(found.value, model.evidence(solve.below, low_rank.logdet))
+        return found
 
     def _evaluation_cost(self, model: Model, size: int) -> float:
         return 2.5 * costs.low_rank(model, size) + (2 * costs.product(model) if self._cg else 0)

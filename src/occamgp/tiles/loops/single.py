@@ -1,14 +1,17 @@
 """One point against many, which are laid out once so that a pass only has to stream them."""
 
+import math
 from typing import Any
 
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from occamgp.linalg.simd import (
+    LANES,
     WIDE,
     compiled,
     fma,
+    fms,
     inlined,
     lanes_below,
     load_scalar,
@@ -61,19 +64,27 @@ def row(kind: int, caps: Any, point: Any, laid_out: Any, variance: float) -> Any
 
 
 @compiled
-def upper_triangle(kind: int, caps: Any, points: Any, variance: float) -> Any:
-    """Of the points' covariance matrix (n, n). What lies below it means nothing."""
+def explained(kind: int, caps: Any, points: Any, noise: Any) -> float:
+    """The share of the last point's variance that the others explain, given their relative `noise`.
+
+    That is the squared last column of the upper Cholesky factor, which is built row by row.
+    """
     size, groups = points.shape[0], -(-points.shape[0] // WIDE)
-    laid_out, line = np.zeros((groups, points.shape[1], WIDE)), np.empty(groups * WIDE)
-    out = np.zeros((size, size))
+    laid_out, width = np.zeros((groups, points.shape[1], WIDE)), groups * WIDE + LANES
+    factor, share = scratch(size * width), 0.0  # the odd width spreads a column over the cache
     _transpose(points, laid_out)
-    for i in range(size):
+    for i in range(size - 1):
         for group in range(i // WIDE, groups):
-            squared = _squared_distances(caps, points[i], laid_out, group)
-            store(line, group * WIDE, profile(kind, squared)[0] * variance)
-        for j in range(i, size):
-            store(out, i * size + j, load_scalar(line, j))
-    return out
+            rest = profile(kind, _squared_distances(caps, points[i], laid_out, group))[0]
+            for above in range(0, i * width, width):
+                known = load_wide(factor, above + group * WIDE)
+                rest = fms(known, load_scalar(factor, above + i), rest)
+            store(factor, i * width + group * WIDE, rest)
+        inverse = 1.0 / math.sqrt(factor[i * width + i] + noise[i])
+        for at in range(i * width + i // WIDE * WIDE, i * width + groups * WIDE, WIDE):
+            store(factor, at, load_wide(factor, at) * inverse)
+        share += factor[i * width + size - 1] ** 2
+    return share
 
 
 @compiled
