@@ -1,6 +1,7 @@
 """The adapter, inside BoTorch itself."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from botorch.acquisition import LogExpectedImprovement, qLogExpectedImprovement
@@ -60,3 +61,13 @@ def test_draws_are_of_the_target_itself_under_a_warp():
     draws = BoTorchModel(gp).posterior(rows).rsample(torch.Size([2001]))[..., 0]
     median = gp.predict_quantiles(rows, 0.5, latent=True)
     np.testing.assert_allclose(draws.median(dim=0).values, median, rtol=0.01)
+
+
+def test_categories_in_a_tensor_must_be_numbers():
+    coded = np.column_stack([X, np.tile([5, 9], 13)[:25]])
+    gp = GPRegressor(kernel="se", categorical=2).fit(coded, y + coded[:, 2])
+    found = BoTorchModel(gp).posterior(torch.tensor(coded[:4])).mean[:, 0]
+    np.testing.assert_allclose(found, gp.predict(coded[:4]))
+    named = GPRegressor(kernel="se").fit(pd.DataFrame({"x": X[:, 0], "c": [*"abcde"] * 5}), y)
+    with pytest.raises(ValueError, match="a tensor cannot hold"):
+        BoTorchModel(named).posterior(GROUPS)

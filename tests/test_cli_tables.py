@@ -200,3 +200,13 @@ def test_bad_options_get_one_line(options, words, capsys):
     assert run(["fit", "train.csv", "--target", "yield", *options]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line
+
+
+def test_rows_added_by_an_update_are_not_called_strange(tmp_path, capsys):
+    first, later = (
+        pd.DataFrame({"x": x, "site": site}) for x, site in ((range(9), "a"), ([40, 41], "b"))
+    )
+    GPRegressor(kernel="se").fit(first, first["x"]).update(later, [3, 4]).save(tmp_path / "m")
+    later.to_csv(tmp_path / "new.csv", index=False)
+    assert run(["predict", str(tmp_path / "m"), str(tmp_path / "new.csv")]) == 0
+    assert capsys.readouterr().err == ""

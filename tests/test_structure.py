@@ -85,3 +85,33 @@ def test_a_named_kernel_is_left_plain():
     assert (
         type(GPRegressor(kernel="se").fit(t, np.sin(t[:, 0])).kernel_) is kernels.SquaredExponential
     )
+
+
+def test_a_season_that_differs_between_groups():
+    t = np.arange(70.0)
+    X = pd.DataFrame({"t": np.tile(t, 2), "shop": np.repeat(["a", "b"], 70)})
+    y = np.append(np.sin(2 * np.pi * t / 7), 3 + 2 * np.sin(2 * np.pi * (t + 2) / 7))
+    gp = GPRegressor().fit(X, y + 0.1 * noise(140, 1))
+    assert error(gp, X.assign(t=X["t"] + 14), y) < 0.15
+    assert "no effect" not in gp.summary()
+
+
+def test_uneven_rows_show_a_period_shorter_than_their_spacing():
+    t = np.random.default_rng(0).uniform(0, 400, 150)
+    gp = GPRegressor().fit(t[:, None], np.sin(2 * np.pi * t / 1.5) + 0.1 * noise(150))
+    assert periods(gp) == pytest.approx([1.5], rel=1e-3)
+
+
+@pytest.mark.parametrize("kernel", ["auto", "periodic"])
+@pytest.mark.parametrize("apart", [1 / 1440, 1 / 24])
+def test_readings_in_pairs_do_not_lead_to_an_alias(apart, kernel):
+    t = np.repeat(np.arange(50.0), 2) + np.tile([0, apart], 50)
+    gp = GPRegressor(kernel=kernel).fit(t[:, None], np.sin(2 * np.pi * t / 7) + 0.1 * noise(100))
+    assert error(gp, t[:, None] + 0.5, np.sin(2 * np.pi * (t + 0.5) / 7)) < 0.1
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_yearly_spike_is_not_taken_for_an_overtone(seed):
+    t = np.arange(72.0)
+    gp = GPRegressor().fit(t[:, None], 3 * (t % 12 == 11) + t / 30 + 0.1 * noise(72, seed))
+    assert periods(gp) == pytest.approx([12], abs=0.05)

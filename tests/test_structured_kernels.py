@@ -117,6 +117,7 @@ def test_the_text_form():
         ("se(t", "a comma or a closing bracket"),
         ("se()", "a column's name"),
         ("se(tt)", "no column 'tt'; the closest is 't'"),
+        ("periodic(t, period=7)", "not values such as 'period=7'"),
         ("periodc", "Did you mean 'periodic'"),
         ("linear(soil)", "cannot use 'soil'"),
         ("__import__('os')", "Unknown kernel '__import__'"),

@@ -162,8 +162,8 @@ def test_leave_one_out_residuals_match_refitting():
         rest = np.arange(40) != row
         gain = np.linalg.solve(K[rest][:, rest], K[rest, row])
         expected.append((y[row] - gain @ y[rest]) / np.sqrt(K[row, row] - gain @ K[rest, row]))
-    np.testing.assert_allclose(leave_one_out.exact_residuals(model), expected)
-    np.testing.assert_allclose(leave_one_out.local_residuals(model, 25, 39), expected[:25])
+    np.testing.assert_allclose(leave_one_out.exactly(model).residuals, expected)
+    np.testing.assert_allclose(leave_one_out.locally(model, 25, 39).residuals, expected[:25])
 
 
 def test_a_sound_fit_has_no_warnings():

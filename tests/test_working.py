@@ -60,6 +60,8 @@ def test_an_update_conditions_on_all_the_rows(gp, tmp_path):
     np.testing.assert_allclose(found[0], mean, atol=1e-9 if gp.method == "exact" else 3e-3)
     np.testing.assert_allclose(found[1], covariance, atol=1e-9 if gp.method == "exact" else 1e-3)
     assert "34 rows added" in more.summary()
+    assert "far outside" not in more.summary()
+    assert "far outside" in more.update(NEW[:1], 50.0).summary()
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -108,6 +110,22 @@ def test_an_update_learns_a_new_category_and_a_refit_an_input_that_was_constant(
     assert gp.score(frame[110:], target[110:]) > 0.95
 
 
+def test_a_refit_with_known_noise_follows_a_target_that_has_grown():
+    t, noise = np.linspace(0, 10, 80)[:, None], np.linspace(0.009, 0.011, 80)
+    target = 100 * np.sin(t[:, 0] - 2) * (t[:, 0] > 2) + 0.1 * X[:80, 0]
+    gp = GPRegressor(kernel="matern52").fit(t[:12], target[:12], noise_variance=noise[:12])
+    gp.update(t[12:], target[12:], noise_variance=noise[12:], refit=True)
+    fresh = GPRegressor(kernel="matern52").fit(t, target, noise_variance=noise)
+    assert gp.evidence_.estimate == pytest.approx(fresh.evidence_.estimate, abs=0.5)
+
+
+def test_no_noise_stays_one_number_over_updates():
+    gp = GPRegressor(kernel="se").fit(X[:20], X[:20, 0] / 9, noise_variance=0.0)
+    gp.update(X[20:40], X[20:40, 0], noise_variance=0.0, refit=True)
+    gp.update(X[40:50], X[40:50, 0], noise_variance=0.0).update(X[50:60], X[50:60, 0])
+    assert np.ndim(gp.noise_variance_) == 0
+
+
 def test_the_model_keeps_its_own_copy_of_the_rows():
     inputs, targets = X[:30].copy(), y[:30].copy()
     gp = GPRegressor(kernel="se").fit(inputs, targets)
@@ -152,7 +170,7 @@ def test_gradients_on_a_mixed_table():
     gp = GPRegressor(kernel="se").fit(frame, table["yield"])
     found = pd.DataFrame(gp.predict_gradient(new), columns=frame.columns)
     assert found[["sample", "soil", "watered", "remark"]].isna().all(axis=None)
-    assert found["dose"].isna().tolist() == [False, True, False]
+    assert found["seeds"].isna().tolist() == [False, True, False]
     hour = pd.Timedelta(hours=1)
     later, sooner = (gp.predict(new.assign(sown=new["sown"] + step)) for step in (hour, -hour))
     np.testing.assert_allclose(found["sown"][[0, 2]], 12 * (later - sooner)[[0, 2]], rtol=1e-4)
@@ -228,6 +246,16 @@ def test_certified_predictions_meet_their_tolerance(gp, dense, monkeypatch):
     assert (np.abs(found.variance - covariance.diagonal()) <= found.variance_error + 1e-12).all()
     assert (found.mean_error < 1e-3 * np.sqrt(found.variance)).all()
     assert (found.variance_error < 1e-3 * found.variance).all()
+
+
+def test_the_limits_allow_for_the_rounding_of_far_inputs():
+    t = np.append(X[:40, 0], 2.0**20 + X[40:60, 0])[:, None]
+    gp = GPRegressor(kernel=kernels.SquaredExponential(lengthscale=1.3)).fit(t, y[:60])
+    found = gp.predict_certified(2.0**20 + NEW[:, :1])
+    # The two clusters are independent, and these shifts are exact.
+    mean, _ = dense_posterior(gp, t[40:] - 2.0**20, y[40:60], (2.0**20 + NEW[:, :1]) - 2.0**20)
+    assert (np.abs(found.mean - mean) <= found.mean_error).all()
+    assert found.mean_error.max() < 1e-6
 
 
 @settings(max_examples=40)

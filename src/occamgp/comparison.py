@@ -78,7 +78,8 @@ def _check_alike(named: list[tuple[str, Evidence]]) -> None:
             )
             raise InputError(
                 f"{first!r} and {name!r} were fitted to different {what}, so their evidences "
-                "do not compare; fit both to the same values, in the same units."
+                "do not compare; fit both to the same values, in the same units, and give a "
+                "conditional evidence the same options for both."
             )
 
 
@@ -98,7 +99,7 @@ def compare(models: Mapping[str, Any] | Iterable[Any]) -> Comparison:
         raise InputError("There is nothing to compare; give at least two models.")
     for name, evidence in named:
         if not isinstance(evidence, Evidence):
-            raise InputError(f"{name!r} has no evidence; fit it, or load it, first.")
+            raise InputError(f"{name!r} has no evidence; if it is a model, fit it first.")
     _check_alike(named)
     named.sort(
         key=lambda pair: -(pair[1].lower if math.isnan(pair[1].estimate) else pair[1].estimate)

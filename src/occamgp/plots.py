@@ -52,7 +52,7 @@ def _drawn(draw: Callable[[Axes], None], ax: Axes | None) -> Axes:
 
 
 def bracket(gp: GPRegressor, *, ax: Axes | None = None, target: Which = None) -> Axes:
-    """Training's progress, and the bounds on the evidence closing, against time."""
+    """Training's progress, and the bounds on the evidence closing as it goes."""
     return _drawn(partial(pictures.bracket, _findings(gp, target)), ax)
 
 

@@ -31,8 +31,8 @@ class Budget:
 
     Attributes:
         refusal: Why work was last refused, or None.
-        climbed, brackets: (seconds, value) of training's steps, and (seconds, lower, upper) of the
-            evidence. They are only a record; no choice depends on them.
+        climbed, brackets: A record of (work spent, value) for training's steps, and of
+            (work spent, lower, upper) for the evidence.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class Budget:
         self.spent = 0.0
         self.refusal: str | None = None
         self._time_limit = time_limit
-        self._started = time.perf_counter()
+        self._started = time.perf_counter() if time_limit is not None else math.nan
         self._listener = listener
         self._interrupted_at = math.inf
         self.climbed: list[tuple[float, float]] = []
@@ -88,10 +88,10 @@ class Budget:
 
     def report(self, stage: str, value: float | None = None) -> None:
         if value is not None and math.isfinite(value):
-            self.climbed.append((time.perf_counter() - self._started, value))
+            self.climbed.append((self.spent, value))
         if self._listener is not None:
             self._listener(Progress(stage, value))
 
     def record_bracket(self, lower: float, upper: float) -> None:
         if math.isfinite(lower + upper):
-            self.brackets.append((time.perf_counter() - self._started, lower, upper))
+            self.brackets.append((self.spent, lower, upper))

@@ -134,6 +134,8 @@ class Fit:
         best, data, scales = self.best(), self._data, self._scales
         if not self._adapt or data.noise_form.size or scales.known_noise is not None:
             return False
+        if not data.targets.any():  # a constant has no variance to call noise
+            return False
         slight = best.score - best.only_noise < min(best.luck, _SLIGHT_GAIN * len(data))
         return slight and len(data) >= _ENOUGH_ROWS and best.noise_variance < 0.5 * scales.target
 

@@ -6,6 +6,7 @@ all frequencies at once (after Press and Rybicki 1989).
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,7 @@ from occamgp.auto.problem import robust_deviation
 from occamgp.parameters import Vector
 
 _MOST_CYCLES, _PER_PEAK, _CELLS_PER_CYCLE = 8192, 5, 6
+MOST_OVERTONES = 12
 _FEWEST_CYCLES, _TREND_DEGREE = 1.5, 3
 _FEWEST_FOR_A_SEASON = 2.5  # cycles; fewer are as likely a smooth curve's bends
 _NARROWEST_BAND = 16 * _PER_PEAK  # of frequencies, from which to judge the background
@@ -46,8 +48,12 @@ class Spectrum:
         self.usable = len(distinct) >= 2 * (_TREND_DEGREE + 1)
         if self.usable:
             self._x = (x[self._kept] - distinct[0]) / self.span
-            # Past the limit of the usual spacing, evenly spaced rows only repeat their spectrum.
-            most = min(0.5 * self.span / np.median(np.diff(distinct)), _MOST_CYCLES)
+            # Past the limit of their spacing, evenly spaced rows only repeat their spectrum.
+            # Uneven ones see further, thanks to the pairs that lie close together.
+            closest = max(
+                np.quantile(np.diff(distinct), 0.05) / self.span, 1 / (12 * len(distinct))
+            )
+            most = min(0.5 / closest, _MOST_CYCLES)
             self._frequencies = int(most * _PER_PEAK) + 1
 
     def _power(self, y: Vector) -> Vector:
@@ -70,11 +76,29 @@ class Spectrum:
         shift = 0.5 * (after - before) / max(2 * top - before - after, 1e-9)
         return float(self.span * _PER_PEAK / (peak + np.clip(shift, -0.5, 0.5)))
 
+    def _slowest_alias(self, power: Vector, peak: int, peaks: Iterable[int]) -> float:
+        """Rows that come in bursts cannot tell some periods apart; the longest is the likeliest."""
+        own = self._period(power, peak)
+        for other in sorted(
+            each for each in peaks if each < peak and power[each] > 0.8 * power[peak]
+        )[:20]:
+            period = self._period(power, other)
+            beats = self.span * (1 / own + np.array([-1, 1]) / period)
+            if np.abs(np.exp(2j * np.pi * np.outer(beats, self._x)).mean(axis=1)).max() > 0.85:
+                return period
+        return own
+
     def strongest(self, y: Vector, count: int) -> list[float]:
         """The periods of up to `count` peaks, the highest first."""
         power = self._power(y)
         peaks = sorted(self._peaks(power, _FEWEST_CYCLES), key=lambda peak: -power[peak])
-        return [self._period(power, peak) for peak in peaks[:count]]
+        found: list[float] = []
+        for peak in peaks[: 50 * count]:
+            period = self._slowest_alias(power, peak, peaks)
+            found += [period] * (period not in found)
+            if len(found) == count:
+                break
+        return found
 
     def sharpest(self, y: Vector, known: list[float], tried: list[float]) -> Line | None:
         """The peak that stands highest above its own part of the spectrum, however that slopes.
@@ -98,8 +122,15 @@ class Spectrum:
         # What lies a thousand times below the highest peak may be only its leakage.
         background = np.maximum(np.exp(np.interp(peaks, centres, levels)), 1e-3 * power.max())
         heights = power[peaks] / background
-        best = int(heights.argmax())
-        return Line(self._period(power, peaks[best]), heights[best] - math.log(len(power)))
+        top = int(peaks[heights.argmax()])
+        period = self._slowest_alias(power, top, peaks.tolist())
+        # A sharp pattern has many overtones of like power, so look for the line below them.
+        own = self.span * _PER_PEAK / period
+        overtone = np.round(own / peaks)
+        fits = np.abs(own - overtone * peaks) <= np.minimum(0.7 * overtone + 1, peaks / 4)
+        fits &= (power[peaks] > 0.3 * power[top]) & (heights > 0.2 * heights.max())
+        period *= overtone[fits & (overtone <= MOST_OVERTONES)].max(initial=1)
+        return Line(period, heights.max() - math.log(len(power)))
 
 
 def propose_periods(x: Vector, y: Vector, count: int) -> Vector:

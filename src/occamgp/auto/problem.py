@@ -53,6 +53,22 @@ def robust_deviation(column: Vector) -> float:
     return max(min(float(_deviation(column)), 6 * typical), 1e-100)
 
 
+def trust_in(targets: Vector, known_noise: Vector | None) -> Vector:
+    """(N,) weights. A row known to be far noisier than the targets must not set their scale."""
+    if known_noise is None:
+        return np.ones(len(targets))
+    return np.maximum(1 / np.maximum(1.0, known_noise / robust_deviation(targets) ** 2), 1e-100)
+
+
+def moments(targets: Vector, trust: Vector) -> tuple[float, float]:
+    """The mean and variance. Sorted sums do not depend on the order of the rows."""
+    weights = trust / np.sort(trust).sum()
+    middle = float(np.median(targets))
+    mean = middle + float(np.sort(weights * (targets - middle)).sum())  # exact for a constant
+    variance = float(np.sort(weights * (targets - mean) ** 2).sum())
+    return mean, variance or float(_deviation(targets)) ** 2
+
+
 def scales_of(
     inputs: Vector, categorical: NDArray[np.bool_], variance: float, known_noise: float | None
 ) -> Scales:
@@ -87,12 +103,8 @@ class Problem:
         device: torch.device,
     ) -> None:
         self.targets, self.known_noise = targets, known_noise
-        level, relative, self._trust = None, None, np.ones(len(targets))
-        if known_noise is not None:
-            # A row known to be far noisier than the targets vary must not set their mean or scale.
-            self._trust /= np.maximum(1.0, known_noise / robust_deviation(targets) ** 2)
-            self._trust = np.maximum(self._trust, 1e-100)
-        variance = self._moments(targets)[1]
+        level, relative, self._trust = None, None, trust_in(targets, known_noise)
+        variance = moments(targets, self._trust)[1]
         if known_noise is not None:
             self.known_noise = np.maximum(known_noise, NOISE_FLOOR * variance)
             level = float(np.median(self.known_noise))
@@ -107,18 +119,10 @@ class Problem:
         )
         self._scales = scales_of(inputs, categorical, variance, level)
 
-    def _moments(self, targets: Vector) -> tuple[float, float]:
-        """The mean and variance. Sorted sums do not depend on the order of the rows."""
-        weights = self._trust / np.sort(self._trust).sum()
-        middle = float(np.median(targets))
-        mean = middle + float(np.sort(weights * (targets - middle)).sum())  # exact for a constant
-        variance = float(np.sort(weights * (targets - mean) ** 2).sum())
-        return mean, variance or float(_deviation(targets)) ** 2
-
     def centred(self, warp: Warp | None) -> tuple[Data, Scales, float]:
         """The data and scales of the warped targets less their mean, and that mean."""
         targets = self.targets if warp is None else warp(self.targets)
-        mean, variance = self._moments(targets)
+        mean, variance = moments(targets, self._trust)
         scales = replace(self._scales, target=variance)
         data = self._groups.merge(targets - mean)
         if any(data.noise_form.curves):

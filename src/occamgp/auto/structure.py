@@ -15,7 +15,7 @@ from torch import Tensor
 from occamgp.auto import costs
 from occamgp.auto.budget import Budget
 from occamgp.auto.candidate import Candidate
-from occamgp.auto.periods import Line, Spectrum
+from occamgp.auto.periods import MOST_OVERTONES, Line, Spectrum
 from occamgp.auto.problem import Scales
 from occamgp.auto.starts import Starts
 from occamgp.errors import NumericalError
@@ -209,8 +209,10 @@ class StructureSearch:
             kept = self._try([afresh, season.on(column)], 2 * _GLANCE, urgent=clear)
             if len(self._varying) > 1 or not kept:
                 kept |= self._try([*terms, season.on(column)], urgent=clear)
-            if clear and not kept:  # its phase may wander
-                return self._try([afresh, self._drifting(season, column, [column])], 2 * _GLANCE)
+            if clear and not kept:  # it may wander, or differ with the other inputs
+                columns = self._varying if len(self._varying) <= _MOST_INPUTS else [column]
+                terms = [afresh, self._drifting(season, column, columns)]
+                return self._try(terms, 2 * _GLANCE, urgent=True)
         else:
             others = [term for term in terms if not self._is_overtone(term, column, line.period)]
             kept = len(others) < len(terms) and self._try([*others, season.on(column)], 2 * _GLANCE)
@@ -224,7 +226,7 @@ class StructureSearch:
 
     def _is_overtone(self, term: Kernel, column: int, period: float) -> bool:
         ratios = [period / each.period.item() for c, each in self._seasons(term) if c == column]
-        return any(abs(ratio - whole) < 0.03 * whole for ratio in ratios for whole in (2, 3, 4))
+        return any(1 < round(r) <= MOST_OVERTONES and abs(r - round(r)) < 0.1 for r in ratios)
 
     def _drifting(self, season: Periodic, column: int, columns: list[int]) -> Kernel:
         """The season of one input, times a smooth function of these `columns`."""

@@ -60,6 +60,11 @@ def _noise(model: Regression, cells: Cells, given: list[str]) -> Floats | None:
     return None
 
 
+def _seen(model: Regression) -> Floats:
+    nothing = np.empty((0, len(model.layout.columns)))
+    return nothing if model.training is None else model.training.encoded
+
+
 def _strange_rows(
     model: Regression, table: Table, encoded: Floats, far: np.ndarray
 ) -> Iterator[str]:
@@ -75,10 +80,10 @@ def _strange_rows(
         far,
         "Far outside the training data, in {columns}: {rows}. These are extrapolations.",
     )
-    is_category = np.array([column.kind == CATEGORY for column in model.layout.columns])
-    yield from sentence(
-        (encoded < 0) & is_category, "Categories not seen in training, in {columns}: {rows}."
-    )
+    unseen = (encoded < 0) & [column.kind == CATEGORY for column in model.layout.columns]
+    for column in np.flatnonzero(unseen.any(axis=0)):  # an update may have brought some
+        unseen[:, column] &= ~np.isin(encoded[:, column], _seen(model)[:, column])
+    yield from sentence(unseen, "Categories not seen in training, in {columns}: {rows}.")
     yield from sentence(
         np.isnan(encoded), "Missing values, in {columns}: {rows}. The intervals allow for them."
     )
@@ -135,7 +140,9 @@ def predict_file(
                 given = None if known is None else known[span, index]
                 found = predictor.predictive(encoded[span], "variance", latent=False, known=given)
                 allowed = np.where(found.ignorance > _IGNORANT, _BARELY_OUTSIDE, _FAR_OUTSIDE)
-                far[span] |= target.features.overshoot(encoded[span]) > allowed[:, None]
+                far[span] |= (
+                    target.features.overshoot(encoded[span], _seen(model)) > allowed[:, None]
+                )
                 added[:, span] = [*found.moments(), *found.quantiles(probabilities).T]
                 driven += int(found.tail_driven(added[0, span]).sum())
             if driven:

@@ -15,6 +15,7 @@ from occamgp.errors import NumericalError
 from occamgp.gp import leave_one_out
 from occamgp.gp.inducing import JITTERS
 from occamgp.gp.model import Model
+from occamgp.kernels.base import parts_of
 from occamgp.kernels.text import unparse
 from occamgp.storage.model import Account
 from occamgp.tables.table import counted, listed
@@ -93,6 +94,9 @@ def _limits(best: Fitted, names: list[str], flags: int) -> Iterator[str]:
         "far from the data, the standard deviations mean little",
         (ranges.NOISE, True): "the kernel may be fixed at values that do not suit the data",
     }
+    if len(list(parts_of(best.kernel, list(range(len(names)))))) > 1:
+        del meanings[ranges.LENGTHSCALE, True]  # another part may well see that input
+        meanings[ranges.VARIANCE, False] = "one of the kernel's parts explains nothing"
     for (role, upper), meaning in meanings.items():
         columns = [column for r, column, u in best.at_limits if (r, u) == (role, upper)]
         # That a flag, or an input with a shared lengthscale, has no effect is no worry.

@@ -65,7 +65,8 @@ class Explaining(HoldsModel):
             ]
         schema: dict[str, Any] = dict.fromkeys(["target", "part", "name", "input"], pl.String)
         schema |= dict.fromkeys(["value", "stderr", "lower", "upper"], pl.Float64)
-        return pl.DataFrame(found, schema | {"note": pl.String})
+        frame = pl.DataFrame(found, schema | {"note": pl.String})
+        return frame if len(model.targets) > 1 else frame.drop("target")
 
     def leave_one_out(self) -> RowScores:
         """Each training row predicted from all the others, at the fitted hyperparameters."""

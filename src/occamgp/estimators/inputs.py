@@ -1,6 +1,7 @@
 """A Python caller's X as encoded columns."""
 
 import math
+import re
 import warnings
 from collections.abc import Iterable
 from numbers import Integral
@@ -17,7 +18,7 @@ from occamgp.tables.arrays import all_numbers, as_inputs
 from occamgp.tables.cells import Cells
 from occamgp.tables.frames import as_table
 from occamgp.tables.layout import CATEGORY, LARGEST, UNUSED, Layout, infer_layout
-from occamgp.tables.table import Floats, Hints, Table, as_text
+from occamgp.tables.table import Floats, Hints, Table, as_text, quoted
 
 
 def _tabled(inputs: Table | Floats) -> Table:
@@ -71,6 +72,11 @@ def encode_tensor(layout: Layout, X: Tensor) -> Tensor:
         if column.kind == UNUSED:
             encoded[:, position] = 0.0
         elif column.kind == CATEGORY:
+            if not all(re.fullmatch(r"-?[.\d]+|true|false", each) for each in column.categories):
+                raise InputError(
+                    f"The categories of {quoted(column.name)} are text, which a tensor cannot "
+                    "hold; fit the model with numbers for them, named in categorical."
+                )
             text = as_text(pl.Series(values[:, position], nan_to_null=True))
             encoded[:, position] = encoded.new_tensor(categories.encode(text, column.categories))
     return encoded

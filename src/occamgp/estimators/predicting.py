@@ -169,11 +169,12 @@ class Predicting(HoldsModel):
     def predict_gradient(self, X: Any, *, return_std: bool = False, latent: bool = False) -> Any:
         """The derivatives (n, D) by the inputs of `predict`'s mean, and if asked of its std.
 
-        They are NaN for a category, a missing value and a column that is left out.
+        They are NaN for a category, a column that is left out, and a row that lacks a number.
         """
         layout = self._fitted().layout
         encoded = inputs.encode(layout, X)
-        undefined = np.isnan(encoded) | [c.kind in (CATEGORY, UNUSED) for c in layout.columns]
+        unordered = np.array([column.kind in (CATEGORY, UNUSED) for column in layout.columns])
+        undefined = unordered | np.isnan(encoded[:, ~unordered]).any(axis=1, keepdims=True)
         found = by_target(
             [
                 np.where(

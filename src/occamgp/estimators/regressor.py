@@ -4,6 +4,7 @@ import copy
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
@@ -178,7 +179,7 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
         """
         model = self._fitted()
         encoded, names = inputs.encode(model.layout, X), [target.name for target in model.targets]
-        targets = self._targets_like(y, len(encoded))
+        targets = self._targets_like([y] if isinstance(y, Real) else y, len(encoded))
         noise = in_order(noise_variance, names)
         known = None if noise is None else as_noise(noise, ~np.isnan(targets))
         shown, refit = progress.Display(self.verbose), options.switch("refit", refit)

@@ -8,13 +8,20 @@ from occamgp import evidence
 from occamgp.auto.fit import Fit
 from occamgp.auto.inference import check_memory
 from occamgp.auto.methods import Settings
+from occamgp.auto.problem import moments, trust_in
 from occamgp.errors import InputError
 from occamgp.estimators.diagnosis import account_after_update, account_of
-from occamgp.fitted.prediction import typical_known_noise
+from occamgp.fitted.prediction import Predictor
 from occamgp.fitted.training_rows import TrainingRows, training_of
 from occamgp.gp.warps import PositiveWarp
-from occamgp.storage.model import Regression, TargetModel, Training
+from occamgp.storage.model import Account, Regression, TargetModel, Training
 from occamgp.tables.table import Floats, quoted
+
+_MOST_CHECKED = 200
+_SURPRISED = (
+    "Some added rows lay far outside the model's intervals, so its hyperparameters may no longer "
+    "suit the data; check those rows, and update with refit=True."
+)
 
 
 def _with_noise(target: TargetModel, values: Floats, known: Floats | None, old: int) -> TargetModel:
@@ -27,10 +34,24 @@ def _with_noise(target: TargetModel, values: Floats, known: Floats | None, old: 
     if known is None:
         raise InputError("Each training row had its own known noise; give noise_variance.")
     before = np.full(old, noise.variance) if noise.per_row is None else noise.per_row
-    per_row = np.append(before, np.maximum(known, target.account.noise_floor))
+    floor = min(target.account.noise_floor, np.nanmin(before))  # a refit may have raised the first
+    per_row = np.append(before, np.maximum(known, floor))
     per_row[np.isnan(values)] = np.nan
     varies = np.nanmax(per_row) > np.nanmin(per_row)
     return replace(target, noise=replace(noise, per_row=per_row if varies else None))
+
+
+def _checked(target: TargetModel, encoded: Floats, values: Floats, known: Floats | None) -> Account:
+    """With a warning if the model as it stands would all but rule out these new rows."""
+    rows, account = np.flatnonzero(~np.isnan(values)), target.account
+    if not len(rows := rows[:: len(rows) // _MOST_CHECKED + 1]):
+        return account
+    noise = None if known is None else known[rows]
+    found = Predictor(target).predictive(encoded[rows], "variance", latent=False, known=noise)
+    seen = values[rows] if target.warp is None else target.warp(values[rows])
+    squares = (seen - found.centre) ** 2 / np.maximum(found.spread, account.noise_floor)
+    surprised = squares.mean() > 4 + 32 / len(rows)
+    return replace(account, warnings=[*account.warnings, _SURPRISED]) if surprised else account
 
 
 def _resumed(
@@ -44,10 +65,10 @@ def _resumed(
 ) -> TargetModel:
     rows = TrainingRows(training_of(model), index, target)
     scales, earlier = rows.scales(), rows.earlier()
-    # Rows of very unequal known noise would mislead a plain mean and variance.
-    if refit and typical_known_noise(target) is None:
-        target = replace(target, mean=target.mean + float(rows.centred.mean()))
-        scales = replace(scales, target=float(rows.centred.var()) or scales.target)
+    if refit:
+        seen = rows.values if target.warp is None else target.warp(rows.values)
+        mean, variance = moments(seen, trust_in(seen, rows.known_noise))
+        target, scales = replace(target, mean=mean), replace(scales, target=variance)
         rows = TrainingRows(training_of(model), index, target)
     data = rows.groups(seed=settings.seed).merge(rows.centred)
     check_memory(method, data)
@@ -100,6 +121,9 @@ def updated(
             )
         given = None if known is None else known[:, i]
         targets.append(_with_noise(target, training.targets[:, i], given, model.rows))
+        targets[i] = replace(
+            targets[i], account=_checked(target, new.encoded, new.targets[:, i], given)
+        )
     model = replace(model, training=training, rows=len(training.encoded))
     for i, target in enumerate(targets):
         own = replace(settings, budget=settings.budget.share(len(targets) - i))

@@ -31,6 +31,15 @@ def units_of(layout: Layout, column: int) -> str:
     return _UNITS.get(layout.columns[column].kind, "") if column < len(layout.columns) else ""
 
 
+def length_in_words(value: float, units: str) -> str:
+    """With `units_of` its input, or for a short time with smaller ones."""
+    if units == " days" and value < 1.5:
+        value, units = 24 * value, " hours"
+    if units == " hours" and value < 0.1:
+        value, units = 3600 * value, " seconds"
+    return f"{value:.4g}{units}"
+
+
 def printable(name: str) -> str:
     return name if name and name.isprintable() else repr(name)
 
@@ -65,7 +74,7 @@ def _data_lines(model: Regression, target: TargetModel) -> Lines:
     if rows < model.rows:
         yield "", f"{counted(model.rows - rows, 'row')} with a missing target left out"
     if added := target.account.added_rows:
-        yield "", f"{counted(added, 'row')} added since training, and the checks below"
+        yield "", f"{counted(added, 'row')} added without training; the calibration is from before"
     names = np.array([printable(name) for name in model.layout.names], dtype=object)
     yield from _list("Constant", names[used & features.constant].tolist())
     gaps = [
@@ -98,7 +107,7 @@ def _part_lines(
         has_units = name == "period" or isinstance(part, Stationary)
         values = np.broadcast_to(part._value(name), len(columns))
         pairs = [
-            f"{names[column]} {value:.4g}{units_of(layout, column) * has_units}"
+            f"{names[column]} {length_in_words(value, units_of(layout, column) * has_units)}"
             for column, value in zip(columns, values, strict=True)
             if column not in hidden
         ]

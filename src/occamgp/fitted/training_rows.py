@@ -48,6 +48,11 @@ class TrainingRows:
         if noise.known and noise.per_row is not None:
             self._relative_noise = noise.per_row[self.present] / noise.variance
 
+    @property
+    def known_noise(self) -> Floats | None:
+        noise = self.target.noise
+        return noise.variance * self._relative_noise if noise.known else None
+
     def groups(self, which: slice | np.ndarray = slice(None), seed: int = 0) -> Groups:
         return Groups(
             self.inputs[which],

@@ -51,6 +51,7 @@ def certify(solver: Solver, x: Tensor, tolerance: float) -> Tensor:
     v, spreads = solver.weights(0.5 * tolerance), tiles.diag(model.points)
     r = model.targets - model.multiply(v[:, None])[:, 0]
     slack, size_of_v = low_rank.quadratic(r), (spreads @ v.square()).sqrt()
+    reaches = tiles.reach(model.points)
 
     def some(points: Tensor) -> Tensor:
         cross, prior = tiles.block(model.points, points), tiles.diag(points)
@@ -63,12 +64,14 @@ def certify(solver: Solver, x: Tensor, tolerance: float) -> Tensor:
         z = cg.solve(model.multiply, solver.precondition, cross, unfinished)
         c = cross - model.multiply(z)  # the recurrence drifts, and the proof needs the true one
         error, squared_size = low_rank.quadratics(c), prior + spreads @ z.square()
+        reach = tiles.reach(points).clamp(max=reaches.max()) + reaches.median()
+        rounding = _ROUNDING * (1 + reach / 8)
         return torch.stack(
             [
                 v @ cross + r @ z,
                 (prior - (z * (cross + c)).sum(0)).clamp(min=0),
-                (error * slack).sqrt() + _ROUNDING * squared_size.sqrt() * size_of_v,
-                error + _ROUNDING * squared_size,
+                (error * slack).sqrt() + rounding * squared_size.sqrt() * size_of_v,
+                error + rounding * squared_size,
             ]
         )
 

@@ -25,7 +25,7 @@ def _explaining_factor(posterior: InducingPosterior) -> Vector:
     gain.diagonal().add_(1.0)
     values, vectors = np.linalg.eigh(gain.numpy())  # it may be singular, to rounding
     root = (vectors * np.sqrt(values.clip(min=0))).T
-    triangle = np.linalg.qr(root[:, ::-1], mode="r")[::-1, ::-1].copy()
+    triangle = np.flip(np.linalg.qr(root[:, ::-1], mode="r")).copy()
     return dense.solve_rows(posterior.factor, torch.from_numpy(triangle), transpose=True).numpy()
 
 

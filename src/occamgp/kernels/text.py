@@ -107,7 +107,15 @@ class _Parser:
         while True:
             found = self._take(_COLUMN) or self._fail("a column's name")
             name = found[found.lastindex or 0].strip()
-            columns.append(self._inputs.find(name))
+            try:
+                columns.append(self._inputs.find(name))
+            except InputError:
+                if not re.fullmatch(r"(\w+\s*=\s*)?[-+.\d]+", name):
+                    raise
+                raise InputError(
+                    f"A kernel's text names only columns, not values such as {name!r}; in Python, "
+                    "pass a Kernel such as kernels.Periodic(period=7, fixed='period')."
+                ) from None
             if columns[-1] not in allowed:
                 raise InputError(
                     f"The kernel {kernel} cannot use {name!r}, which is a category or is left out."

@@ -17,7 +17,7 @@ from occamgp.tables.layout import UNUSED
 from occamgp.tables.table import Floats
 from occamgp.tiles import tiles_for
 
-_SAMPLE, _MOST_RANKED, _MOST_LEVELS = 400, 40, 12
+_SAMPLE, _MOST_RANKED, MOST_LEVELS = 400, 40, 12
 _FORECAST = 0.15  # of a lone input's range
 _ENDS = np.array([0.025, 0.5, 0.975])
 
@@ -135,7 +135,7 @@ class Findings:
         values = self.observed(column)
         if self.target.features.categorical[column]:
             codes, counts = np.unique(values[values >= 0], return_counts=True)
-            return np.sort(codes[np.argsort(-counts, kind="stable")[:_MOST_LEVELS]])
+            return np.sort(codes[np.argsort(-counts, kind="stable")[:MOST_LEVELS]])
         if len(self.varying) > 1 and np.ptp(bulk := np.quantile(values, [0.005, 0.995])):
             values = bulk  # the thin tails' wide bands would hide the rest
         span = float(np.ptp(values)) * (1 + beyond)

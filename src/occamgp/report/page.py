@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from occamgp import rows
 from occamgp.fitted.error_bars import ErrorBar, error_bars
-from occamgp.fitted.summary import printable, units_of
+from occamgp.fitted.summary import length_in_words, printable, units_of
 from occamgp.report import display, pictures
 from occamgp.report.display import Html, table, tag
 from occamgp.report.findings import Findings
@@ -25,10 +25,11 @@ _WIDE, _HALF, _THIRD = 9.2, 4.5, 3.0  # inches
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: white; max-width: 900px;
-       margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere }
+       margin: 2em auto; padding: 0 1em; overflow-wrap: break-word }
 h1 { font-size: 1.7em } h2 { font-size: 1.2em; margin: 1.8em 0 .3em; border-bottom: 1px solid #ddd }
 svg { max-width: 100%; height: auto; vertical-align: top }
 table { border-collapse: collapse; font-size: 14px } tr + tr { border-top: 1px solid #eee }
+td:nth-child(2):last-child, td:nth-child(3) { overflow-wrap: anywhere }
 td:first-child { white-space: nowrap } .note, footer { color: #57606a; font-size: 14px }
 footer { margin-top: 3em }
 """
@@ -78,7 +79,7 @@ def _sentences(found: Findings) -> Iterator[str]:
     if main and len(found.varying) > 1:
         yield f"It depends most on {_names(found, main[:3])}. "
     for column, period in found.periods(found.target.kernel)[:3]:
-        length = f"{period:.4g}{units_of(found.layout, column)}"
+        length = length_in_words(period, units_of(found.layout, column))
         yield f"It has a cycle of {length} in {_names(found, [column])}. "
     error = np.sqrt(np.mean((found.left_out.mean[present] - values) ** 2))
     inside = np.mean(np.abs(found.left_out.residual[present]) < 1.959964)
@@ -168,6 +169,8 @@ def _hyperparameters(found: Findings) -> Html:
     own = [bar for bar in bars if bar.input not in tied]
     own = own[: _MOST_LISTED - 1] + own[_MOST_LISTED - 1 :][-1:]
     note = "With 95% intervals from a Laplace approximation, which is no proof."
+    if any(units_of(found.layout, column) for column in found.varying):
+        note += " Dates are measured in days, and times in hours."
     note += f" Not shown: {counted(len(bars) - len(own), 'other')}." * (len(own) < len(bars))
     lines = [
         [

@@ -8,9 +8,9 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter, SymmetricalLogLocator
 from scipy.special import ndtr
 
-from occamgp.fitted.summary import printable, units_of
-from occamgp.report.findings import Findings
-from occamgp.tables.layout import DATE, ZONED_DATE
+from occamgp.fitted.summary import printable
+from occamgp.report.findings import MOST_LEVELS, Findings
+from occamgp.tables.layout import DATE, TIME, ZONED_DATE
 from occamgp.tables.table import Floats
 
 _BLUE, _ORANGE, _GREY = "#1f63a8", "#d9730d", "#6b7280"
@@ -71,8 +71,10 @@ def _positions(found: Findings, column: int, grid: Floats, ax: Axes) -> Any:
 
 
 def _input_label(found: Findings, column: int) -> str:
-    hours = units_of(found.layout, column) == " hours"
-    return _short(found.layout.names[column]) + " (hours)" * hours
+    label, levels = _short(found.layout.names[column]), found.layout.columns[column].categories
+    if len(levels) > MOST_LEVELS:
+        return f"{label} (commonest {MOST_LEVELS} of {len(levels):,})"
+    return label + " (hours)" * (found.layout.columns[column].kind == TIME)
 
 
 def bracket(found: Findings, ax: Axes) -> None:
@@ -80,21 +82,24 @@ def bracket(found: Findings, ax: Axes) -> None:
     final, name = evidence.estimate, "evidence" if evidence.stderr == 0 else "estimate"
     if np.isnan(final):
         final, name = evidence.lower, "lower bound"
+    total = max([1.0, *(each[0] for each in (*account.climbed, *account.brackets))])
     ax.axhline(0, color="black", linewidth=0.8)
     if account.climbed:
-        seconds, values = np.array(account.climbed).T
+        work, values = np.array(account.climbed).T
         ax.plot(
-            seconds,
+            work / total,
             values - final,
             ".",
             color=_GREY,
             markersize=3,
             label="training steps (no bound)",
         )
-    seconds, lower, upper = np.array(account.brackets).reshape(-1, 3).T
-    ax.fill_between(seconds, lower - final, upper - final, color=_BLUE, alpha=0.12, linewidth=0)
-    ax.plot(seconds, upper - final, "v-", color=_ORANGE, markersize=5, label="upper bound")
-    ax.plot(seconds, lower - final, "^-", color=_BLUE, markersize=5, label="lower bound")
+    work, lower, upper = np.array(account.brackets).reshape(-1, 3).T
+    ax.fill_between(
+        work / total, lower - final, upper - final, color=_BLUE, alpha=0.12, linewidth=0
+    )
+    ax.plot(work / total, upper - final, "v-", color=_ORANGE, markersize=5, label="upper bound")
+    ax.plot(work / total, lower - final, "^-", color=_BLUE, markersize=5, label="lower bound")
     ax.set_yscale("symlog", linthresh=1)
     locator = SymmetricalLogLocator(base=10, linthresh=1)
     locator.set_params(numticks=9)
@@ -104,7 +109,8 @@ def bracket(found: Findings, ax: Axes) -> None:
     ax.set_ylim(min(ax.get_ylim()[0], -2), max(ax.get_ylim()[1], 2))
     ax.set_xlim(left=0)
     ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, fontsize="small")
-    _label(ax, "seconds", f"nats from the final {name}")
+    ax.xaxis.set_major_formatter(PercentFormatter(1.0))
+    _label(ax, "progress of the fit, by counted work", f"nats from the final {name}")
 
 
 def relevance(found: Findings, ax: Axes) -> None:
@@ -136,7 +142,7 @@ def effect(found: Findings, column: int, ax: Axes) -> None:
             ax.fill_between(
                 x, *ends, color=_BLUE, alpha=0.12, linewidth=0, label="observation, 95%"
             )
-            ax.legend(frameon=False, fontsize="small")
+            ax.legend(edgecolor="none", framealpha=0.9, fontsize="small")
     elif not found.target.features.categorical[column]:
         marks = place(np.quantile(found.observed(column), np.linspace(0.01, 0.99, 50)))
         ax.plot(marks, np.full(50, 0.02), "|", color=_GREY, transform=ax.get_xaxis_transform())

@@ -1,5 +1,6 @@
 """The X, y and noise that Python callers pass, checked."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,8 @@ def _table_unless_numeric(values: Any, source: str) -> Table | None:
 
 def as_inputs(values: Any) -> Table | Floats:
     """A table if X is a frame or holds more than numbers; else (N, D), NaN where missing."""
+    if isinstance(values, Mapping):
+        raise InputError("X must be a table of rows and columns; make a frame of the dict.")
     values = _plain(values)
     if (table := _table_unless_numeric(values, "X")) is not None:
         return table
@@ -61,7 +64,8 @@ def as_inputs(values: Any) -> Table | Floats:
             values, dtype=np.float64, order="C", ensure_all_finite=False, input_name="X"
         )
     except ValueError as error:
-        raise InputError(f"X must be a table of rows and columns. {error}") from None
+        hint = " For one row of a frame, use iloc[[i]]." * hasattr(values, "iloc")
+        raise InputError(f"X must be a table of rows and columns.{hint} {error}") from None
     check_size("X", *array.shape)
     refuse_bad_values(array, "X", allow_missing=True)
     return array

@@ -121,9 +121,10 @@ class Features:
         values = np.take_along_axis(values, order, axis=1)
         return rows, (np.where(open_[rows], each, encoded[rows]) for each in values.T)
 
-    def overshoot(self, encoded: Floats) -> Floats:
-        """(N, D) how far each number lies beyond its column's training range, in such ranges."""
-        low, high = self.knots[:, 0], self.knots[:, -1]
+    def overshoot(self, encoded: Floats, training: Floats) -> Floats:
+        """(N, D) how far each number lies beyond its column's `training` range, in such ranges."""
+        seen = np.vstack([self.knots.T, training])  # a model of format 1 has only the knots
+        low, high = np.nanmin(seen, axis=0), np.nanmax(seen, axis=0)
         beyond = np.fmax(np.maximum(low - encoded, encoded - high), 0.0) * ~self.categorical
         return np.asarray(beyond / (high - low + 1e-9 * np.abs(high) + 1 / LARGEST))
 

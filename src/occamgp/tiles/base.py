@@ -119,6 +119,13 @@ class Tiles(ABC):
             raise NumericalError("a block of neighbours is not positive definite")
         return result
 
+    def reach(self, points: Tensor) -> Tensor:
+        """(N,) how many lengthscales or radians from the centre each lies, where that is known.
+
+        A point's own rounding, and so that of its covariances, grows with it.
+        """
+        return points.new_zeros(len(points))
+
     def _strips(self, a: Tensor, b: Tensor) -> list[slice]:
         return chunks(len(a), max(16, self._side(0) ** 2 // max(1, len(b))))
 

@@ -95,6 +95,10 @@ class CompiledTiles(Tiles):
         share: float = single.explained(self.kind, self.caps, points, noise[near] / self.variance)
         return share * self.variance
 
+    def reach(self, points: Tensor) -> Tensor:
+        numbers = points[:, : points.shape[1] - self.caps.size]
+        return numbers.square().sum(dim=1).sqrt()
+
     def diag(self, a: Tensor) -> Tensor:
         return a.new_full((len(a),), self.variance)
 

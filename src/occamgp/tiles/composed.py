@@ -133,6 +133,10 @@ class ComposedTiles(TorchTiles):
     def prior_variance(self, point: Vector) -> float:
         return float(_joined(self._root, lambda leaf: leaf.part.prior(point[0, leaf.span]))[0])
 
+    def reach(self, points: Tensor) -> Tensor:
+        spans = [leaf.span for leaf in self._leaves if leaf.part.metric]
+        return sum((points[:, span].abs().amax(dim=1) for span in spans), super().reach(points))
+
     def diag(self, a: Tensor) -> Tensor:
         return super().diag(a[:, : self._columns])
 
