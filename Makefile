@@ -8,8 +8,9 @@ DATA ?= ../shared/data
 demo: $(VENV)/.has-test
 	$(BIN)/occamgp demo
 
+# Two processes, whose idle BLAS threads must sleep and not spin.
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q
+	OPENBLAS_THREAD_TIMEOUT=4 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -110,3 +110,19 @@ def test_format_1_still_opens(name):
     np.testing.assert_allclose([mean, std], expected[name]["prediction"], rtol=1e-7)
     assert gp.evidence_.lower == expected[name]["lower"]
     assert f"{60 if name == 'table' else 30} rows" in gp.summary()
+
+
+def test_format_1_says_what_it_lacks_and_can_be_saved_again(tmp_path):
+    load(FIXTURES / "format1" / "exact.occam").save(tmp_path / "again.occam")
+    with pytest.raises(ValueError, match="no training targets; fit it again"):
+        load(tmp_path / "again.occam").leave_one_out()
+
+
+@pytest.mark.parametrize("name", ["seasonal", "sgpr"])
+def test_format_2_still_opens(name):
+    expected = json.loads((FIXTURES / "format2" / "expected.json").read_text())[name]
+    gp = load(FIXTURES / "format2" / f"{name}.occam")
+    new = pd.DataFrame(expected["inputs"]) if name == "seasonal" else expected["inputs"]
+    np.testing.assert_allclose(gp.predict(new, return_std=True), expected["prediction"], rtol=1e-7)
+    assert gp.leave_one_out().log_density.sum() == pytest.approx(expected["left_out"])
+    assert ("4 rows added" in gp.summary()) == (name == "seasonal")

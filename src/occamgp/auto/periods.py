@@ -45,6 +45,7 @@ class Spectrum:
         self._kept = in_bulk(x)
         distinct = np.unique(x[self._kept])
         self.span = float(distinct[-1] - distinct[0])
+        self.distinct = len(distinct)
         self.usable = len(distinct) >= 2 * (_TREND_DEGREE + 1)
         if self.usable:
             self._x = (x[self._kept] - distinct[0]) / self.span

@@ -37,7 +37,7 @@ STAGE = "searching for structure"
 _FEWEST_ROWS, _EXACT_UP_TO = 20, 1200
 _SAMPLE, _NEIGHBOURS = 2000, 31  # on larger tables
 _MOST_SEASONS, _MOST_SCREENED = 3, 64
-_SOME_SURPRISE, _CLEAR_SURPRISE = 3.0, 12.0
+_SOME_SURPRISE, _CLEAR_SURPRISE, _VAST_SURPRISE = 3.0, 12.0, 400.0
 _MOST_INPUTS = 12  # for terms that bring a hyperparameter for each
 _MARGIN, _LEAST_PENALTY = 3.0, 0.5  # nats by which any structure must beat the plain kernel
 _GLANCE = 8  # evaluations, after which a change that shows no promise is dropped
@@ -88,7 +88,9 @@ class StructureSearch:
         self._best = self._plain = Structure(starts, plain.moved_to(plain.point))
         inputs = self._data.inputs.cpu().numpy()
         spectra = {c: Spectrum(inputs[:, c]) for c in self._numeric[:_MOST_SCREENED]}
-        self._spectra = {column: each for column, each in spectra.items() if each.usable}
+        self._spectra = {
+            column: each for column, each in spectra.items() if each.distinct >= _FEWEST_ROWS
+        }
         lines = self._lines()
         if not (lines or self._exactly):  # a sum is dear to train, and only a season repays it
             return None
@@ -159,9 +161,15 @@ class StructureSearch:
             needed, (needed + best.candidate.value) / 2
         ):
             self._climb(candidate, 30)
-        if kept := candidate.value > needed:
+        if kept := candidate.value > needed and self._seasons_repeat(candidate):
             self._best = Structure(starts, candidate, candidate.value - self._plain.worth, penalty)
         return kept
+
+    def _seasons_repeat(self, candidate: Candidate) -> bool:
+        """Training can stretch a period until it is no season, but one more smooth curve."""
+        candidate.model(self._data)
+        seasons = self._seasons(candidate.kernel)
+        return all(2 * each.period.item() < self._spectra[c].span for c, each in seasons)
 
     def _weights(self) -> Tensor:
         """About Kh^-1 y, in which whatever the best kernel explains is damped."""
@@ -175,14 +183,16 @@ class StructureSearch:
         return factor.precondition(model.targets[:, None])[:, 0]
 
     def _lines(self) -> list[tuple[int, Line]]:
-        """The two sharpest in any input's spectrum that are new, and unlike noise."""
+        """The sharpest one or two in any input's spectrum that are new, and unlike noise."""
         if not self._spectra or not self._proceed():
             return []
         try:
             series = [self._data.targets.cpu().numpy(), self._weights().cpu().numpy()]
         except NumericalError:
             return []
-        least = _SOME_SURPRISE + math.log(len(self._spectra)) + 0.001 * len(self._data)
+        least = _SOME_SURPRISE + math.log(len(self._spectra))
+        if not self._found:  # surprise is about the nats to be gained, which must beat chance
+            least += min(self._chance, _VAST_SURPRISE)
         seasons, found = self._seasons(self._best.candidate.kernel), []
         for column, spectrum in self._spectra.items():
             known = [season.period.item() for c, season in seasons if c == column]
@@ -191,7 +201,7 @@ class StructureSearch:
                 if (line := spectrum.sharpest(values, known, tried)) and line.surprise > least:
                     found.append((column, line))
                     tried.append(line.period)
-        return sorted(found, key=lambda pair: -pair[1].surprise)[:2]
+        return sorted(found, key=lambda pair: -pair[1].surprise)[: 2 if self._exactly else 1]
 
     def _add_seasons(self, lines: list[tuple[int, Line]]) -> None:
         while lines and len(self._seasons(self._best.candidate.kernel)) < _MOST_SEASONS:

@@ -18,7 +18,7 @@ from occamgp.gp.model import Model
 from occamgp.linalg import cg
 from occamgp.rows import chunks
 
-_ROUNDING = 2.0**-48  # of each covariance and of sums over them, relative to the prior variances
+_ROUNDING = 2.0**-44  # of each covariance and of sums over them, relative to the prior variances
 
 
 @dataclass(frozen=True)

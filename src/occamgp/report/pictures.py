@@ -63,7 +63,8 @@ def _positions(found: Findings, column: int, grid: Floats, ax: Axes) -> Any:
         ax.set_xlim(-0.5, len(grid) - 0.5)
         return lambda codes: np.where(np.isin(codes, grid), np.searchsorted(grid, codes), np.nan)
     if kind in (DATE, ZONED_DATE) and grid[0] > -7e5 and grid[-1] < 2.8e6:  # the years 1 to 9999
-        ax.xaxis.set_major_locator(locator := AutoDateLocator(minticks=3, maxticks=8))
+        most = max(4, int(1.4 * ax.bbox.width / ax.figure.dpi))  # by the axis's inches
+        ax.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=most))
         ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))
         return lambda days: (days * 8.64e10).astype("datetime64[us]")
     ax.locator_params(axis="x", nbins=6)
