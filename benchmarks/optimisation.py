@@ -1,6 +1,5 @@
 """Bayesian optimisation in BoTorch, with occamgp's model and with SingleTaskGP."""
 
-import time
 import warnings
 from typing import Any
 
@@ -43,20 +42,19 @@ def run(problem: str, model: str, seed: int) -> Result:
     from botorch.utils.sampling import draw_sobol_samples
 
     warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # so that a seed repeats on any number of cores
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(seed)
     function, (first, chosen) = getattr(test_functions, problem)(negate=True), BUDGETS[problem]
     bounds = function.bounds
-    X, fitting = draw_sobol_samples(bounds, first, 1, seed=seed)[:, 0], 0.0
+    X = draw_sobol_samples(bounds, first, 1, seed=seed)[:, 0]
     for _ in range(chosen):
-        y, start = function(X), time.perf_counter()
-        fitted = MODELS[model](X, y, bounds)
-        fitting += time.perf_counter() - start
-        acquisition = qLogExpectedImprovement(fitted, best_f=y.max())
+        y = function(X)
+        acquisition = qLogExpectedImprovement(MODELS[model](X, y, bounds), best_f=y.max())
         new, _ = optimize_acqf(acquisition, bounds, q=1, num_restarts=8, raw_samples=256)
         X = torch.cat([X, new])
     regret = function.optimal_value - function(X).cummax(0).values
-    return {"regret": regret.tolist(), "fitting": fitting / chosen}
+    return {"regret": regret.tolist()}
 
 
 def report(bench: Bench) -> None:
@@ -71,14 +69,24 @@ def report(bench: Bench) -> None:
             np.array([each["regret"][-1] for each in runs(problem, name)])
             for name in (model, "SingleTaskGP")
         )
+        midway = np.median(
+            [each["regret"][len(each["regret"]) * 2 // 3 - 1] for each in runs(problem, model)]
+        )
         return [
             f"{problem}, {sum(BUDGETS[problem])}",
             model,
+            f"{midway:.2g}",
             f"{np.median(found):.2g}",
             f"{found.mean():.2g} ± {found.std(ddof=1) / SEEDS**0.5:.2g}",
             f"{np.sum(found < peer)} of {SEEDS}" if model == "occamgp" else "",
-            f"{np.mean([each['fitting'] for each in runs(problem, model)]):.2f}",
         ]
 
-    header = ["function, evaluations", "model", "median regret", "mean regret", "seeds won"]
-    print_table([*header, "seconds per fit"], (row(p, m) for p in BUDGETS for m in MODELS))
+    header = [
+        "function, evaluations",
+        "model",
+        "median, two thirds in",
+        "median",
+        "mean",
+        "seeds won",
+    ]
+    print_table(header, (row(p, m) for p in BUDGETS for m in MODELS))

@@ -108,6 +108,7 @@ def test_an_update_learns_a_new_category_and_a_refit_an_input_that_was_constant(
     gp = GPRegressor(kernel="se").fit(frame[:60], target[:60])
     gp.update(frame[60:110], target[60:110], refit=True)
     assert gp.score(frame[110:], target[110:]) > 0.95
+    assert "Constant" not in gp.summary()
 
 
 def test_a_refit_with_known_noise_follows_a_target_that_has_grown():

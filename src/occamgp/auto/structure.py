@@ -157,9 +157,8 @@ class StructureSearch:
         added += len(self._seasons(candidate.kernel))  # picked from among many, so counted twice
         penalty = max(_MARGIN + 0.5 * math.log(data.rows) * added, _LEAST_PENALTY)
         needed = best.worth + penalty + self._chance * (penalty > best.penalty)
-        if not self._climb(candidate, glance) and candidate.value > min(
-            needed, (needed + best.candidate.value) / 2
-        ):
+        promising = min(needed, (needed + best.candidate.value) / 2)
+        if not self._climb(candidate, glance) and candidate.value > promising:
             self._climb(candidate, 30)
         if kept := candidate.value > needed and self._seasons_repeat(candidate):
             self._best = Structure(starts, candidate, candidate.value - self._plain.worth, penalty)

@@ -138,9 +138,8 @@ class Predictor:
     def _marginals(self, encoded: Floats, *, spread: bool) -> Floats:
         """(3, n) the function's mean and, with `spread`, its posterior and prior variances."""
         if len(encoded) == 1 and self._single is not None:
-            found = np.array(self._single(self.target.features.inputs(encoded), spread=spread))[
-                :, None
-            ]
+            row = self.target.features.inputs(encoded)
+            found = np.array(self._single(row, spread=spread))[:, None]
         else:
             found, posterior, tiles = np.ones((3, len(encoded))), self._posterior, self.tiles
             with rows.team():

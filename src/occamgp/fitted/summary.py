@@ -4,11 +4,14 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from occamgp.auto import budget
+from occamgp.auto.problem import is_constant
 from occamgp.kernels import Kernel, Stationary, text
 from occamgp.kernels.parametrised import Parametrised, written
 from occamgp.kernels.stationary import BY_NAME
+from occamgp.parameters import Vector
 from occamgp.storage.model import Regression, TargetModel
 from occamgp.tables import layout as kinds
 from occamgp.tables.layout import Layout
@@ -44,6 +47,18 @@ def printable(name: str) -> str:
     return name if name and name.isprintable() else repr(name)
 
 
+def constant_columns(model: Regression, target: TargetModel) -> NDArray[np.bool_]:
+    """(D,) those of the first fit, less any in which added rows differ."""
+    constant = target.features.constant
+    if model.training is not None:
+        present = ~np.isnan(model.training.targets[:, model.targets.index(target)])
+        for column in np.flatnonzero(constant):
+            values = model.training.encoded[present, column]
+            low, high = np.fmin.reduce(values), np.fmax.reduce(values)
+            constant[column] = np.isnan(low) or is_constant(low, high)
+    return constant
+
+
 def _list(label: str, items: list[str]) -> Lines:
     """Items that are never split across lines."""
     if len(items) > _MOST_LISTED:
@@ -76,54 +91,56 @@ def _data_lines(model: Regression, target: TargetModel) -> Lines:
     if added := target.account.added_rows:
         yield "", f"{counted(added, 'row')} added without training; the calibration is from before"
     names = np.array([printable(name) for name in model.layout.names], dtype=object)
-    yield from _list("Constant", names[used & features.constant].tolist())
+    yield from _list("Constant", names[used & constant_columns(model, target)].tolist())
     gaps = [
         f"{name} ({count:,})" for name, count in zip(names, features.gaps, strict=True) if count
     ]
     yield from _list("Missing", gaps)
 
 
-def _part_lines(
-    layout: Layout, target: TargetModel, label: str, part: Kernel, columns: list[int]
-) -> Lines:
-    """`label` is empty for a kernel of one part."""
+def _per_input(
+    model: Regression, target: TargetModel, values: Vector, columns: list[int], *, lengths: bool
+) -> list[str]:
+    """Each with its input's name, but for the inputs that are constant or tied."""
+    names = target.features.input_names(model.layout)
+    hidden = {*target.account.tied, *np.flatnonzero(constant_columns(model, target)).tolist()}
+    return [
+        f"{printable(names[c])} {length_in_words(value, units_of(model.layout, c) * lengths)}"
+        for c, value in zip(columns, np.broadcast_to(values, len(columns)), strict=True)
+        if c not in hidden
+    ]
+
+
+def _part_values(
+    model: Regression, target: TargetModel, part: Kernel, columns: list[int]
+) -> Iterator[str]:
     if not isinstance(part, Parametrised):
-        yield (
-            f"  {label}",
-            ", ".join(
-                f"{name} {written(p.detach().cpu().numpy())}" for name, p in part.named_parameters()
-            ),
-        )
+        for name, parameter in part.named_parameters():
+            yield f"{name} {written(parameter.detach().cpu().numpy())}"
         return
-    names = [printable(name) for name in target.features.input_names(layout)]
-    tied, items = set(target.account.tied), []
-    hidden = tied | set(np.flatnonzero(target.features.constant).tolist())
     for name in part._names:
-        if name not in part._per_input:
-            items += [f"{name} {float(part._value(name)):.4g}"] * bool(
-                label and (name not in part._fixed() or part._value(name) != 1)
-            )
-            continue
-        has_units = name == "period" or isinstance(part, Stationary)
-        values = np.broadcast_to(part._value(name), len(columns))
-        pairs = [
-            f"{names[column]} {length_in_words(value, units_of(layout, column) * has_units)}"
-            for column, value in zip(columns, values, strict=True)
-            if column not in hidden
-        ]
-        items += [f"{name}: {pair}" if label and not i else pair for i, pair in enumerate(pairs)]
-    if tied:
-        items.append(f"one shared by {counted(len(tied), 'input')}, each in units of its spread")
-    yield from _list(f"  {label}" if label else "Lengthscales", items)
+        values = part._value(name)
+        if name in part._per_input:
+            lengths = name == "period" or isinstance(part, Stationary)
+            pairs = _per_input(model, target, values, columns, lengths=lengths)
+            yield from (pair if i else f"{name}: {pair}" for i, pair in enumerate(pairs))
+        elif values != 1 or name not in part._fixed():  # a factor's variance of 1 says nothing
+            yield f"{name} {written(values)}"
 
 
-def _kernel_lines(layout: Layout, target: TargetModel) -> Lines:
-    kernel, names = target.kernel, target.features.input_names(layout)
+def _kernel_lines(model: Regression, target: TargetModel) -> Lines:
+    kernel, names = target.kernel, target.features.input_names(model.layout)
     parts, name = text.labelled_parts(kernel, len(names)), text.unparse(kernel, names)
-    plain = isinstance(kernel, Stationary) and name in BY_NAME
-    yield "Kernel", f"{name}, variance {kernel.variance:.4g}" if plain else name
-    for label, part, columns in parts:
-        yield from _part_lines(layout, target, "" if plain else label, part, columns)
+    if isinstance(kernel, Stationary) and name in BY_NAME:
+        yield "Kernel", f"{name}, variance {kernel.variance:.4g}"
+        pairs = _per_input(model, target, kernel.lengthscale, parts[0][2], lengths=True)
+        if tied := len(target.account.tied):
+            pairs.append(f"one shared by {counted(tied, 'input')}, each in units of its spread")
+        yield from _list("Lengthscales", pairs)
+    else:
+        yield "Kernel", name
+        for label, part, columns in parts:
+            yield from _list(f"  {label}", list(_part_values(model, target, part, columns)))
     compressed = {
         columns[each.column]
         for _, part, columns in parts
@@ -181,7 +198,7 @@ def target_lines(model: Regression, target: TargetModel, *, first: bool) -> Line
         yield from _column_lines(model.layout)
     if target.warp is not None:
         yield "Warp", str(target.warp)
-    yield from _kernel_lines(model.layout, target)
+    yield from _kernel_lines(model, target)
     yield "Mean", f"{target.mean:.6g}"
     yield "Noise", _noise(target)
     yield from _inference_lines(target)

@@ -9,6 +9,7 @@ from occamgp import rows
 from occamgp.auto.periods import in_bulk
 from occamgp.fitted import scores
 from occamgp.fitted.prediction import Predictor
+from occamgp.fitted.summary import constant_columns
 from occamgp.fitted.training_rows import TrainingRows, training_of
 from occamgp.kernels import Kernel, Periodic, Stationary, text
 from occamgp.kernels.base import parts_of, terms_of
@@ -45,10 +46,11 @@ class Findings:
         self.terms = [
             (term, text.unparse(term, self._names)) for term in terms_of(self.target.kernel)
         ]
+        constant = constant_columns(model, self.target)
         self.varying = [
             column
             for column in self._columns_of(self.target.kernel)
-            if self.layout.columns[column].kind != UNUSED and not features.constant[column]
+            if self.layout.columns[column].kind != UNUSED and not constant[column]
         ]
         order = np.random.default_rng(0).permutation(len(self.rows.values))
         self._sample = self.rows.encoded[order[:_SAMPLE]]
