@@ -53,4 +53,4 @@ def test_the_reference_names_everything_public():
         *methods.values(),
     ):
         public += inspect.signature(function).parameters
-    assert [name for name in public if name not in reference + "self"] == []
+    assert [name for name in public if name not in reference and name != "self"] == []

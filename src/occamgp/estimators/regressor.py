@@ -25,9 +25,7 @@ from occamgp.estimators.explaining import Explaining
 from occamgp.estimators.predicting import Predicting
 from occamgp.estimators.training import Recipe, TargetFit, fit_all
 from occamgp.estimators.updating import updated
-from occamgp.fitted.prediction import (
-    Predictor,
-)
+from occamgp.fitted.prediction import Predictor
 from occamgp.kernels import Kernel
 from occamgp.report import display
 from occamgp.storage import regression
