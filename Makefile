@@ -8,9 +8,9 @@ DATA ?= ../shared/data
 demo: $(VENV)/.has-test
 	$(BIN)/occamgp demo
 
-# Two processes, whose idle BLAS threads must sleep and not spin.
+# Two processes with one thread each; the tests of threaded code ask for more.
 test: $(VENV)/.has-test
-	OPENBLAS_THREAD_TIMEOUT=4 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -29,5 +29,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[$*]'
 	touch $@

@@ -1,5 +1,9 @@
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
+from threadpoolctl import threadpool_limits
+
+from occamgp import rows
 
 pytest.register_assert_rewrite("oracles")
 
@@ -11,3 +15,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module")
+def two_threads():
+    """Whatever the environment allows, so that a team really has workers."""
+    before = torch.get_num_threads()
+    with threadpool_limits(2):
+        torch.set_num_threads(2)
+        with rows.team() as workers:
+            assert workers.size == 2
+        yield
+    torch.set_num_threads(before)

@@ -13,6 +13,8 @@ from occamgp.linalg.pivoted import greedy_pivots
 from occamgp.linalg.sparse import SparseTriangle
 from occamgp.optimise import Evaluation, maximise
 
+pytestmark = pytest.mark.usefixtures("two_threads")
+
 
 def spd(size, noise=0.1):
     X = wavy(size)[0]

@@ -4,6 +4,8 @@ from oracles import METHODS, dense_posterior, wavy
 
 from occamgp import GPRegressor
 
+pytestmark = pytest.mark.usefixtures("two_threads")
+
 X, y = wavy(700)
 NEW = wavy(60, seed=1)[0]
 

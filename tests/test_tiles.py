@@ -20,6 +20,8 @@ from occamgp.tiles import tiles_for
 from occamgp.tiles.compiled import CompiledTiles
 from occamgp.tiles.portable import TorchTiles
 
+pytestmark = pytest.mark.usefixtures("two_threads")
+
 SIZE = 601  # more than one job, and a multiple of no tile
 LENGTHS = [0.7, 1.0, 3.0]
 

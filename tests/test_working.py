@@ -27,6 +27,8 @@ from occamgp.kernels import waves
 from occamgp.kernels.geometry import Compression, Geometry
 from occamgp.kernels.stationary import BY_NAME
 
+pytestmark = pytest.mark.usefixtures("two_threads")
+
 X, y = wavy(330)
 NEW = wavy(7, seed=1)[0]
 COMPOSED = kernels.Matern32() * kernels.Periodic(period=6, fixed=["period", "variance"]).on(

@@ -1,6 +1,5 @@
 """The X, y and noise that Python callers pass, checked."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -54,7 +53,7 @@ def _table_unless_numeric(values: Any, source: str) -> Table | None:
 
 def as_inputs(values: Any) -> Table | Floats:
     """A table if X is a frame or holds more than numbers; else (N, D), NaN where missing."""
-    if isinstance(values, Mapping):
+    if type(values) is dict:  # a sparse matrix can be a subclass
         raise InputError("X must be a table of rows and columns; make a frame of the dict.")
     values = _plain(values)
     if (table := _table_unless_numeric(values, "X")) is not None:
