@@ -3,7 +3,21 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import curves, growth, loops, optimisation, spoiled, stress, survey, tables, working
+from benchmarks import (
+    classifiers,
+    curves,
+    growth,
+    inverse_free,
+    likelihoods,
+    loops,
+    optimisation,
+    spoiled,
+    stochastic,
+    stress,
+    survey,
+    tables,
+    working,
+)
 from benchmarks.harness import Bench
 
 PARTS = {
@@ -17,6 +31,12 @@ PARTS = {
     "forecast": working.report_forecast,
     "working": working.report,
     "optimisation": optimisation.report,
+    "stochastic": stochastic.report,
+    "crossover": stochastic.report_crossover,
+    "inverse_free": inverse_free.report,
+    "classes": classifiers.report,
+    "mnist": classifiers.report_mnist,
+    "likelihoods": likelihoods.report,
     "spoiled": spoiled.report,
     "stress": stress.report,
 }

@@ -22,12 +22,19 @@ class _Collapsed(_Prior, gpytorch.models.ExactGP):
 
 
 class _Variational(_Prior, gpytorch.models.ApproximateGP):
-    def __init__(self, inducing: Tensor) -> None:
-        q = gpytorch.variational.CholeskyVariationalDistribution(len(inducing))
-        super().__init__(gpytorch.variational.VariationalStrategy(self, inducing, q))
+    def __init__(self, inducing: Tensor, natural: bool) -> None:
+        forms = gpytorch.variational
+        form = (
+            forms.NaturalVariationalDistribution
+            if natural
+            else forms.CholeskyVariationalDistribution
+        )
+        super().__init__(forms.VariationalStrategy(self, inducing, form(len(inducing))))
 
 
-def build(method: str, X: Tensor, y: Tensor) -> tuple[Any, Any]:
+def build(
+    method: str, X: Tensor, y: Tensor, count: int = INDUCING, natural: bool = False
+) -> tuple[Any, Any]:
     """The model and its objective, per row."""
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
@@ -35,10 +42,10 @@ def build(method: str, X: Tensor, y: Tensor) -> tuple[Any, Any]:
     likelihood.noise = 0.135
     matern = gpytorch.kernels.MaternKernel(nu=1.5, ard_num_dims=X.shape[1])
     matern.lengthscale = X.shape[1] ** 0.5
-    kernel, inducing = gpytorch.kernels.ScaleKernel(matern), X[:INDUCING].clone()
+    kernel, inducing = gpytorch.kernels.ScaleKernel(matern), X[:count].clone()
     if method == "sgpr":
         kernel = gpytorch.kernels.InducingPointKernel(kernel, inducing, likelihood)
-    model = _Variational(inducing) if method == "svgp" else _Collapsed(X, y, likelihood)
+    model = _Variational(inducing, natural) if method == "svgp" else _Collapsed(X, y, likelihood)
     model.level, model.kernel = gpytorch.means.ConstantMean(), kernel
     if method == "svgp":
         return model, gpytorch.mlls.VariationalELBO(likelihood, model, len(y))
@@ -69,6 +76,37 @@ def curve(data: str, table: str, method: str, checkpoints: list[float]) -> Resul
             variance = torch.cat([each.variance for each in found]).numpy()
         seconds = trained + time.perf_counter() - start
         points.append({"seconds": seconds, "steps": steps, **scores(mean, variance, new_y)})
+    return {"points": points}
+
+
+def bound_curve(
+    data: str, table: str, count: int, rate: float, natural: bool, seconds: float
+) -> Result:
+    """SVGP's bound per row on all the rows, as it trains. Evaluating it is off the clock.
+
+    Adam at `rate` moves the inducing points, the hyperparameters and, unless `natural`, q(u).
+    """
+    X, y = map(torch.from_numpy, split(data, table)[:2])
+    model, objective = build("svgp", X, y, count, natural)
+    optimisers = [torch.optim.Adam(objective.hyperparameters(), rate)]
+    if natural:
+        optimisers.append(gpytorch.optim.NGD(model.variational_parameters(), len(y), lr=0.1))
+    else:
+        optimisers[0].add_param_group({"params": model.variational_parameters()})
+    trained, points = 0.0, []
+    while trained < seconds:
+        checkpoint = min(seconds, max(1.0, 1.4 * trained))
+        while trained < checkpoint:
+            start, batch = time.perf_counter(), torch.randint(len(y), (BATCH,))
+            objective.zero_grad()
+            objective(model(X[batch]), y[batch]).neg().backward()
+            for optimiser in optimisers:
+                optimiser.step()
+            trained += time.perf_counter() - start
+        with torch.no_grad():
+            spans = zip(X.split(2048), y.split(2048), strict=True)
+            bound = sum(len(b) * float(objective(model(a), b)) for a, b in spans) / len(y)
+        points.append((trained, bound))
     return {"points": points}
 
 

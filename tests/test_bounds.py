@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from oracles import KERNELS, assert_gradient, covariance, dense_evidence, model_of, wavy
 
 from occamgp import kernels
-from occamgp.gp import bounds, exact, inducing, neighbours
+from occamgp.gp import bounds, exact, neighbours, projection
 from occamgp.gp.data import Groups
 from occamgp.gp.inducing import LowRank, select_points
 from occamgp.gp.model import Model
@@ -115,7 +115,7 @@ def test_statistics_are_the_same_when_chunks_are_recomputed(monkeypatch):
     model = model_of(*wavy(2500), kernels.Matern32(), 0.1)
     chosen = select_points(model, 30)
     kept = bounds.sgpr_objective(model, chosen)
-    monkeypatch.setattr(inducing, "_KEPT_ENTRIES", 30 * 1024)
+    monkeypatch.setattr(projection, "KEPT_ENTRIES", 30 * 1024)
     streamed = bounds.sgpr_objective(model, chosen)
     assert streamed.value == kept.value
     np.testing.assert_array_equal(streamed.gradient, kept.gradient)

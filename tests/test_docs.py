@@ -9,6 +9,7 @@ import pytest
 
 import occamgp
 from occamgp.cli import run
+from occamgp.estimators.base import Described
 from occamgp.estimators.explaining import Explaining
 from occamgp.estimators.predicting import Predicting
 
@@ -41,11 +42,13 @@ def test_links_lead_somewhere(page):
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs" / "reference.md").read_text()
     public = [*occamgp.__all__, *occamgp.kernels.__all__, *occamgp.plots.__all__]
-    groups = (Predicting, Explaining, occamgp.GPRegressor)
+    public += occamgp.likelihoods.__all__
+    groups = (Described, Predicting, Explaining, occamgp.GPClassifier, occamgp.GPRegressor)
     methods = {n: m for g in groups for n, m in vars(g).items() if not n.startswith(("_", "set_"))}
     public += methods
     for function in (
         occamgp.GPRegressor,
+        occamgp.GPClassifier,
         occamgp.log_evidence,
         occamgp.load,
         occamgp.read_table,

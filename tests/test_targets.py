@@ -91,7 +91,7 @@ def test_quantiles_respect_the_warp(rows, side, tmp_path):
 
 def test_a_mean_that_the_tail_has_taken_over_is_flagged():
     X, y = lognormal(150)
-    with pytest.warns(UserWarning, match="In 1 row the mean is driven by the warp's long tail"):
+    with pytest.warns(UserWarning, match="In 1 row the mean is driven by a long tail"):
         GPRegressor(kernel="se", warp=True).fit(X, y**2 - 1).predict([[0, 0], [50, 50]])
 
 

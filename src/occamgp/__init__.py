@@ -4,19 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from occamgp import kernels, plots
+    from occamgp import kernels, likelihoods, plots
     from occamgp.comparison import compare
+    from occamgp.estimators.classifier import GPClassifier
     from occamgp.estimators.fixed import log_evidence
-    from occamgp.estimators.regressor import GPRegressor, load
+    from occamgp.estimators.loading import load
+    from occamgp.estimators.regressor import GPRegressor
     from occamgp.evidence import Evidence
     from occamgp.tables.reader import read_table
 
 __version__ = "0.1.0"
 __all__ = [
     "Evidence",
+    "GPClassifier",
     "GPRegressor",
     "compare",
     "kernels",
+    "likelihoods",
     "load",
     "log_evidence",
     "plots",
@@ -26,16 +30,17 @@ __all__ = [
 # Imported on first use, so that `occamgp --help` need not wait for torch.
 _HOMES = {
     "Evidence": "occamgp.evidence",
+    "GPClassifier": "occamgp.estimators.classifier",
     "GPRegressor": "occamgp.estimators.regressor",
     "compare": "occamgp.comparison",
-    "load": "occamgp.estimators.regressor",
+    "load": "occamgp.estimators.loading",
     "log_evidence": "occamgp.estimators.fixed",
     "read_table": "occamgp.tables.reader",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("kernels", "plots"):
+    if name in ("kernels", "likelihoods", "plots"):
         return import_module(f"occamgp.{name}")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)

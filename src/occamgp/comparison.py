@@ -6,10 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from occamgp.errors import InputError
-from occamgp.evidence import Evidence
+from occamgp.evidence import Evidence, best_known
 
 _VERDICTS = ("open", "likely", "proven")  # weakest first
 _STANDARD_ERRORS = 3
+_NOTE = (
+    "In nats. Proven means by the bounds, at the fitted hyperparameters; likely, by "
+    f"{_STANDARD_ERRORS} standard errors."
+)
+_ELBO_NOTE = "An ELBO lies below the evidence by an unknown amount, so it shows no model worse."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +38,9 @@ class Comparison:
             self.names, self.evidences, (*self.verdicts, ""), strict=True
         ):
             estimate = _nats(each.estimate) + f" +/- {each.stderr:,.2f}" * (each.stderr > 0)
-            behind = _nats(self.evidences[0].estimate - each.estimate)
+            if math.isnan(each.estimate) and not math.isnan(each.elbo):
+                estimate = f"ELBO {_nats(each.elbo)}"
+            behind = _nats(best_known(self.evidences[0]) - best_known(each))
             name = name if name.isprintable() else repr(name)
             table.append((name, estimate, behind, _nats(each.lower), _nats(each.upper), verdict))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -43,10 +50,8 @@ class Comparison:
             ).rstrip()
             for name, *numbers, verdict in table
         ]
-        return "\n".join(lines) + (
-            "\n\nIn nats. Proven means by the bounds, at the fitted hyperparameters; likely, by "
-            f"{_STANDARD_ERRORS} standard errors."
-        )
+        notes = [_NOTE, *[_ELBO_NOTE] * any(row[1].startswith("ELBO") for row in table)]
+        return "\n".join([*lines, "", *notes])
 
 
 def _nats(value: float) -> str:
@@ -59,8 +64,11 @@ def _verdict(better: Evidence, worse: Evidence) -> str:
 
     if better.lower - worse.upper > rounding(better.lower, worse.upper):
         return "proven"
-    error = _STANDARD_ERRORS * math.hypot(better.stderr, worse.stderr)
-    apart = better.estimate - worse.estimate > error + rounding(better.estimate, worse.estimate)
+    # The better one's ELBO will do in place of an estimate, as its evidence is higher still.
+    value = best_known(better)
+    spread = better.elbo_stderr if math.isnan(better.estimate) else better.stderr
+    error = _STANDARD_ERRORS * math.hypot(spread, worse.stderr)
+    apart = value - worse.estimate > error + rounding(value, worse.estimate)
     return "likely" if apart else "open"
 
 
@@ -101,9 +109,7 @@ def compare(models: Mapping[str, Any] | Iterable[Any]) -> Comparison:
         if not isinstance(evidence, Evidence):
             raise InputError(f"{name!r} has no evidence; if it is a model, fit it first.")
     _check_alike(named)
-    named.sort(
-        key=lambda pair: -(pair[1].lower if math.isnan(pair[1].estimate) else pair[1].estimate)
-    )
+    named.sort(key=lambda pair: -best_known(pair[1]))
     names, evidences = zip(*named, strict=True)
     verdicts = tuple(
         min((_verdict(better, worse) for worse in evidences[i + 1 :]), key=_VERDICTS.index)

@@ -18,8 +18,8 @@ class Evidence:
             1e-6 (|evidence| + rows). Infinite where the method proves none.
         estimate, stderr: The best guess at that number, and its standard error. `stderr` is 0
             when the estimate is exact; both are NaN where nothing estimates it.
-        elbo, elbo_stderr: A variational bound computed by quadrature or sampling, and so not
-            proven. NaN where the method has none.
+        elbo, elbo_stderr: A variational bound, which is not proven where it was computed by
+            quadrature or sampling. NaN where the method has none.
         method: The inference method that gave these numbers.
         rows: How many targets the evidence is of.
         targets: A fingerprint of those targets, whatever their order.
@@ -43,9 +43,16 @@ def of_targets(evidence: Evidence, targets: Any, log_jacobian: float = 0.0) -> E
     digest = hashlib.sha256((np.sort(targets) + 0.0).astype("<f8").tobytes()).hexdigest()
     moved = {
         name: getattr(evidence, name) + float(log_jacobian)
-        for name in ("lower", "upper", "estimate")
+        for name in ("lower", "upper", "estimate", "elbo")
     }
     return replace(evidence, **moved, rows=len(targets), targets=digest[:16])
+
+
+def best_known(evidence: Evidence) -> float:
+    """The estimate or, failing that, the higher of the two numbers that lie below the evidence."""
+    if math.isnan(evidence.estimate):
+        return float(np.fmax(evidence.elbo, evidence.lower))
+    return evidence.estimate
 
 
 def total(parts: Sequence[Evidence]) -> Evidence:
@@ -58,6 +65,9 @@ def total(parts: Sequence[Evidence]) -> Evidence:
         upper=sum(part.upper for part in parts),
         estimate=sum(part.estimate for part in parts),
         stderr=math.hypot(*(part.stderr for part in parts)),
+        elbo=sum(part.elbo for part in parts),
+        elbo_stderr=math.hypot(*(part.elbo_stderr for part in parts)),
+        measure=parts[0].measure,
         method="+".join(dict.fromkeys(part.method for part in parts)),
         rows=sum(part.rows for part in parts),
         targets=hashlib.sha256(fingerprints.encode()).hexdigest()[:16],

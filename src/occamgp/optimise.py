@@ -6,8 +6,10 @@ offers almost free as an information matrix. BFGS takes over where that is missi
 """
 
 import math
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from occamgp.parameters import Vector
 
 # After this many badly predicted steps, the function's own curvature gives way to BFGS updates.
 _MISSES_FORGIVEN = 3
+_MEMORY, _PATIENCE = 30, 10  # steps that L-BFGS remembers, and over which it must gain
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,14 @@ def _update(curvature: Vector, step: Vector, change: Vector) -> Vector:
     return curvature + np.outer(change, change) / seen - np.outer(image, image) / expected
 
 
+def _evaluate(function: Callable[[Vector], Evaluation], point: Vector) -> Evaluation | None:
+    try:
+        result = function(point)
+    except NumericalError:
+        return None
+    return result if math.isfinite(result.value + result.gradient.sum()) else None
+
+
 def maximise(
     function: Callable[[Vector], Evaluation],
     start: Vector,
@@ -103,14 +114,7 @@ def maximise(
     was too long. `radius` limits the first change of any one parameter.
     """
 
-    def evaluate(point: Vector) -> Evaluation | None:
-        try:
-            result = function(point)
-        except NumericalError:
-            return None
-        return result if math.isfinite(result.value + result.gradient.sum()) else None
-
-    low, high = bounds
+    evaluate, (low, high) = partial(_evaluate, function), bounds
     point = np.clip(start, low, high)
     here, evaluations = evaluate(point), 1
     if here is None:
@@ -158,3 +162,63 @@ def maximise(
             surprised = there.value - here.value > 3 * gain and not (fresh and 0.7 < ratio < 1.3)
             point, here = trial, there
             improved(point, here.value)
+
+
+def _direction(gradient: Vector, history: Sequence[tuple[Vector, Vector]]) -> Vector:
+    """The two-loop recursion, over pairs of a step and the fall in the gradient along it."""
+    direction, shares = gradient.copy(), []
+    for step, change in reversed(history):
+        shares.append(step @ direction / (step @ change))
+        direction -= shares[-1] * change
+    if not history:
+        return direction / max(1.0, float(np.abs(direction).max()))
+    direction *= history[-1][0] @ history[-1][1] / (history[-1][1] @ history[-1][1])
+    for (step, change), share in zip(history, reversed(shares), strict=True):
+        direction += (share - change @ direction / (step @ change)) * step
+    return direction
+
+
+def maximise_many(
+    function: Callable[[Vector], Evaluation],
+    start: Vector,
+    bounds: tuple[Vector, Vector],
+    *,
+    gain: float,
+    most: int,
+    proceed: Callable[[], bool] = lambda: True,
+    improved: Callable[[Vector, float], None] = lambda point, value: None,
+    **_: object,
+) -> Optimum:
+    """As `maximise`, by projected L-BFGS: for thousands of parameters of about unit curvature.
+
+    Unlike SciPy's, it takes only inner products and factorises nothing.
+    """
+    (low, high), point = bounds, np.clip(start, *bounds)
+    if (here := _evaluate(function, point)) is None:
+        return Optimum(point, -math.inf, -math.inf, None, 1, converged=False)
+    improved(point, here.value)
+    history: deque[tuple[Vector, Vector]] = deque(maxlen=_MEMORY)
+    values, evaluations, length = [here.value], 1, 1.0
+    while True:
+        free = ((point > low) | (here.gradient > 0)) & ((point < high) | (here.gradient < 0))
+        direction = _direction(here.gradient * free, history) * free
+        trial = np.clip(point + length * direction, low, high)
+        promised = float(here.gradient @ (trial - point))
+        stalled = len(values) > _PATIENCE and values[-1] - values[-1 - _PATIENCE] < gain
+        if not promised > 1e-4 * gain and history:
+            history.clear()
+            length = 1.0
+            continue
+        converged = stalled or not promised > 1e-4 * gain
+        if converged or evaluations >= most or not proceed():
+            return Optimum(point, here.value, values[0], None, evaluations, converged)
+        there, evaluations = _evaluate(function, trial), evaluations + 1
+        if there is None or not there.value > here.value:
+            length /= 4
+            continue
+        step, change = trial - point, (here.gradient - there.gradient) * free
+        if step @ change > 1e-8 * promised:
+            history.append((step, change))
+        point, here, length = trial, there, 1.0
+        values.append(here.value)
+        improved(point, here.value)

@@ -13,14 +13,17 @@ from matplotlib.axes import Axes
 
 from occamgp.errors import InputError
 from occamgp.estimators import options
+from occamgp.estimators.classifier import GPClassifier
 from occamgp.estimators.regressor import GPRegressor
-from occamgp.report import pictures
+from occamgp.report import classes, pictures
+from occamgp.report.classes import ClassFindings
 from occamgp.report.findings import Findings
 from occamgp.tables.table import quoted
 
 __all__ = ["bracket", "calibration", "components", "effect", "relevance", "residuals"]
 
 Which = str | int | None
+Estimator = GPRegressor | GPClassifier
 
 
 def _position(what: str, given: Any, names: Sequence[str]) -> int:
@@ -31,9 +34,16 @@ def _position(what: str, given: Any, names: Sequence[str]) -> int:
     return int(given)
 
 
+def _either(gp: Estimator, target: Which) -> Findings | ClassFindings:
+    if isinstance(gp, GPClassifier):
+        _position("target", target or 0, [gp._fitted().targets[0].name])
+        return ClassFindings(gp._model)
+    return _findings(gp, target)
+
+
 def _findings(gp: GPRegressor, target: Which) -> Findings:
     if not isinstance(gp, GPRegressor):
-        raise InputError(f"A plot takes a fitted GPRegressor, not {type(gp).__name__}.")
+        raise InputError(f"This plot takes a fitted GPRegressor, not {type(gp).__name__}.")
     names = [each.name for each in gp._fitted().targets]
     if target is None and len(names) > 1:
         raise InputError(f"The model has {len(names)} targets; choose one, as target={names[0]!r}.")
@@ -51,27 +61,32 @@ def _drawn(draw: Callable[[Axes], None], ax: Axes | None) -> Axes:
     return ax
 
 
-def bracket(gp: GPRegressor, *, ax: Axes | None = None, target: Which = None) -> Axes:
+def bracket(gp: Estimator, *, ax: Axes | None = None, target: Which = None) -> Axes:
     """Training's progress, and the bounds on the evidence closing as it goes."""
-    return _drawn(partial(pictures.bracket, _findings(gp, target)), ax)
+    return _drawn(partial(pictures.bracket, _either(gp, target)), ax)
 
 
-def relevance(gp: GPRegressor, *, ax: Axes | None = None, target: Which = None) -> Axes:
+def relevance(gp: Estimator, *, ax: Axes | None = None, target: Which = None) -> Axes:
     """How far predictions move when each input is shuffled, over the target's spread."""
-    return _drawn(partial(pictures.relevance, _findings(gp, target)), ax)
+    return _drawn(partial(pictures.relevance, _either(gp, target)), ax)
 
 
 def effect(
-    gp: GPRegressor, column: Which = None, *, ax: Axes | None = None, target: Which = None
+    gp: Estimator, column: Which = None, *, ax: Axes | None = None, target: Which = None
 ) -> Axes:
-    """The function and its band along one input, by default the most relevant."""
-    found = _findings(gp, target)
+    """The function and its band, or the classes' probabilities, along an input.
+
+    That is by default the most relevant.
+    """
+    found = _either(gp, target)
     names = found.layout.names
     chosen = (
         next(iter(found.relevance), 0) if column is None else _position("column", column, names)
     )
     if chosen not in found.varying:
         raise InputError(f"The model makes no use of {quoted(names[chosen])}; plot another input.")
+    if isinstance(found, ClassFindings):
+        return _drawn(partial(classes.effect, found, chosen), ax)
     return _drawn(partial(pictures.effect, found, chosen), ax)
 
 
@@ -88,9 +103,11 @@ def components(
     return _drawn(partial(pictures.term, found, number, column), ax)
 
 
-def calibration(gp: GPRegressor, *, ax: Axes | None = None, target: Which = None) -> Axes:
-    """The share of left-out rows inside each central interval."""
-    return _drawn(partial(pictures.calibration, _findings(gp, target)), ax)
+def calibration(gp: Estimator, *, ax: Axes | None = None, target: Which = None) -> Axes:
+    """The share of left-out rows inside each interval, or of a class at each probability."""
+    if isinstance(found := _either(gp, target), ClassFindings):
+        return _drawn(partial(classes.calibration, found), ax)
+    return _drawn(partial(pictures.calibration, found), ax)
 
 
 def residuals(gp: GPRegressor, *, ax: Axes | None = None, target: Which = None) -> Axes:

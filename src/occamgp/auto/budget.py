@@ -75,6 +75,12 @@ class Budget:
             self.refusal = reason
         return False
 
+    def stop_reason(self, *, finished: bool) -> str:
+        """`finished` says that training converged, and that the bound is within the tolerance."""
+        if self.refusal not in (None, BOUNDED_EFFORT):
+            return str(self.refusal)
+        return TOLERANCE if finished else BOUNDED_EFFORT
+
     def interrupt(self) -> None:
         """Leave only a few seconds' work, for turning the best state so far into a model."""
         self.refusal, self._interrupted_at = INTERRUPTED, self.spent

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,7 @@ class Candidate:
     ties: The parameters that move together, if any do.
     value, curvature: The last objective's value at `point`, and minus its Hessian by the free
         parameters.
+    gradient: Its gradient there, by every entry of `point`.
     """
 
     kernel: Kernel
@@ -35,6 +37,7 @@ class Candidate:
     ties: Ties | None = None
     value: float = -math.inf
     curvature: Vector | None = field(default=None, repr=False)
+    gradient: Vector | None = field(default=None, repr=False)
 
     def moved_to(self, point: Vector) -> "Candidate":
         kernel = copy.deepcopy(self.kernel)
@@ -66,9 +69,19 @@ class Candidate:
         return Model(data, self.kernel, math.exp(point[-1]), shape)
 
     def climb(
+        self, data: Data, objective: Callable[[Model], Evaluation], budget: Budget, **options: Any
+    ) -> Optimum | None:
+        """`ascend` an objective of the model of these data."""
+
+        def at(point: Vector) -> Evaluation:
+            model = self.model(data, point)
+            return penalised(objective(model), point, model)
+
+        return self.ascend(at, budget, **options)
+
+    def ascend(
         self,
-        data: Data,
-        objective: Callable[[Model], Evaluation],
+        objective: Callable[[Vector], Evaluation],
         budget: Budget,
         *,
         stage: str,
@@ -76,6 +89,7 @@ class Candidate:
         gain: float,
         most: int = 200,
         radius: float = 1.0,
+        optimiser: Callable[..., Optimum] = maximise,
     ) -> Optimum | None:
         """Maximise `objective`, which costs `cost` beyond what it charges to `budget` itself.
 
@@ -84,26 +98,28 @@ class Candidate:
         """
         ties = self.ties
         start = self.point if ties is None else ties.reduce(self.point)
-        last_cost = cost = cost + costs.optimiser_step(len(start))
+        cost += costs.optimiser_step(len(start) if optimiser is maximise else 0)
+        last_cost, last_gradient = cost, self.gradient
 
         def evaluate(free: Vector) -> Evaluation:
-            nonlocal last_cost
+            nonlocal last_cost, last_gradient
             before, point = budget.spent, free if ties is None else ties.expand(free)
             budget.spend(cost)
             try:
-                model = self.model(data, point)
-                found = penalised(objective(model), point, model)
+                found = objective(point)
+                last_gradient = found.gradient
             finally:
                 last_cost = budget.spent - before
             return found if ties is None else ties.reduce_evaluation(found)
 
         def improved(free: Vector, value: float) -> None:
             self.point, self.value = free if ties is None else ties.expand(free), value
+            self.gradient = last_gradient
             budget.report(stage, value)
 
         if not budget.allows(cost):
             return None
-        optimum = maximise(
+        optimum = optimiser(
             evaluate,
             start,
             self.bounds if ties is None else ties.reduce_bounds(*self.bounds),

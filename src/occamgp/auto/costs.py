@@ -3,13 +3,28 @@
 The figures need only rank the options and bound the total. Two cores do about 1e11 per second.
 """
 
+from occamgp.gp.data import Data
 from occamgp.gp.model import Model
+from occamgp.tiles import Tiles
 
 _OVERHEAD = 3e7  # of the Python around one pass
 
 
+def _entry_of(tiles: Tiles, inputs: int) -> float:
+    return (40 + 4 * inputs) * tiles.slowdown
+
+
 def _entry(model: Model) -> float:
-    return (40 + 4 * model.points.shape[1]) * model.tiles.slowdown
+    return _entry_of(model.tiles, model.points.shape[1])
+
+
+def _whitening(entry: float, rows: int, inducing: int) -> float:
+    return _OVERHEAD + (rows + inducing) * inducing * (2.5 * inducing + entry)
+
+
+def whitening(tiles: Tiles, data: Data, rows: int, inducing: int) -> float:
+    """`low_rank`, for that many rows like those of `data`."""
+    return _whitening(_entry_of(tiles, data.inputs.shape[1]), rows, inducing)
 
 
 def product(model: Model, columns: int = 1) -> float:
@@ -24,7 +39,7 @@ def conditionals(model: Model, rows: int, neighbours: int) -> float:
 
 def low_rank(model: Model, inducing: int) -> float:
     """The whitened statistics. Selecting the points costs as much, and the gradient twice that."""
-    return _OVERHEAD + (len(model) + inducing) * inducing * (2.5 * inducing + _entry(model))
+    return _whitening(_entry(model), len(model), inducing)
 
 
 def cholesky(model: Model) -> float:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from occamgp.auto import inference
-from occamgp.auto.budget import BOUNDED_EFFORT, TOLERANCE
 from occamgp.auto.candidate import Candidate
 from occamgp.auto.methods import Conclusion, Method, Settings
 from occamgp.auto.pilot import search
@@ -15,6 +14,10 @@ from occamgp.auto.problem import Scales
 from occamgp.auto.resumption import Earlier
 from occamgp.auto.starts import Starts
 from occamgp.auto.structure import Structure, StructureSearch
+from occamgp.auto.variational.bounds import INVERSE_FREE
+from occamgp.auto.variational.choice import choose
+from occamgp.auto.variational.gaussian import Variational, bound_for
+from occamgp.auto.variational.schedule import Schedule
 from occamgp.auto.wide import is_wide, selection_threshold, tied_inputs
 from occamgp.errors import InputError, NumericalError
 from occamgp.gp.data import Data
@@ -94,15 +97,41 @@ class Fit:
         self._method: Method | None = None
         self.results: dict[int, Fitted] = {}
 
+    def _structured(self, plain: Candidate) -> Structure | None:
+        if len(self._starts) == 1 or is_wide(self._data, self._scales):
+            return None
+        finder = StructureSearch(self._data, self._scales, self._settings.budget, self._flags)
+        return finder.search(self._starts[0], plain)
+
+    def _run_variationally(self) -> Fitted:
+        """These methods search on their own bound, and so never take a product with all of K."""
+
+        def lead(schedule: Schedule) -> None:
+            self._leader = schedule.candidate
+            self._method = Variational(self._name, self._settings, schedule)
+
+        bound = bound_for(self._name, self._data, self._settings)
+        try:
+            choose(bound, self._scales, self._starts, lead, adapt=self._adapt)
+        except NumericalError:
+            self._lead(self._starts[0].first)  # which `_finish` gives more noise
+        self._finish(0, train=True)
+        if self._name != INVERSE_FREE:  # the search for structure factorises
+            self._structure = self._structured(self._leader.moved_to(self._leader.point))
+        if self._structure is not None:
+            self._lead(self._structure.candidate)
+            self._finish(1, train=True)
+        return self.best()
+
     def run(self) -> Fitted:
+        if self._name in inference.VARIATIONAL:
+            return self._run_variationally()
         data, budget = self._data, self._settings.budget
         ranked = search(
             data, self._scales, self._starts, self._settings, self._lead, adapt=self._adapt
         )
         last_cost, plain = 0.0, ranked[0][1]
-        if len(self._starts) > 1 and not is_wide(data, self._scales):
-            finder = StructureSearch(data, self._scales, budget, self._flags)
-            self._structure = finder.search(self._starts[0], plain)
+        self._structure = self._structured(plain)
         if self._structure is not None:
             ranked.insert(0, (math.inf, self._structure.candidate))
         for number, (promise, candidate) in enumerate(ranked[:_MOST_TRAINED]):
@@ -168,12 +197,9 @@ class Fit:
         return max(self.results.values(), key=lambda result: result.score)
 
     def stop_reason(self) -> str:
-        settings = self._settings
-        if settings.budget.refusal not in (None, BOUNDED_EFFORT):
-            return str(settings.budget.refusal)
-        best = self.best()
+        best, settings = self.best(), self._settings
         within = best.conclusion.gap <= settings.allowed(self._data)
-        return TOLERANCE if within and not best.cut_short else BOUNDED_EFFORT
+        return settings.budget.stop_reason(finished=within and not best.cut_short)
 
     def _lead(self, candidate: Candidate) -> None:
         self._leader, self._method = candidate, None
@@ -187,7 +213,7 @@ class Fit:
                 self._structure.starts,
                 (self._structure.gain, self._structure.penalty),
             )
-        recorded = len(budget.brackets)
+        recorded = 0 if self._name in inference.VARIATIONAL else len(budget.brackets)
         while True:
             try:
                 if self._method is None:

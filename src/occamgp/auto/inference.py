@@ -6,11 +6,14 @@ from collections.abc import Iterator
 
 from occamgp.auto import costs, sizes
 from occamgp.auto.methods import Conclusion, Exact, Inducing, Method, Neighbours, Settings
+from occamgp.auto.variational.bounds import INVERSE_FREE, SVGP
+from occamgp.auto.variational.gaussian import Variational
 from occamgp.errors import InputError, NumericalError
 from occamgp.gp.data import Data
 from occamgp.gp.model import Model
 
-METHODS = ("auto", "exact", "sgpr", "cglb", "neighbours")
+VARIATIONAL = (SVGP, INVERSE_FREE)
+METHODS = ("auto", "exact", "sgpr", "cglb", "neighbours", *VARIATIONAL)
 
 # Distinct rows up to which `auto` trains on the exact evidence, concludes with it, and may turn
 # to it (512 MB) when a bound would cost more to tighten.
@@ -46,6 +49,8 @@ def choose_method(name: str, model: Model, settings: Settings, *, to_train: bool
     allowed, budget = settings.allowed(model.data), settings.budget
     if is_exact(name, model.data, to_train=to_train):
         return Exact(settings)
+    if name in VARIATIONAL:
+        return Variational(name, settings)
     budget.report("choosing the method's size")
     count: int | None = 2 * sizes.FEWEST_INDUCING
     if name in ("auto", "neighbours"):

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from occamgp.auto import sizes
 from occamgp.auto.candidate import Candidate
-from occamgp.auto.inference import is_exact
+from occamgp.auto.inference import VARIATIONAL, is_exact
 from occamgp.auto.methods import Exact, Inducing, Method, Neighbours, Settings
 from occamgp.auto.restraints import Ties
 from occamgp.auto.starts import Starts
+from occamgp.auto.variational.gaussian import Variational
 from occamgp.auto.wide import shared_labels
 from occamgp.gp.data import Data
 from occamgp.gp.model import Model
@@ -37,6 +38,22 @@ def weights_for(posterior: Posterior, data: Data) -> Tensor:
     return torch.zeros_like(data.targets).index_add_(0, found[found >= 0], weights[found >= 0])
 
 
+def resumed(starts: Starts, own: Vector, tied: list[int], *, train: bool) -> Candidate:
+    """At the kernel's values and these `own` ones, with the `tied` inputs sharing a lengthscale."""
+    first = starts.first
+    point = np.append(first.point[: -len(own)], own)
+    if train:  # an input that was constant may have begun to vary
+        point = np.where(
+            starts.is_length & (point > starts.usual + _FAR_BEYOND), starts.usual, point
+        )
+    low, high = first.bounds
+    found = replace(first, point=point, bounds=(np.minimum(low, point), np.maximum(high, point)))
+    if tied:
+        free = sorted(set(starts.columns.tolist()) - set(tied))
+        found.ties = Ties(shared_labels(starts, free), point)
+    return found
+
+
 @dataclass(frozen=True, kw_only=True)
 class Earlier:
     """What a fit found, beside its kernel. `size` counts its neighbours or inducing points."""
@@ -51,20 +68,8 @@ class Earlier:
 
     def candidate(self, starts: Starts, *, train: bool = False) -> Candidate:
         """At the fitted values, with the same parameters tied."""
-        first, own = starts.first, np.append(self.noise_shape, math.log(self.noise_variance))
-        point = np.append(first.point[: -len(own)], own)
-        if train:  # an input that was constant may have begun to vary
-            point = np.where(
-                starts.is_length & (point > starts.usual + _FAR_BEYOND), starts.usual, point
-            )
-        low, high = first.bounds
-        found = replace(
-            first, point=point, bounds=(np.minimum(low, point), np.maximum(high, point))
-        )
-        if self.tied:
-            free = sorted(set(starts.columns.tolist()) - set(self.tied))
-            found.ties = Ties(shared_labels(starts, free), point)
-        return found
+        own = np.append(self.noise_shape, math.log(self.noise_variance))
+        return resumed(starts, own, self.tied, train=train)
 
     def extends(self, name: str, data: Data, *, train: bool) -> bool:
         """Whether the earlier Cholesky factor can be extended, given `own_rows_first`."""
@@ -92,9 +97,11 @@ class Earlier:
         """The earlier method, at its size and from its solution; None to choose anew."""
         if is_exact(name, model.data, to_train=train):
             return Exact(settings, None if train else self._leading_factor(model))
+        if name in VARIATIONAL:
+            return Variational(name, settings, count=self.size * (name == self.method_name))
         if (
             name not in ("auto", self.method_name)
-            or self.method_name == "exact"
+            or self.method_name in ("exact", *VARIATIONAL)
             or len(model) > 1.5 * self.distinct_rows
         ):
             return None

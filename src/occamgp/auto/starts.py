@@ -29,13 +29,17 @@ _PERIOD_STEP = 0.1  # cycles by which an optimiser's unit step shifts the last s
 class Starts:
     """The starting points for one kernel, which is copied and left as it was.
 
+    The kernel's parameters are followed by the noise's, or by those of the `own` ranges.
+
     Attributes:
         usual: (P,) the start that suits the data's scales.
         roles, columns: (P,) what each parameter is, and of which input; -1 if of none.
         is_length: (P,) which are lengthscales that may move.
     """
 
-    def __init__(self, kernel: Kernel, scales: Scales, data: Data) -> None:
+    def __init__(
+        self, kernel: Kernel, scales: Scales, data: Data, own: list[Range] | None = None
+    ) -> None:
         kernel = copy.deepcopy(kernel).to(device=data.inputs.device, dtype=torch.float64)
         known, ranges = fit_to_data(kernel, scales, data), []
         for parameter in parameters.trainable(kernel):
@@ -43,7 +47,7 @@ class Starts:
             ranges.append(
                 known.get(id(parameter), Range(OTHER, value, value - np.inf, value + np.inf))
             )
-        ranges += noise_ranges(data.noise_form, scales)
+        ranges += noise_ranges(data.noise_form, scales) if own is None else own
         self.usual = np.concatenate([each.usual for each in ranges])
         self.roles = np.concatenate([np.full(len(each.usual), each.role) for each in ranges])
         self.columns = np.concatenate(

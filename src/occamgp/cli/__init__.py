@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from occamgp.tables.table import Hints
 
 app = typer.Typer(
-    help="Gaussian-process regression with no settings and proven bounds on the evidence.",
+    help="Gaussian processes with no settings, and with proven bounds on the evidence.",
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -103,7 +103,20 @@ def fit(
             help="auto, a name such as matern32, or a text such as 'se(t) * periodic(t) + rq'."
         ),
     ] = "auto",
-    method: Annotated[str, typer.Option(help="auto, exact, sgpr, cglb or neighbours.")] = "auto",
+    task: Annotated[
+        str,
+        typer.Option(help="regression, classification, or auto: classes if the target is text."),
+    ] = "auto",
+    likelihood: Annotated[
+        str,
+        typer.Option(
+            help="gaussian, student_t for outliers or poisson for counts; for classes bernoulli, "
+            "softmax or one_hot."
+        ),
+    ] = "auto",
+    method: Annotated[
+        str, typer.Option(help="auto, exact, sgpr, cglb, neighbours, svgp or inverse_free.")
+    ] = "auto",
     tolerance: Annotated[
         float, typer.Option(help="Nats per row that the lower bound may sit below the estimate.")
     ] = 0.05,
@@ -132,10 +145,11 @@ def fit(
         ignore=ignore or [],
         categorical=categorical or [],
         noise_variance=noise_variance or [],
+        task=task,
     )
     options = {"kernel": kernel, "method": method, "tolerance": tolerance, "device": device}
     options |= {"time_limit": time_limit, "random_state": seed, "verbose": not quiet}
-    options |= {"heteroscedastic": heteroscedastic, "warp": warp}
+    options |= {"heteroscedastic": heteroscedastic, "warp": warp, "likelihood": likelihood}
     fit_file(data, _hints(context), roles, output, report, options, as_json=json)
 
 
@@ -161,7 +175,7 @@ def predict(
     not_missing: NotMissing = None,
     number_repeats: NumberRepeats = False,
 ) -> None:
-    """Add each target's mean, std, and lower and upper interval ends to each row."""
+    """Add each target's mean, std and interval to each row; or its classes' probabilities."""
     from occamgp.cli.predict import predict_file
 
     predict_file(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from occamgp import evidence
 from occamgp.comparison import compare
-from occamgp.storage.regression import load_evidence
+from occamgp.storage.files import load_evidence
 
 
 def compare_files(paths: list[Path], *, as_json: bool) -> None:

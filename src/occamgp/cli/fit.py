@@ -4,6 +4,7 @@ import json
 import sys
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,22 +16,34 @@ from occamgp.cli.outputs import check_output
 from occamgp.errors import InputError
 from occamgp.tables.cells import Cells
 from occamgp.tables.files import read_file
+from occamgp.tables.labels import holds_classes, labels_in
 from occamgp.tables.layout import UNUSED, finite_numbers, infer_layout, target_notices
-from occamgp.tables.table import Hints, quoted
+from occamgp.tables.table import Floats, Hints, quoted
 
 if TYPE_CHECKING:
+    from occamgp.estimators.classifier import GPClassifier
     from occamgp.estimators.regressor import GPRegressor
+
+    Estimator = GPRegressor | GPClassifier
+
+_REGRESSION, _CLASSIFICATION = "regression", "classification"
+_OF_REGRESSION = ("heteroscedastic", "warp")
+_LIKELIHOODS = {
+    _REGRESSION: ("gaussian", "student_t", "poisson"),
+    _CLASSIFICATION: ("bernoulli", "softmax", "one_hot"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Roles:
-    """The values of the options that name columns."""
+    """The values of the options that name columns, and say what the target is."""
 
     target: list[str]
     features: list[str]
     ignore: list[str]
     categorical: list[str]
     noise_variance: list[str]
+    task: str
 
 
 def _positions(cells: Cells, option: str, values: list[str]) -> list[int]:
@@ -58,6 +71,38 @@ def _inputs(cells: Cells, roles: Roles, taken: list[int]) -> tuple[list[int], li
     return sorted(set(chosen) - ignored - set(taken)), categorical
 
 
+def _classifies(cells: Cells, aims: list[int], roles: Roles, options: dict[str, Any]) -> bool:
+    """By --task, or else by --likelihood, or else by what the target holds."""
+    if roles.task not in ("auto", *_LIKELIHOODS):
+        raise InputError(f"Unknown --task {quoted(roles.task)}; use regression or classification.")
+    implied = [task for task, names in _LIKELIHOODS.items() if options["likelihood"] in names]
+    task = roles.task if roles.task != "auto" else next(iter(implied), None)
+    if task is None:
+        task = _CLASSIFICATION if any(holds_classes(cells, aim) for aim in aims) else _REGRESSION
+    if task == _REGRESSION:
+        return False
+    if len(aims) > 1:
+        raise InputError("Classes are fitted one target at a time; give one --target.")
+    for name in [
+        *filter(options.get, _OF_REGRESSION),
+        *["noise-variance"] * bool(roles.noise_variance),
+    ]:
+        raise InputError(
+            f"Target {quoted(cells.table.name(aims[0]))} is read as classes, and --{name} is for "
+            "regression; leave it out, or use --task regression."
+        )
+    return True
+
+
+def _perhaps_classes(targets: Floats, names: list[str]) -> list[str]:
+    return [
+        f"Target {quoted(name)} has just two values, and is fitted as a number; if they are "
+        "classes, use --task classification."
+        for name, values in zip(names, targets.T, strict=True)
+        if len(values) >= 10 and len(np.unique(values[~np.isnan(values)])) == 2
+    ]
+
+
 def fit_file(
     path: Path,
     hints: Hints,
@@ -79,8 +124,13 @@ def fit_file(
     cells = Cells(table, hints)
     if not (aims := _positions(cells, "--target", roles.target)):
         raise InputError("Name the column to predict with --target.")
-    names = [table.name(position) for position in aims]
-    targets = np.column_stack([finite_numbers(cells, position) for position in aims])
+    names, labels = [table.name(position) for position in aims], None
+    if _classifies(cells, aims, roles, options):
+        labels = labels_in(cells, aims[0])
+        targets = labels.codes[:, None]
+    else:
+        targets = np.column_stack([finite_numbers(cells, position) for position in aims])
+        table.notices.extend(_perhaps_classes(targets, names) if roles.task == "auto" else [])
     known, noise_positions, noise_columns = None, list[int](), names_in(table, roles.noise_variance)
     if noise_columns:
         known, noise_positions = known_noise(cells, noise_columns, ~np.isnan(targets))
@@ -92,22 +142,22 @@ def fit_file(
     del table, cells
 
     # Only now, so that a bad file is refused without waiting for torch.
+    from occamgp.estimators.classifier import GPClassifier
     from occamgp.estimators.options import device_for
     from occamgp.estimators.regressor import GPRegressor
 
-    gp = GPRegressor(**options)
-    columns = noise_columns if noise_positions else []
+    device, accepted = device_for(options["device"], None), partial(tell, notices)
+    gp: Estimator
+    if labels is None:
+        named = options["likelihood"] != "auto"
+        gp = GPRegressor(**{k: v for k, v in options.items() if k != "likelihood" or named})
+        columns = noise_columns if noise_positions else []
+        fit = partial(gp._fit, layout, encoded, targets, names, device, known, columns, accepted)
+    else:
+        gp = GPClassifier(**{k: v for k, v in options.items() if k not in _OF_REGRESSION})
+        fit = partial(gp._fit, layout, encoded, labels, device, accepted)
     try:
-        gp._fit(
-            layout,
-            encoded,
-            targets,
-            names,
-            device_for(gp.device, None),
-            known,
-            columns,
-            lambda: tell(notices),
-        )
+        fit()
     finally:
         if hasattr(gp, "evidence_"):  # also after Ctrl-C
             _save(gp, output)
@@ -120,7 +170,7 @@ def fit_file(
         print(f"{'Report':<14}{report}", file=sys.stderr if as_json else sys.stdout)
 
 
-def _save(gp: "GPRegressor", output: Path) -> None:
+def _save(gp: "Estimator", output: Path) -> None:
     try:
         gp.save(output)
     except OSError as error:
@@ -132,19 +182,30 @@ def _save(gp: "GPRegressor", output: Path) -> None:
         ) from None
 
 
-def _facts(gp: "GPRegressor") -> dict[str, Any]:
+def _facts(gp: "Estimator") -> dict[str, Any]:
     from occamgp.kernels.text import unparse
+    from occamgp.likelihoods.named import GAUSSIAN, ONE_HOT, name_of
+    from occamgp.storage.model import Regression
 
-    targets, columns = gp._model.targets, gp._model.layout.columns
+    model, likelihood = gp._model, gp._model.targets[0].likelihood
+    targets, regression = model.targets, isinstance(model, Regression)
     each: dict[str, list[Any]] = {
         "target": [target.name for target in targets],
-        "kernel": [unparse(t.kernel, t.features.input_names(gp._model.layout)) for t in targets],
-        "noise_variance": [t.noise.variance if t.noise.per_row is None else None for t in targets],
-        "mean": [target.mean for target in targets],
+        "kernel": [unparse(t.kernel, t.features.input_names(model.layout)) for t in targets],
     }
-    several = len(targets) > 1
+    if isinstance(model, Regression):
+        each["noise_variance"] = [
+            t.noise_variance if t.noise.per_row is None and t.noise_variance >= 0 else None
+            for t in model.targets
+        ]
+        each["mean"] = [target.mean for target in model.targets]
+    else:
+        each["classes"] = [model.targets[0].classes.tolist()]
+    several, closed_form = len(targets) > 1, GAUSSIAN if regression else ONE_HOT
     return {name: values if several else values[0] for name, values in each.items()} | {
-        "features": [column.name for column in columns if column.kind != UNUSED],
+        "task": _REGRESSION if regression else _CLASSIFICATION,
+        "likelihood": closed_form if likelihood is None else name_of(likelihood),
+        "features": [column.name for column in model.layout.columns if column.kind != UNUSED],
         "method": gp.evidence_.method,
         "evidence": evidence.as_json(gp.evidence_),
         "evidences": [evidence.as_json(target.evidence) for target in targets],

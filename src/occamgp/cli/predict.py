@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +14,13 @@ from occamgp.cli.columns import is_number, known_noise, names_in, tell
 from occamgp.cli.outputs import check_output
 from occamgp.errors import InputError
 from occamgp.estimators import options, progress
+from occamgp.fitted.classes import ClassPredictor
 from occamgp.fitted.prediction import TAIL_DRIVEN, Predictor, typical_known_noise
 from occamgp.rows import chunks
-from occamgp.storage import regression
+from occamgp.storage import files
 from occamgp.storage.atomic import write_atomically
-from occamgp.storage.model import Regression
+from occamgp.storage.model import AnyModel, Classification, Regression
+from occamgp.storage.parts import Templates
 from occamgp.tables.cells import Cells
 from occamgp.tables.files import check_fits, read_file, render
 from occamgp.tables.layout import CATEGORY
@@ -29,7 +31,7 @@ _BARELY_OUTSIDE, _FAR_OUTSIDE = 0.02, 0.5
 _IGNORANT = 0.8  # of the prior variance
 
 
-def _input_positions(model: Regression, cells: Cells) -> Sequence[int | None]:
+def _input_positions(model: AnyModel, cells: Cells) -> Sequence[int | None]:
     table, count = cells.table, len(model.layout.columns)
     if model.layout.named:
         return model.layout.positions_in(cells)
@@ -60,14 +62,12 @@ def _noise(model: Regression, cells: Cells, given: list[str]) -> Floats | None:
     return None
 
 
-def _seen(model: Regression) -> Floats:
+def _seen(model: AnyModel) -> Floats:
     nothing = np.empty((0, len(model.layout.columns)))
     return nothing if model.training is None else model.training.encoded
 
 
-def _strange_rows(
-    model: Regression, table: Table, encoded: Floats, far: np.ndarray
-) -> Iterator[str]:
+def _strange_rows(model: AnyModel, table: Table, encoded: Floats, far: np.ndarray) -> Iterator[str]:
     def sentence(marked: np.ndarray, what: str) -> Iterator[str]:
         if (found := np.flatnonzero(marked.any(axis=1))).size:
             columns = listed(model.layout.names[i] for i in np.flatnonzero(marked.any(axis=0)))
@@ -85,7 +85,7 @@ def _strange_rows(
         unseen[:, column] &= ~np.isin(encoded[:, column], _seen(model)[:, column])
     yield from sentence(unseen, "Categories not seen in training, in {columns}: {rows}.")
     yield from sentence(
-        np.isnan(encoded), "Missing values, in {columns}: {rows}. The intervals allow for them."
+        np.isnan(encoded), "Missing values, in {columns}: {rows}. The predictions allow for them."
     )
 
 
@@ -106,6 +106,56 @@ def _quantiles(values: list[str]) -> list[float]:
     return list(dict.fromkeys(map(float, pieces)))
 
 
+@dataclass(frozen=True)
+class _Added:
+    """One target's new columns, by the ends of their names, and which cells (N, D) lie far out."""
+
+    columns: dict[str, pl.Series]
+    far: np.ndarray
+
+
+def _spans(count: int, display: progress.Display) -> Iterator[slice]:
+    for span in chunks(count, 16384):
+        display.show(Progress(f"predicting, row {span.start + 1:,} of {count:,}"))
+        yield span
+
+
+def _of_numbers(
+    model: Regression,
+    index: int,
+    table: Table,
+    encoded: Floats,
+    known: Floats | None,
+    probabilities: dict[str, float],
+    display: progress.Display,
+) -> _Added:
+    target, parts = model.targets[index], ["mean", "std", *probabilities]
+    predictor, wanted = Predictor(target), np.array(list(probabilities.values()))
+    added, far, driven = np.empty((len(parts), len(encoded))), np.zeros(encoded.shape, bool), 0
+    for span in _spans(len(encoded), display):
+        given = None if known is None else known[span, index]
+        found = predictor.predictive(encoded[span], "variance", latent=False, known=given)
+        allowed = np.where(found.ignorance > _IGNORANT, _BARELY_OUTSIDE, _FAR_OUTSIDE)
+        far[span] = target.features.overshoot(encoded[span], _seen(model)) > allowed[:, None]
+        added[:, span] = [*found.moments(), *found.quantiles(wanted).T]
+        driven += int(found.tail_driven(added[0, span]).sum())
+    if driven:
+        table.notices.append(f"In {counted(driven, 'row')} {TAIL_DRIVEN}.")
+    return _Added(dict(zip(parts, map(pl.Series, added), strict=True)), far)
+
+
+def _of_classes(model: Classification, encoded: Floats, display: progress.Display) -> _Added:
+    (target,), predictor = model.targets, ClassPredictor(model.targets[0])
+    found = np.vstack([predictor.probabilities(encoded[s]) for s in _spans(len(encoded), display)])
+    names = [str(label) for label in target.classes]
+    labels = pl.Series(target.classes if target.classes.dtype.kind in "biuf" else names)
+    columns = {"class": labels.gather(found.argmax(axis=1))}
+    for number, name in enumerate(names):
+        repeated = f"probability_{name}" in columns  # as for the labels 1 and "1"
+        columns[f"probability_{name}" + f"_{number}" * repeated] = pl.Series(found[:, number])
+    return _Added(columns, target.features.overshoot(encoded, _seen(model)) > _FAR_OUTSIDE)
+
+
 def predict_file(
     model_path: Path,
     path: Path,
@@ -117,38 +167,37 @@ def predict_file(
     noise_variance: list[str],
     quiet: bool,
 ) -> None:
-    asked = _quantiles(quantiles)
-    probabilities = np.append(options.interval_ends(level), asked)
-    parts = ["mean", "std", "lower", "upper", *(f"q{each}" for each in asked)]
+    asked = {f"q{each}": each for each in _quantiles(quantiles)}
+    probabilities = dict(zip(("lower", "upper"), options.interval_ends(level), strict=True)) | asked
     if output is not None:
         check_output(output, model_path, path)
-    model, _ = regression.load(model_path, None)
+    model, _ = files.load(model_path, Templates())
+    count = (2 + len(probabilities)) * len(model.targets)
+    if isinstance(model, Classification):
+        count = 1 + len(model.targets[0].classes)
+        if quantiles or noise_variance:
+            raise InputError(
+                "This model is of classes; leave out --quantiles and --noise-variance."
+            )
     hints = model.layout.completing(hints)
     table = read_file(path, hints, model.layout.names if model.layout.named else ())
     cells, file_name = Cells(table, hints), "" if output is None else output.name
-    check_fits(table, file_name, len(parts) * len(model.targets))
+    check_fits(table, file_name, count)
     encoded = model.layout.encode(cells, _input_positions(model, cells))
-    known = _noise(model, cells, noise_variance)
-    names, columns = list(table.names), list(table.columns)
-    far = np.zeros(encoded.shape, dtype=bool)
     with progress.Display(False if quiet else "auto") as display:
-        for index, target in enumerate(model.targets):
-            predictor = Predictor(target)
-            added, driven = np.empty((len(parts), len(encoded))), 0
-            for span in chunks(len(encoded), 16384):
-                display.show(Progress(f"predicting, row {span.start + 1:,} of {len(encoded):,}"))
-                given = None if known is None else known[span, index]
-                found = predictor.predictive(encoded[span], "variance", latent=False, known=given)
-                allowed = np.where(found.ignorance > _IGNORANT, _BARELY_OUTSIDE, _FAR_OUTSIDE)
-                far[span] |= (
-                    target.features.overshoot(encoded[span], _seen(model)) > allowed[:, None]
-                )
-                added[:, span] = [*found.moments(), *found.quantiles(probabilities).T]
-                driven += int(found.tail_driven(added[0, span]).sum())
-            if driven:
-                table.notices.append(f"In {counted(driven, 'row')} {TAIL_DRIVEN}.")
-            names += _new_names(target.name, parts, names)
-            columns += [pl.Series(values) for values in added]
+        if isinstance(model, Classification):
+            added = [_of_classes(model, encoded, display)]
+        else:
+            known = _noise(model, cells, noise_variance)
+            added = [
+                _of_numbers(model, index, table, encoded, known, probabilities, display)
+                for index in range(len(model.targets))
+            ]
+    names, columns = list(table.names), list(table.columns)
+    for target, each in zip(model.targets, added, strict=True):
+        names += _new_names(target.name, list(each.columns), names)
+        columns += each.columns.values()
+    far = np.any([each.far for each in added], axis=0)
     tell([*table.notices, *_strange_rows(model, table, encoded, far)])
     content = render(replace(table, names=names, columns=columns), file_name)
     if output is not None:

@@ -1,24 +1,92 @@
-"""What the estimator's groups of methods share."""
+"""What the estimators, and their groups of methods, share."""
 
-from collections.abc import Sequence
-from typing import Any
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+import torch
+from sklearn.utils import estimator_html_repr
 from sklearn.utils.validation import check_is_fitted
 
+from occamgp.auto import budget
 from occamgp.fitted.prediction import Predictor
-from occamgp.storage.model import Regression
+from occamgp.fitted.summary import summarise
+from occamgp.kernels import Kernel
+from occamgp.report import display
+from occamgp.storage import files
+from occamgp.storage.atomic import write_atomically
+from occamgp.storage.model import Classification, Regression
 from occamgp.tables.table import Floats
 
+Model = TypeVar("Model", Regression, Classification)
+_WORST_FIRST = (budget.INTERRUPTED, budget.TIME_LIMIT, budget.BOUNDED_EFFORT, budget.TOLERANCE)
 
-class HoldsModel:
-    _model: Regression
-    _predictors: list[Predictor]
 
-    def _fitted(self) -> Regression:
+class Described(Generic[Model]):
+    """An estimator that can describe and save its model. It goes before scikit-learn's bases."""
+
+    _model: Model
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()  # type: ignore[misc]
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _fitted(self) -> Model:
         if "_model" not in self.__dict__:  # scikit-learn's check is slow beside one prediction
             check_is_fitted(self)
         return self._model
+
+    def _hold(self, model: Model) -> None:
+        self._model, reasons = model, [target.account.stop_reason for target in model.targets]
+        self.stop_reason_: str = min(reasons, key=_WORST_FIRST.index)
+        self.n_features_in_: int = len(model.layout.columns)
+        self.__dict__.pop("feature_names_in_", None)
+        if model.layout.named:
+            self.feature_names_in_: Any = np.array(model.layout.names, dtype=object)
+
+    def summary(self) -> str:
+        """What was chosen, why the fit stopped, and what to worry about."""
+        return summarise(self._fitted())
+
+    def report(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One self-contained HTML page about the fit, which is also written to `path` if given."""
+        from occamgp.report.page import page  # Matplotlib is slow to import
+
+        found = page(self._fitted())
+        if path is not None:
+            write_atomically(Path(path), found.encode(errors="replace"))
+        return found
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained file, atomically. It holds training rows."""
+        model, given = self._fitted(), self.get_params(deep=False)  # type: ignore[attr-defined]
+        files.save(Path(path), model, {name: _storable(value) for name, value in given.items()})
+
+    def _repr_html_(self) -> str:
+        if "_model" in self.__dict__:
+            return display.card(self._model)
+        return str(estimator_html_repr(self))
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        return {"text/plain": repr(self), "text/html": self._repr_html_()}
+
+
+class HoldsModel(Described[Regression]):
+    _predictors: list[Predictor]
+
+
+def _storable(option: Any) -> Any:
+    if isinstance(option, np.random.RandomState | np.random.Generator):
+        return None
+    if isinstance(option, torch.device):
+        return str(option)
+    if isinstance(option, np.generic | np.ndarray | torch.Tensor):
+        return option.tolist()
+    several = isinstance(option, Iterable) and not isinstance(option, str | Kernel)
+    return [_storable(each) for each in option] if several else option
 
 
 def column_of(values: Floats | None, index: int) -> Floats | None:

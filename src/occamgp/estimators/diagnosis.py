@@ -11,19 +11,27 @@ from occamgp.auto.fit import Fit, Fitted
 from occamgp.auto.inference import TRAIN_EXACTLY
 from occamgp.auto.methods import Settings
 from occamgp.auto.problem import NOISE_FLOOR, Scales
+from occamgp.auto.variational.bounds import INVERSE_FREE
+from occamgp.auto.variational.latent import Learned
 from occamgp.errors import NumericalError
 from occamgp.gp import leave_one_out
-from occamgp.gp.inducing import JITTERS
 from occamgp.gp.model import Model
+from occamgp.gp.projection import JITTERS
 from occamgp.kernels.base import parts_of
 from occamgp.kernels.text import unparse
 from occamgp.storage.model import Account
+from occamgp.tables.features import Features
+from occamgp.tables.layout import Layout
 from occamgp.tables.table import counted, listed
 
 _LEFT_OUT, _NEIGHBOURS = 2000, 63  # for tables too large to leave every row out exactly
 _MOST_RECORDED = 300
+_OTHER_NOISE = (
+    "The noise may vary with the inputs, or have outliers; see the options heteroscedastic, warp "
+    "and likelihood."
+)
 # Half-widths in standard deviations, and the coverage of each that passes without a warning.
-_INTERVALS = {0.95: (1.959964, 0.92, 0.98), 0.5: (0.674490, 0.35, 0.65)}
+INTERVALS = {0.95: (1.959964, 0.92, 0.98), 0.5: (0.674490, 0.35, 0.65)}
 
 
 def _coverage(model: Model, budget: Budget) -> tuple[dict[float, float], int]:
@@ -41,20 +49,21 @@ def _coverage(model: Model, budget: Budget) -> tuple[dict[float, float], int]:
             sizes = leave_one_out.locally(model, _LEFT_OUT, _NEIGHBOURS).residuals.abs()
     except NumericalError:
         return {}, 0
-    inside = {level: (sizes <= limits[0]).double().mean() for level, limits in _INTERVALS.items()}
+    inside = {level: (sizes <= limits[0]).double().mean() for level, limits in INTERVALS.items()}
     return {level: float(share) for level, share in inside.items()}, len(sizes)
 
 
-def _calibration(coverage: dict[float, float], rows: int, *, noise_free: bool) -> Iterator[str]:
+def calibration_warnings(
+    coverage: dict[float, float], rows: int, remedy: str, *, noise_free: bool = False
+) -> Iterator[str]:
     for level, share in coverage.items():
-        _, least, most = _INTERVALS[level]
+        _, least, most = INTERVALS[level]
         chance = math.sqrt(level * (1 - level) / rows)
         narrow = share < min(least, level - 3 * chance)
         if narrow or (share > max(most, level + 3 * chance) and not noise_free):
             yield (
                 f"Leave-one-out calibration is poor: {share:.1%} of rows lie in their {level:.0%} "
-                f"interval, so it is too {'narrow' if narrow else 'wide'}. The noise may vary with "
-                "the inputs, or have outliers; see the options heteroscedastic and warp."
+                f"interval, so it is too {'narrow' if narrow else 'wide'}. {remedy}"
             )
             return
 
@@ -85,7 +94,7 @@ def _noise(best: Fitted, model: Model, floor: float, floored: int) -> Iterator[s
             yield f"The {at_floor}: the model takes the targets to be free of noise."
 
 
-def _limits(best: Fitted, names: list[str], flags: int) -> Iterator[str]:
+def _limits(best: Fitted | Learned, names: list[str], flags: int) -> Iterator[str]:
     meanings = {
         (ranges.LENGTHSCALE, False): "the model relates only equal values",
         (ranges.LENGTHSCALE, True): "the model sees no effect",
@@ -113,14 +122,19 @@ def _inference(best: Fitted, settings: Settings, model: Model) -> Iterator[str]:
             f"The noise variance was held above {best.noise_variance:.3g} or so, because the "
             "covariance matrix could not be factorised with less."
         )
-    if best.conclusion.jitter > JITTERS[0]:
+    within = best.conclusion.gap <= settings.allowed(model.data)
+    yield from _shortfalls(best.conclusion.jitter, within, best.cut_short, settings)
+
+
+def _shortfalls(jitter: float, within: bool, cut_short: bool, settings: Settings) -> Iterator[str]:
+    if jitter > JITTERS[0]:
         yield "The inducing points needed extra jitter; the bounds still hold."
-    if not best.conclusion.gap <= settings.allowed(model.data):
+    if not within:
         yield (
             f"The tolerance of {settings.tolerance:g} nats per row was not reached, so the model "
             "may be further from the exact GP than you asked; the bounds still hold."
         )
-    if best.cut_short:
+    if cut_short:
         yield "Training ended before it converged; better hyperparameters may exist."
 
 
@@ -170,13 +184,14 @@ def account_of(
     `floored` counts the rows whose known noise was raised.
     """
     best, stop_reason, floor = fit.best(), fit.stop_reason(), NOISE_FLOOR * scales.target
-    coverage, left_out = _coverage(model, settings.budget)
+    factorises = best.conclusion.evidence.method != INVERSE_FREE
+    coverage, left_out = _coverage(model, settings.budget) if factorises else ({}, 0)
     noise_free = float(model.levels.median()) < 2 * floor
     warnings = [
         *_explanation(best),
         *_noise(best, model, floor, floored),
         *_limits(best, names, flags),
-        *_calibration(coverage, left_out, noise_free=noise_free),
+        *calibration_warnings(coverage, left_out, _OTHER_NOISE, noise_free=noise_free),
     ]
     if not model.targets.any() and not model.data.scatter.any():  # which explains all of those
         warnings = ["The target is constant, so the standard deviations mean little."]
@@ -190,4 +205,43 @@ def account_of(
         tied=best.tied,
         coverage=coverage.get(0.95),
         warnings=[*warnings, *_inference(best, settings, model)],
+    )
+
+
+def account_of_learned(
+    learned: Learned,
+    settings: Settings,
+    features: Features,
+    layout: Layout,
+    coverage: float | None,
+    warnings: list[str],
+) -> Account:
+    """For a fit with no Gaussian noise, which has found these `warnings` of its own."""
+    budget, names, within = (
+        settings.budget,
+        features.input_names(layout),
+        learned.left <= learned.allowed,
+    )
+    limits = _limits(learned, names, int(features.flagged.sum()))
+    return Account(
+        stop_reason=budget.stop_reason(finished=within and not learned.cut_short),
+        tolerance=settings.tolerance,
+        path=learned.path,
+        distinct_rows=0,
+        inducing=learned.inducing,
+        neighbours=0,
+        cg_steps=0,
+        jitter=learned.jitter,
+        noise_floor=0.0,
+        tried=[(unparse(kernel, names), value) for kernel, value in learned.tried],
+        tied=learned.tied,
+        coverage=coverage,
+        warnings=[
+            *warnings,
+            *limits,
+            *_shortfalls(learned.jitter, within, learned.cut_short, settings),
+        ],
+        structure=learned.structure,
+        climbed=_thinned(budget.climbed),
+        brackets=_thinned(budget.brackets),
     )

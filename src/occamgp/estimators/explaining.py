@@ -1,9 +1,7 @@
 """The estimator's methods that say why a model was chosen, and how well it fits."""
 
-import os
 from dataclasses import asdict, fields
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,9 +15,7 @@ from occamgp.evidence import Evidence
 from occamgp.fitted import scores
 from occamgp.fitted.error_bars import error_bars
 from occamgp.fitted.scores import RowScores
-from occamgp.fitted.summary import summarise
 from occamgp.fitted.training_rows import training_rows
-from occamgp.storage.atomic import write_atomically
 
 
 def _joined(found: list[RowScores]) -> RowScores:
@@ -40,19 +36,6 @@ def _given_count(given: Any, count: int) -> int:
 
 class Explaining(HoldsModel):
     tolerance: float
-
-    def summary(self) -> str:
-        """What was chosen, why the fit stopped, and what to worry about."""
-        return summarise(self._fitted())
-
-    def report(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One self-contained HTML page about the fit, which is also written to `path` if given."""
-        from occamgp.report.page import page  # Matplotlib is slow to import
-
-        found = page(self._fitted())
-        if path is not None:
-            write_atomically(Path(path), found.encode(errors="replace"))
-        return found
 
     def hyperparameters(self, *, level: float = 0.95) -> pl.DataFrame:
         """Each learned value, with an interval from a Laplace approximation to their posterior."""

@@ -55,10 +55,10 @@ def learn(X: Any, categorical: Any) -> tuple[Layout, Floats, list[str]]:
     return layout, layout.encode(cells, positions), table.notices
 
 
-def _check_count(layout: Layout, count: int) -> None:
+def _check_count(layout: Layout, count: int, estimator: str = "GPRegressor") -> None:
     if count != len(layout.columns):
         raise InputError(
-            f"X has {count} features, but GPRegressor is expecting {len(layout.columns)} features "
+            f"X has {count} features, but {estimator} is expecting {len(layout.columns)} features "
             "as input; give the columns that it was fitted on."
         )
 
@@ -92,18 +92,18 @@ def plain_row(layout: Layout, X: Any) -> Floats | None:
     return X.astype(np.float64) if usable else None
 
 
-def encode(layout: Layout, X: Any) -> Floats:
+def encode(layout: Layout, X: Any, estimator: str = "GPRegressor", stacklevel: int = 4) -> Floats:
     """Columns go by name if both X and the training data have names, and else by position."""
     inputs = as_inputs(X)
     named = isinstance(inputs, Table) and inputs.named
     count = len(inputs.names) if isinstance(inputs, Table) else inputs.shape[1]
     if not (named and layout.named):
-        _check_count(layout, count)
+        _check_count(layout, count, estimator)
     if named != layout.named:
         warnings.warn(
             f"Only the {'new' if named else 'training'} X has column names, so its columns are "
             "matched by position.",
-            stacklevel=4,
+            stacklevel=stacklevel,
         )
     if not isinstance(inputs, Table) and layout.is_plain:
         return inputs
@@ -111,5 +111,5 @@ def encode(layout: Layout, X: Any) -> Floats:
     by_name = named and layout.named
     encoded = layout.encode(cells, layout.positions_in(cells) if by_name else range(count))
     for notice in cells.table.notices:
-        warnings.warn(notice, stacklevel=4)
+        warnings.warn(notice, stacklevel=stacklevel)
     return encoded

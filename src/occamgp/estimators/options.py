@@ -14,6 +14,7 @@ from occamgp.auto.methods import Settings
 from occamgp.errors import InputError
 from occamgp.kernels import Kernel, text
 from occamgp.kernels.stationary import BY_NAME
+from occamgp.likelihoods import Likelihood
 from occamgp.parameters import Vector
 from occamgp.tables.layout import CATEGORY, UNUSED, Layout
 from occamgp.tables.table import Hints, Table
@@ -95,6 +96,25 @@ def candidate_kernels(kernel: Any, layout: Layout) -> tuple[list[Kernel], bool]:
         numeric=[i for i, kind in enumerate(kinds) if kind not in (UNUSED, CATEGORY)],
     )
     return [text.parse(kernel, inputs)], False
+
+
+def likelihood_name(given: Any, names: Collection[str]) -> str:
+    if isinstance(given, type) and issubclass(given, Likelihood):
+        raise InputError(f"likelihood takes an object, not its class; give {given.__name__}().")
+    if not isinstance(given, str):
+        raise InputError(
+            f"likelihood must be one of {', '.join(map(repr, names))}, or of a subclass of "
+            f"occamgp.likelihoods.Likelihood; got {type(given).__name__}."
+        )
+    return one_of("likelihood", given, names)
+
+
+def own_likelihood(given: Likelihood) -> Likelihood:
+    if type(given).log_prob is Likelihood.log_prob:
+        raise InputError(f"{type(given).__name__} must define log_prob(y, f).")
+    if "_parameters" not in vars(given):
+        raise InputError(f"{type(given).__name__}.__init__ must first call super().__init__().")
+    return given
 
 
 def seed_from(random_state: Any) -> int:

@@ -172,6 +172,12 @@ class Predicting(HoldsModel):
         They are NaN for a category, a column that is left out, and a row that lacks a number.
         """
         layout = self._fitted().layout
+        for target in self._model.targets:
+            unknown = target.has_own_likelihood or (return_std and target.link is not None)
+            if target.likelihood is not None and unknown and not latent:
+                raise InputError(
+                    "Under this likelihood that gradient is only the function's; pass latent=True."
+                )
         encoded = inputs.encode(layout, X)
         unordered = np.array([column.kind in (CATEGORY, UNUSED) for column in layout.columns])
         undefined = unordered | np.isnan(encoded[:, ~unordered]).any(axis=1, keepdims=True)

@@ -1,11 +1,9 @@
 """Gaussian-process regression with scikit-learn's interface."""
 
 import copy
-import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -13,28 +11,29 @@ import torch
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
-from sklearn.utils import estimator_html_repr
 
 from occamgp import evidence, rows
-from occamgp.auto import budget
-from occamgp.auto.inference import METHODS
+from occamgp.auto.inference import METHODS, VARIATIONAL
 from occamgp.errors import InputError
 from occamgp.estimators import inputs, options, progress
 from occamgp.estimators.base import by_target, column_of
 from occamgp.estimators.explaining import Explaining
+from occamgp.estimators.latent import LatentTargetFit
 from occamgp.estimators.predicting import Predicting
 from occamgp.estimators.training import Recipe, TargetFit, fit_all
 from occamgp.estimators.updating import updated
 from occamgp.fitted.prediction import Predictor
 from occamgp.kernels import Kernel
-from occamgp.report import display
-from occamgp.storage import regression
+from occamgp.likelihoods import Likelihood
+from occamgp.likelihoods.counts import Poisson
+from occamgp.likelihoods.named import BY_NAME, GAUSSIAN, name_of
+from occamgp.likelihoods.student import StudentT
 from occamgp.storage.model import Regression, Training
 from occamgp.tables.arrays import as_noise, as_targets, in_order
 from occamgp.tables.layout import Layout, missing_target_notices, target_notices
 from occamgp.tables.table import Floats
 
-_WORST_FIRST = (budget.INTERRUPTED, budget.TIME_LIMIT, budget.BOUNDED_EFFORT, budget.TOLERANCE)
+_LIKELIHOODS = (GAUSSIAN, StudentT._name, Poisson._name)
 
 
 class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, BaseEstimator):
@@ -48,7 +47,9 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
             "auto" to choose among them and look for seasons, a trend and sums; a text such as
             "se(t) * periodic(t) + linear"; or a `Kernel`, which is a starting point in the data's
             own units and is not changed.
-        method: "auto", "exact", "sgpr", "cglb" or "neighbours".
+        likelihood: "gaussian"; "student_t" for outliers, "poisson" for counts, or a `Likelihood`.
+        method: "auto", "svgp" or "inverse_free"; for Gaussian noise also "exact", "sgpr", "cglb"
+            or "neighbours".
         categorical: Names or positions of columns that are categories, whatever they hold.
         heteroscedastic: Whether to learn how the noise varies with the inputs.
         warp: Whether to learn a warp of a positive or skewed target.
@@ -61,6 +62,7 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
     Attributes:
         evidence_, evidences_: The `Evidence` for y in its own units, and a list of each target's.
         kernel_, noise_variance_, mean_: The fitted prior, in the data's own units.
+        likelihood_: The fitted likelihood; None for Gaussian noise.
         warp_: The learned warp, whose output those three then describe; or None.
         stop_reason_: "tolerance", "effort", "time_limit" or "interrupted".
     """
@@ -72,6 +74,7 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
         self,
         *,
         kernel: str | Kernel = "auto",
+        likelihood: str | Likelihood = GAUSSIAN,
         method: str = "auto",
         categorical: str | int | Iterable[str | int] | None = None,
         heteroscedastic: bool = False,
@@ -83,6 +86,7 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
         verbose: bool | str = "auto",
     ) -> None:
         self.kernel = kernel
+        self.likelihood = likelihood
         self.method = method
         self.categorical = categorical
         self.heteroscedastic = heteroscedastic
@@ -92,11 +96,6 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
         self.device = device
         self.random_state = random_state
         self.verbose = verbose
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        return tags
 
     def fit(self, X: Any, y: Any, *, noise_variance: ArrayLike | None = None) -> Self:
         """Fit to inputs X (N, D) and targets y (N,) or (N, T): arrays, tensors, pandas or Polars.
@@ -117,6 +116,33 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
 
         return self._fit(layout, encoded, targets, names, device, known, (), warn)
 
+    def _likelihood(self) -> Likelihood | None:
+        if isinstance(self.likelihood, Likelihood):
+            return options.own_likelihood(self.likelihood)
+        name = options.likelihood_name(self.likelihood, _LIKELIHOODS)
+        return None if name == GAUSSIAN else BY_NAME[name]()
+
+    def _check_options(self, likelihood: Likelihood | None, known: Floats | None) -> None:
+        if known is not None and (self.warp or self.heteroscedastic):
+            raise InputError(
+                "A known noise variance goes with neither a warp, which changes its units, nor "
+                "heteroscedastic, which learns it; choose one."
+            )
+        if likelihood is None:
+            return
+        method = options.one_of("method", self.method, METHODS)
+        for given, what in (
+            (self.warp, "A warp"),
+            (self.heteroscedastic, "Noise that varies (heteroscedastic)"),
+            (known is not None, "A known noise variance"),
+            (method not in ("auto", *VARIATIONAL), f"Method {method!r}"),
+        ):
+            if given:
+                raise InputError(
+                    f"{what} needs Gaussian noise, not the likelihood {name_of(likelihood)!r}; "
+                    "leave out one of the two."
+                )
+
     def _fit(
         self,
         layout: Layout,
@@ -129,17 +155,14 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
         on_accepted: Callable[[], None],
     ) -> Self:
         """`on_accepted` is called once nothing can be refused any more."""
-        if known is not None and (self.warp or self.heteroscedastic):
-            raise InputError(
-                "A known noise variance goes with neither a warp, which changes its units, nor "
-                "heteroscedastic, which learns it; choose one."
-            )
-        shown = progress.Display(self.verbose)
+        shown, likelihood = progress.Display(self.verbose), self._likelihood()
+        self._check_options(likelihood, known)
         with rows.team():
             kernels, adapt = options.candidate_kernels(self.kernel, layout)
             recipe = Recipe(
                 kernels=kernels,
                 adapt=adapt,
+                likelihood=likelihood,
                 method=options.one_of("method", self.method, METHODS),
                 warp=options.switch("warp", self.warp),
                 heteroscedastic=options.switch("heteroscedastic", self.heteroscedastic),
@@ -148,8 +171,10 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
                     self.tolerance, self.time_limit, self.random_state, shown.show
                 ),
             )
-            fits = [
+            fits: list[TargetFit | LatentTargetFit] = [
                 TargetFit(recipe, layout, encoded, name, targets[:, i], column_of(known, i))
+                if likelihood is None
+                else LatentTargetFit(recipe, layout, encoded, name, targets[:, i])
                 for i, name in enumerate(names)
             ]
             on_accepted()
@@ -185,6 +210,7 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
         settings = options.settings_from(
             self.tolerance, self.time_limit, self.random_state, shown.show
         )
+        self._check_options(model.targets[0].likelihood, known)
         for notice in missing_target_notices(targets, names):
             warnings.warn(notice, stacklevel=2)
         with rows.team(), shown:
@@ -201,24 +227,22 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
         return targets
 
     def _adopt(self, model: Regression) -> None:
-        self._model, targets = model, model.targets
+        self._hold(model)
+        targets = model.targets
         self._predictors = [Predictor(target) for target in targets]
         self.evidences_ = [target.evidence for target in targets]
         self.evidence_ = evidence.total(self.evidences_)
         kernels = [copy.deepcopy(target.kernel).cpu() for target in targets]  # the user's to change
         noises = [
-            t.noise.variance if t.noise.per_row is None else t.noise.per_row.copy() for t in targets
+            t.noise_variance if t.noise.per_row is None else t.noise.per_row.copy() for t in targets
         ]
+        likelihoods = [copy.deepcopy(target.likelihood) for target in targets]
         several = len(targets) > 1
         self.kernel_: Any = kernels if several else kernels[0]
+        self.likelihood_: Any = likelihoods if several else likelihoods[0]
         self.warp_: Any = [target.warp for target in targets] if several else targets[0].warp
         self.noise_variance_ = by_target(np.broadcast_arrays(*noises) if several else noises)
         self.mean_ = by_target([target.mean for target in targets])
-        self.stop_reason_ = min((t.account.stop_reason for t in targets), key=_WORST_FIRST.index)
-        self.n_features_in_ = len(model.layout.columns)
-        self.__dict__.pop("feature_names_in_", None)
-        if model.layout.named:
-            self.feature_names_in_ = np.array(model.layout.names, dtype=object)
 
     def score(self, X: Any, y: Any, sample_weight: ArrayLike | None = None) -> float:
         """R^2 over the rows that have a target, averaged over the targets."""
@@ -230,39 +254,3 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
             for i, present in enumerate(~np.isnan(truth.T))
         ]
         return float(np.mean(scores))
-
-    def _repr_html_(self) -> str:
-        if "_model" in self.__dict__:
-            return display.card(self._model)
-        return str(estimator_html_repr(self))
-
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
-        return {"text/plain": repr(self), "text/html": self._repr_html_()}
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained file, atomically. It holds the training rows."""
-        model = self._fitted()
-        arguments = {name: _storable(value) for name, value in self.get_params(deep=False).items()}
-        regression.save(Path(path), model, arguments)
-
-
-def _storable(option: Any) -> Any:
-    if isinstance(option, np.random.RandomState | np.random.Generator):
-        return None
-    if isinstance(option, torch.device):
-        return str(option)
-    if isinstance(option, np.generic | np.ndarray | torch.Tensor):
-        return option.tolist()
-    several = isinstance(option, Iterable) and not isinstance(option, str | Kernel)
-    return [_storable(each) for each in option] if several else option
-
-
-def load(path: str | os.PathLike[str], *, kernel: Kernel | None = None) -> GPRegressor:
-    """Open a file written by `save`, on the CPU. No code in the file is run.
-
-    For a model with a kernel class of your own, pass the `kernel` that you gave to the estimator.
-    """
-    model, arguments = regression.load(Path(path), kernel)
-    estimator = GPRegressor(**arguments)
-    estimator._adopt(model)
-    return estimator

@@ -1,6 +1,8 @@
 """From encoded columns and targets to a fitted model: one independent GP for each target."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from occamgp.errors import InputError
 from occamgp.estimators.diagnosis import account_of
 from occamgp.gp.model import Model
 from occamgp.kernels import Kernel
+from occamgp.likelihoods import Likelihood
 from occamgp.storage.model import Noise, TargetModel
 from occamgp.tables.features import learn_features
 from occamgp.tables.layout import LARGEST, Layout
@@ -27,11 +30,26 @@ class Recipe:
 
     kernels: list[Kernel]
     adapt: bool
+    likelihood: Likelihood | None
     method: str
-    warp: bool
-    heteroscedastic: bool
+    warp: bool = False
+    heteroscedastic: bool = False
     device: torch.device
     settings: Settings
+
+
+Result = TypeVar("Result", covariant=True)
+
+
+class Interruptible(Protocol[Result]):
+    def run(self, settings: Settings) -> Result: ...
+
+    def salvage(self, settings: Settings) -> Result: ...
+
+
+def check_range(targets: Floats, name: str) -> None:
+    if 0 < np.ptp(targets) < 1 / LARGEST:
+        raise InputError(f"Target {quoted(name)} varies by less than {1 / LARGEST:g}; rescale it.")
 
 
 class TargetFit:
@@ -49,10 +67,7 @@ class TargetFit:
         self._recipe, self._layout, self._name = recipe, layout, name
         self._present = present = ~np.isnan(targets)
         encoded, targets = encoded[present], targets[present]
-        if 0 < np.ptp(targets) < 1 / LARGEST:
-            raise InputError(
-                f"Target {quoted(name)} varies by less than {1 / LARGEST:g}; rescale it."
-            )
+        check_range(targets, name)
         if recipe.warp:
             check_ties(targets, name)
         # A user's kernel counts on its columns, so it gets no flags.
@@ -155,8 +170,8 @@ class TargetFit:
 
 
 def fit_all(
-    fits: list[TargetFit], settings: Settings
-) -> tuple[list[TargetModel], KeyboardInterrupt | None]:
+    fits: Sequence[Interruptible[Result]], settings: Settings
+) -> tuple[list[Result], KeyboardInterrupt | None]:
     """The targets share a time limit. After Ctrl-C, each that is left gets a quick model."""
     models, interrupt = [], None
     for number, fit in enumerate(fits):

@@ -11,6 +11,8 @@ from occamgp.auto.methods import Settings
 from occamgp.auto.problem import moments, trust_in
 from occamgp.errors import InputError
 from occamgp.estimators.diagnosis import account_after_update, account_of
+from occamgp.estimators.latent import LatentTargetFit
+from occamgp.estimators.training import Recipe
 from occamgp.fitted.prediction import Predictor
 from occamgp.fitted.training_rows import TrainingRows, training_of
 from occamgp.gp.warps import PositiveWarp
@@ -44,7 +46,7 @@ def _with_noise(target: TargetModel, values: Floats, known: Floats | None, old: 
 def _checked(target: TargetModel, encoded: Floats, values: Floats, known: Floats | None) -> Account:
     """With a warning if the model as it stands would all but rule out these new rows."""
     rows, account = np.flatnonzero(~np.isnan(values)), target.account
-    if not len(rows := rows[:: len(rows) // _MOST_CHECKED + 1]):
+    if target.likelihood is not None or not len(rows := rows[:: len(rows) // _MOST_CHECKED + 1]):
         return account
     noise = None if known is None else known[rows]
     found = Predictor(target).predictive(encoded[rows], "variance", latent=False, known=noise)
@@ -52,6 +54,33 @@ def _checked(target: TargetModel, encoded: Floats, values: Floats, known: Floats
     squares = (seen - found.centre) ** 2 / np.maximum(found.spread, account.noise_floor)
     surprised = squares.mean() > 4 + 32 / len(rows)
     return replace(account, warnings=[*account.warnings, _SURPRISED]) if surprised else account
+
+
+def _resumed_latent(
+    model: Regression,
+    index: int,
+    target: TargetModel,
+    method: str,
+    settings: Settings,
+    *,
+    refit: bool,
+) -> TargetModel:
+    training, old = training_of(model), target.account
+    recipe = Recipe(
+        kernels=[target.kernel],
+        adapt=False,
+        likelihood=target.likelihood,
+        method=method,
+        device=target.posterior.centre.device,
+        settings=settings,
+    )
+    values = training.targets[:, index]
+    fit = LatentTargetFit(recipe, model.layout, training.encoded, target.name, values, target)
+    found = fit.resume(settings, target, train=refit)
+    if refit:
+        return found
+    added = old.added_rows + found.evidence.rows - target.evidence.rows
+    return replace(found, account=replace(found.account, added_rows=added, structure=old.structure))
 
 
 def _resumed(
@@ -63,6 +92,8 @@ def _resumed(
     *,
     refit: bool,
 ) -> TargetModel:
+    if target.likelihood is not None:
+        return _resumed_latent(model, index, target, method, settings, refit=refit)
     rows = TrainingRows(training_of(model), index, target)
     scales, earlier = rows.scales(), rows.earlier()
     if refit:

@@ -59,6 +59,8 @@ class Differentiable:
         """(n,) what an observation at x (n, D) adds to the variance."""
         encoded, noise = x.detach().cpu().numpy(), self.target.noise
         variance = x.new_tensor(self.predictor.noise(encoded, mean.detach().cpu().numpy()))
+        if self.target.likelihood is not None:
+            return variance + self.target.noise_variance
         if not any(noise.form.curves):
             return variance
         features, gaps = self.target.features, len(noise.form.gaps)
@@ -69,7 +71,7 @@ class Differentiable:
         return variance + (x.new_tensor(slopes) * _tangent(x)).sum(dim=1)
 
     def unwarped(self, values: Tensor) -> Tensor:
-        warp = self.target.warp
+        warp = self.target.link
         if warp is None:
             return values
         targets = warp.inverse(values.detach().cpu().numpy())
@@ -79,11 +81,11 @@ class Differentiable:
     def _moments(self, x: Tensor, *, std: bool, latent: bool) -> list[Tensor]:
         inputs = self.inputs(x)
         mean = self.mean(inputs)
-        if not std and self.target.warp is None:
+        if not std and self.target.link is None:
             return [mean]
         variance = self.covariance(inputs[:, None])[:, 0, 0].clamp(min=0)
         deviation = (variance + (0 if latent else self.noise(x, mean))).clamp(min=1e-300).sqrt()
-        if self.target.warp is not None:
+        if self.target.link is not None:
             nodes, weights = map(x.new_tensor, warps.quadrature())
             values = self.unwarped(mean[:, None] + deviation[:, None] * nodes)
             mean = values @ weights

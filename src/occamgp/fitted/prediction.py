@@ -1,6 +1,7 @@
-"""One target's predictive distribution: a Gaussian, seen through the warp if there is one."""
+"""One target's predictive distribution: a Gaussian, seen through any warp or likelihood."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -15,13 +16,14 @@ from occamgp import rows
 from occamgp.errors import InputError
 from occamgp.gp.single_row import SingleRow
 from occamgp.gp.warps import Unwarped, Warp
+from occamgp.likelihoods.observations import Observations
 from occamgp.storage.model import TargetModel
 from occamgp.tables.table import Floats
 from occamgp.tiles import tiles_for
 
 Spread = Literal[None, "variance", "covariance"]
-_CHUNK = 16384
-TAIL_DRIVEN = "the mean is driven by the warp's long tail, and the median (quantile 0.5) says more"
+_CHUNK, _OBSERVED = 16384, 1024
+TAIL_DRIVEN = "the mean is driven by a long tail, and the median (quantile 0.5) says more"
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,40 @@ class Predictive:
         )
 
 
+@dataclass(frozen=True)
+class ThroughLikelihood(Predictive):
+    """New observations, when the other fields are of the function. `warp` is then its link."""
+
+    target: TargetModel
+
+    def _observations(self) -> Iterator[tuple[slice, Observations]]:
+        assert self.target.likelihood is not None
+        variance = self._deviation**2
+        for span in rows.chunks(len(self.centre), _OBSERVED):
+            yield span, self.target.likelihood._observations(self.centre[span], variance[span])
+
+    def moments(self) -> tuple[Floats, Floats]:
+        mean, variance = np.hstack([each.moments() for _, each in self._observations()])
+        if self.spread.ndim == 1:
+            return mean, np.sqrt(variance)
+        if self.target.has_own_likelihood:
+            raise InputError(
+                "Under a likelihood of your own, only the function has a covariance here; pass "
+                "latent=True, or use sample_y."
+            )
+        covariance = super().moments()[1].copy()
+        np.fill_diagonal(covariance, variance)
+        return mean, covariance
+
+    def quantiles(self, probabilities: Floats) -> Floats:
+        found = [list(map(each.quantile, probabilities)) for _, each in self._observations()]
+        return np.hstack(found).T
+
+    def samples(self, generator: np.random.Generator, count: int) -> Floats:
+        f = Predictive(self.centre, self.spread, None, self.ignorance).samples(generator, count)
+        return np.vstack([each.draw(f[span], generator) for span, each in self._observations()])
+
+
 class Predictor:
     """One target's predictions, at encoded rows (n, D)."""
 
@@ -92,13 +128,15 @@ class Predictor:
 
     @cached_property
     def _single(self) -> SingleRow | None:
-        serves = SingleRow.serves(self._posterior, self.tiles)
+        # It counts on rows that only ever lower the variance, which an outlier need not do.
+        serves = self.target.likelihood is None and SingleRow.serves(self._posterior, self.tiles)
         return SingleRow(self._posterior, self.tiles) if serves else None
 
     @cached_property
     def _is_plain(self) -> bool:
         target = self.target
-        return target.warp is None and not target.noise.form.size and not self.typical_noise
+        gaussian = target.warp is None and target.likelihood is None
+        return gaussian and not target.noise.form.size and not self.typical_noise
 
     def one_row(self, row: Floats, *, std: bool, latent: bool) -> Any:
         """What `predict` returns for a row (1, D) without gaps; None if it needs `predictive`."""
@@ -155,12 +193,15 @@ class Predictor:
         self, encoded: Floats, spread: Spread, *, latent: bool, known: Floats | None = None
     ) -> Predictive:
         """The rows' noise variances may be `known` (n,). Memory is linear in n."""
-        warp, joint = self.target.warp, spread == "covariance"
+        warp, likelihood, joint = self.target.link, self.target.likelihood, spread == "covariance"
+        if known is not None and likelihood is not None:
+            raise InputError("Only Gaussian noise can be known; leave out the noise variance.")
         if known is not None and warp is not None:
             raise InputError(
                 "A warp changes the noise's units; leave out the known noise variance."
             )
-        wants_spread = spread is not None or warp is not None  # a warped mean depends on it
+        # A mean that is seen through a warp or a likelihood depends on it.
+        wants_spread = spread is not None or warp is not None or likelihood is not None
         mean, found, ignorance = np.zeros((3, len(encoded)))
         for span in rows.chunks(len(encoded), _CHUNK):
             mean[span], variance, prior = self._marginals(
@@ -176,7 +217,9 @@ class Predictor:
                 points, noise = self.tiles.points(self.inputs(encoded)), found
                 found = self._posterior.covariance(self.tiles, points).cpu().numpy()
             np.fill_diagonal(found, found.diagonal().clip(min=0) + noise)
-        return Predictive(mean, found, warp, ignorance)
+        if likelihood is None or latent:
+            return Predictive(mean, found, warp, ignorance)
+        return ThroughLikelihood(mean, found, warp, ignorance, self.target)
 
 
 def typical_known_noise(target: TargetModel) -> float | None:

@@ -4,16 +4,25 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from scipy.special import ndtri
 
 from occamgp import evidence
 from occamgp.auto import sizes
 from occamgp.auto.fixed import conclude
 from occamgp.auto.methods import Settings
 from occamgp.auto.solvers import is_dense
+from occamgp.auto.variational.latent import Latent
 from occamgp.evidence import Evidence
-from occamgp.fitted.prediction import Predictive
+from occamgp.fitted.prediction import Predictive, ThroughLikelihood
 from occamgp.fitted.training_rows import TrainingRows
 from occamgp.gp import chain, leave_one_out
+from occamgp.gp.cavities import cavities
+from occamgp.gp.data import Data, unmerged
+from occamgp.kernels import Kernel
+from occamgp.likelihoods import Likelihood
+from occamgp.likelihoods.tabulated import NotNormalised
+from occamgp.rows import chunks
 from occamgp.tables.table import Floats
 
 
@@ -25,7 +34,8 @@ class RowScores:
         mean, std: Of the predicted observation.
         residual: The error in standard deviations, which under the model is standard normal.
         log_density: Of the target in its own units, in nats.
-        exact: False if each row was given only the nearest of the other rows.
+        exact: False if each row was given only the nearest of the other rows, or if the likelihood
+            is not Gaussian.
     """
 
     mean: Floats
@@ -49,7 +59,54 @@ def _scores(rows: TrainingRows, errors: leave_one_out.Errors, *, exact: bool) ->
     )
 
 
+def _cavities(latent: Latent, kernel: Kernel, data: Data) -> tuple[Floats, Floats]:
+    mean, variance = cavities(latent.rows(kernel, data), latent.posteriors)
+    return mean[:, 0].cpu().numpy(), variance[:, 0].cpu().numpy()
+
+
+def _residuals(likelihood: Likelihood, y: Floats, mean: Floats, variance: Floats) -> Floats:
+    """Where each target stands in its distribution, as a standard normal would; NaN if unknown.
+
+    A count stands at a random place within its own probability (Dunn and Smyth 1996).
+    """
+    below, shares = np.empty(len(y)), np.random.default_rng(0).random(len(y))
+    for span in chunks(len(y), 1024):
+        each = likelihood._observations(mean[span], variance[span])
+        try:
+            below[span] = each.cdf(y[span])
+            if likelihood.discrete:
+                below[span] -= shares[span] * (below[span] - each.cdf(y[span] - 1))
+        except NotNormalised:
+            below[span] = np.nan
+    return np.asarray(ndtri(below.clip(1e-9, 1 - 1e-9)))
+
+
+def residuals_by_cavities(latent: Latent, kernel: Kernel, data: Data) -> Floats:
+    return _residuals(
+        latent.likelihood, data.targets.cpu().numpy(), *_cavities(latent, kernel, data)
+    )
+
+
+def _left_out_by_cavities(rows: TrainingRows) -> RowScores:
+    target, y, latent = rows.target, rows.values, rows.target.latent
+    centre, variance = _cavities(latent, target.kernel, unmerged(rows.inputs, y, rows.device))
+    try:
+        mean, std = ThroughLikelihood(centre, variance, target.link, np.empty(0), target).moments()
+    except NotNormalised:
+        mean = std = np.full(len(y), np.nan)
+    given = (torch.from_numpy(each) for each in (y, centre[:, None], variance[:, None]))
+    return RowScores(
+        mean=rows.among_all(mean),
+        std=rows.among_all(std),
+        residual=rows.among_all(_residuals(latent.likelihood, y, centre, variance)),
+        log_density=rows.among_all(latent.likelihood._log_predictive(*given).numpy()),
+        exact=False,
+    )
+
+
 def left_out(rows: TrainingRows) -> RowScores:
+    if rows.target.likelihood is not None:
+        return _left_out_by_cavities(rows)
     model = rows.model
     if exact := is_dense(model, rows.target.posterior):
         merged = leave_one_out.exactly(model)

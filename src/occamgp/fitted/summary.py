@@ -7,12 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from occamgp.auto import budget
+from occamgp.auto.inference import VARIATIONAL
 from occamgp.auto.problem import is_constant
+from occamgp.evidence import Evidence
 from occamgp.kernels import Kernel, Stationary, text
 from occamgp.kernels.parametrised import Parametrised, written
 from occamgp.kernels.stationary import BY_NAME
+from occamgp.likelihoods import Likelihood
+from occamgp.likelihoods.named import ONE_HOT, name_of
 from occamgp.parameters import Vector
-from occamgp.storage.model import Regression, TargetModel
+from occamgp.storage.model import AnyModel, ClassModel, Target, TargetModel
 from occamgp.tables import layout as kinds
 from occamgp.tables.layout import Layout
 from occamgp.tables.table import counted
@@ -25,6 +29,7 @@ STOPS = {
     budget.TIME_LIMIT: "the time limit was reached",
     budget.INTERRUPTED: "interrupted; this is the best state so far",
 }
+OF_CODES = "a density of the one-hot codes, not a probability of the labels"
 _UNITS = {kinds.DATE: " days", kinds.ZONED_DATE: " days", kinds.TIME: " hours"}
 _LABEL, _WIDTH, _MOST_LISTED = 14, 100, 60
 
@@ -47,11 +52,11 @@ def printable(name: str) -> str:
     return name if name and name.isprintable() else repr(name)
 
 
-def constant_columns(model: Regression, target: TargetModel) -> NDArray[np.bool_]:
+def constant_columns(model: AnyModel, target: Target) -> NDArray[np.bool_]:
     """(D,) those of the first fit, less any in which added rows differ."""
     constant = target.features.constant
     if model.training is not None:
-        present = ~np.isnan(model.training.targets[:, model.targets.index(target)])
+        present = ~np.isnan(model.training.targets[:, [*model.targets].index(target)])
         for column in np.flatnonzero(constant):
             values = model.training.encoded[present, column]
             low, high = np.fmin.reduce(values), np.fmax.reduce(values)
@@ -81,15 +86,16 @@ def _column_lines(layout: Layout) -> Lines:
     yield from _list("Left out", [f"{name} ({c.reason})" for name, c in columns if c.reason])
 
 
-def _data_lines(model: Regression, target: TargetModel) -> Lines:
+def _data_lines(model: AnyModel, target: Target) -> Lines:
     rows, distinct, features = target.evidence.rows, target.account.distinct_rows, target.features
-    data = counted(rows, "row") + (f" ({distinct:,} distinct)" if distinct < rows else "")
+    data = counted(rows, "row") + (f" ({distinct:,} distinct)" if 0 < distinct < rows else "")
     used = np.array([column.kind != kinds.UNUSED for column in model.layout.columns])
     yield "Data", f"{data}, {counted(int(used.sum()), 'input')}, target {printable(target.name)}"
     if rows < model.rows:
         yield "", f"{counted(model.rows - rows, 'row')} with a missing target left out"
     if added := target.account.added_rows:
-        yield "", f"{counted(added, 'row')} added without training; the calibration is from before"
+        stale = "; the calibration is from before" * (target.likelihood is None)
+        yield "", f"{counted(added, 'row')} added without training{stale}"
     names = np.array([printable(name) for name in model.layout.names], dtype=object)
     yield from _list("Constant", names[used & constant_columns(model, target)].tolist())
     gaps = [
@@ -99,7 +105,7 @@ def _data_lines(model: Regression, target: TargetModel) -> Lines:
 
 
 def _per_input(
-    model: Regression, target: TargetModel, values: Vector, columns: list[int], *, lengths: bool
+    model: AnyModel, target: Target, values: Vector, columns: list[int], *, lengths: bool
 ) -> list[str]:
     """Each with its input's name, but for the inputs that are constant or tied."""
     names = target.features.input_names(model.layout)
@@ -112,7 +118,7 @@ def _per_input(
 
 
 def _part_values(
-    model: Regression, target: TargetModel, part: Kernel, columns: list[int]
+    model: AnyModel, target: Target, part: Kernel, columns: list[int]
 ) -> Iterator[str]:
     if not isinstance(part, Parametrised):
         for name, parameter in part.named_parameters():
@@ -128,14 +134,19 @@ def _part_values(
             yield f"{name} {written(values)}"
 
 
-def _kernel_lines(model: Regression, target: TargetModel) -> Lines:
+def _kernel_lines(model: AnyModel, target: Target) -> Lines:
     kernel, names = target.kernel, target.features.input_names(model.layout)
     parts, name = text.labelled_parts(kernel, len(names)), text.unparse(kernel, names)
     if isinstance(kernel, Stationary) and name in BY_NAME:
         yield "Kernel", f"{name}, variance {kernel.variance:.4g}"
         pairs = _per_input(model, target, kernel.lengthscale, parts[0][2], lengths=True)
         if tied := len(target.account.tied):
-            pairs.append(f"one shared by {counted(tied, 'input')}, each in units of its spread")
+            shared = kernel.lengthscale[target.account.tied]
+            words = f"shared by {counted(tied, 'input')}"
+            alike = np.ptp(shared) < 1e-6 * shared[0]
+            pairs.append(
+                f"{shared[0]:.4g} {words}" if alike else f"one {words}, each in units of its spread"
+            )
         yield from _list("Lengthscales", pairs)
     else:
         yield "Kernel", name
@@ -165,15 +176,54 @@ def _noise(target: TargetModel) -> str:
     return f"{words} (floor {target.account.noise_floor:.2g})"
 
 
-def _inference_lines(target: TargetModel) -> Lines:
-    account, evidence = target.account, target.evidence
-    method = evidence.method
-    if account.neighbours:
-        method += f", {account.neighbours} per row"
-    if account.inducing:
-        method += f", {counted(account.inducing, 'inducing point')}"
-        method += f" with relative jitter {account.jitter:g}"
-    yield "Method", f"{method}; ran on {account.path}"
+def _likelihood_lines(likelihood: Likelihood) -> Lines:
+    values = [f"{name} {written(value)}" for name, value in likelihood._values().items()]
+    yield from _list("Likelihood", [name_of(likelihood), *values])
+
+
+def _class_lines(target: ClassModel) -> Lines:
+    pairs = zip(target.classes, target.counts, strict=True)
+    yield from _list("Classes", [f"{printable(str(label))} ({count:,})" for label, count in pairs])
+    if target.likelihood is not None:
+        yield from _likelihood_lines(target.likelihood)
+    elif target.coded is not None:
+        noise = f"noise variance {target.coded.noise_variance:.4g}"
+        yield "Likelihood", f"{ONE_HOT}: regression on the classes' codes, {noise}"
+    (accuracy, loss), rows = target.left_out_scores, counted(len(target.left_out), "row")
+    yield "Check", f"accuracy {accuracy:.1%} and log loss {loss:.3g}, on {rows} each left out"
+
+
+def _regression_lines(target: TargetModel) -> Lines:
+    yield "Mean", f"{target.mean:.6g}" + " (of the log rate)" * (target.link is not target.warp)
+    if target.likelihood is None:
+        yield "Noise", _noise(target)
+    else:
+        yield from _likelihood_lines(target.likelihood)
+
+
+def is_variational(evidence: Evidence) -> bool:
+    """Whether the fit knows the evidence only from below."""
+    return evidence.method in (*VARIATIONAL, f"{ONE_HOT} sgpr")
+
+
+def stop_in_words(target: Target) -> str:
+    if target.account.stop_reason == budget.TOLERANCE and is_variational(target.evidence):
+        return "more inducing points would gain less than the tolerance"
+    return STOPS[target.account.stop_reason]
+
+
+def evidence_from_below(evidence: Evidence) -> str:
+    if not evidence.elbo > evidence.lower + 0.005:
+        return f"proven to be at least {evidence.lower:,.2f} nats"
+    error = f" +/- {evidence.elbo_stderr:,.2f}" * (evidence.elbo_stderr >= 0.005)
+    proven = f"at least {evidence.lower:,.2f}" if evidence.lower > -math.inf else "nothing"
+    return f"ELBO {evidence.elbo:,.2f}{error} nats, with {proven} proven"
+
+
+def _evidence_lines(evidence: Evidence) -> Lines:
+    if is_variational(evidence):
+        yield "Evidence", evidence_from_below(evidence)
+        return
     yield "Evidence", f"proven between {evidence.lower:,.2f} and {evidence.upper:,.2f} nats"
     if math.isnan(evidence.estimate):
         yield "", "no estimate"
@@ -183,30 +233,46 @@ def _inference_lines(target: TargetModel) -> Lines:
         gap = (evidence.estimate - evidence.lower) / evidence.rows
         estimate = f"estimate {evidence.estimate:,.2f} +/- {evidence.stderr:,.2f}"
         yield "", f"{estimate}, {gap:.2g} per row above the lower bound"
+
+
+def _inference_lines(target: Target) -> Lines:
+    account, evidence = target.account, target.evidence
+    method = evidence.method
+    if account.neighbours:
+        method += f", {account.neighbours} per row"
+    if account.inducing:
+        method += f", {counted(account.inducing, 'inducing point')}"
+        method += f" with relative jitter {account.jitter:g}" * (account.jitter > 0)
+    yield "Method", f"{method}; ran on {account.path}"
+    yield from _evidence_lines(evidence)
+    if evidence.method.startswith(ONE_HOT):
+        yield "", OF_CODES
     best: dict[str, float] = {}
     for name, score in sorted(account.tried, key=lambda pair: -pair[1]):
         best.setdefault(name, score)
     yield from _list("Runners-up", [f"{name} {score:,.1f}" for name, score in best.items()][1:])
     if account.coverage is not None:
         yield "Calibration", f"{account.coverage:.1%} of left-out rows lie in their 95% interval"
-    yield "Stopped", f"{account.stop_reason}: {STOPS[account.stop_reason]}"
+    yield "Stopped", f"{account.stop_reason}: {stop_in_words(target)}"
 
 
-def target_lines(model: Regression, target: TargetModel, *, first: bool) -> Lines:
+def target_lines(model: AnyModel, target: Target, *, first: bool) -> Lines:
     yield from _data_lines(model, target)
     if first:
         yield from _column_lines(model.layout)
-    if target.warp is not None:
+    if isinstance(target, TargetModel) and target.warp is not None:
         yield "Warp", str(target.warp)
     yield from _kernel_lines(model, target)
-    yield "Mean", f"{target.mean:.6g}"
-    yield "Noise", _noise(target)
+    if isinstance(target, ClassModel):
+        yield from _class_lines(target)
+    elif isinstance(target, TargetModel):
+        yield from _regression_lines(target)
     yield from _inference_lines(target)
     for warning in target.account.warnings:
         yield "Warning", warning
 
 
-def summarise(model: Regression) -> str:
+def summarise(model: AnyModel) -> str:
     blocks = (target_lines(model, target, first=i == 0) for i, target in enumerate(model.targets))
     return "\n\n".join(
         "\n".join(f"{label:<{_LABEL - 1}} {words}" for label, words in lines) for lines in blocks

@@ -11,6 +11,7 @@ from occamgp.auto.resumption import Earlier
 from occamgp.errors import InputError
 from occamgp.gp.data import Data, Groups
 from occamgp.gp.model import Model
+from occamgp.likelihoods.named import name_of
 from occamgp.storage.model import Regression, TargetModel, Training
 from occamgp.tables.table import Floats
 
@@ -64,6 +65,11 @@ class TrainingRows:
         )
 
     def model_of(self, data: Data) -> Model:
+        if self.target.likelihood is not None:
+            raise InputError(
+                f"This needs Gaussian noise, and the model has the likelihood "
+                f"{name_of(self.target.likelihood)!r}; see summary() and leave_one_out() instead."
+            )
         return Model(data, self.target.kernel, self.target.noise.variance, self.target.noise.shape)
 
     @cached_property

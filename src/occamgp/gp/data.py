@@ -51,7 +51,35 @@ class Data:
 
     def take(self, which: slice | Tensor) -> "Data":
         parts = {name: getattr(self, name)[which] for name in _PER_ROW}
-        return replace(self, rows=int(parts["counts"].sum()), **parts)
+        return replace(self, rows=round(float(parts["counts"].sum())), **parts)
+
+    def weighted(self, weights: Tensor) -> "Data":
+        """As if each input's rows were there `weights` (N,) times."""
+        parts = {
+            name: getattr(self, name) * weights for name in ("counts", "precisions", "scatter")
+        }
+        log_volume = weights * (self.log_volume - self.precisions.log()) + parts["precisions"].log()
+        return replace(
+            self, rows=round(float(parts["counts"].sum())), log_volume=log_volume, **parts
+        )
+
+
+def unmerged(inputs: Vector, targets: Vector, device: torch.device) -> Data:
+    """Rows as they are and in this order, for a likelihood under which they do not merge."""
+    x, y = (torch.from_numpy(each).to(device) for each in (inputs, targets))
+    ones, zeros = torch.ones_like(y), torch.zeros_like(y)
+    return Data(
+        inputs=x,
+        noise_features=x[:, :0],
+        noise_form=NoiseForm(),
+        targets=y,
+        counts=ones,
+        precisions=ones,
+        scatter=zeros,
+        log_volume=zeros,
+        centre=x.new_tensor(np.median(inputs[:4096], axis=0)),
+        rows=len(y),
+    )
 
 
 class Groups:

@@ -60,22 +60,28 @@ def evidence(model: Model, factor: Tensor | None = None) -> tuple[Evidence, Tens
     return model.with_rounding(exact, weights), weights
 
 
+def covariance_gradient(model: Model, weights: Tensor) -> Vector:
+    """The gradient of sum(weights * Kh), for symmetric weights given by their lower triangle."""
+    tiles, points, diagonal = model.tiles, model.points, weights.diagonal()
+
+    def below_diagonal(rows: slice) -> Vector:
+        strip = weights[rows, : rows.stop].tril(rows.start - 1)
+        return tiles.block_gradient(points[rows], points[: rows.stop], strip)
+
+    by_kernel = tiles.diag_gradient(points, diagonal)
+    by_kernel += 2 * sum(tiles.run(below_diagonal, _strips(len(model))))
+    return np.append(by_kernel, model.by_noise(diagonal * model.noise))
+
+
 def objective(model: Model) -> Evaluation:
     """The evidence and its gradient, -sum((Kh^-1 - a a') * dKh) / 2 with a = Kh^-1 y."""
     value, factor, weights = _solve(model)
-    inverse, tiles, points = dense.inverse_lower(factor, threaded=True), model.tiles, model.points
-
-    def below_diagonal(rows: slice) -> Vector:
-        strip = inverse[rows, : rows.stop].tril(rows.start - 1)
-        return tiles.block_gradient(points[rows], points[: rows.stop], strip)
+    inverse = dense.inverse_lower(factor, threaded=True)
 
     def invert(right: Tensor) -> Tensor:
         halves = dense.matmul(inverse, right) + dense.matmul(inverse.T, right)
-        return halves - diagonal[:, None] * right
+        return halves - inverse.diagonal()[:, None] * right
 
-    diagonal = inverse.diagonal()
-    by_kernel = tiles.diag_gradient(points, diagonal)
-    by_kernel += 2 * sum(tiles.run(below_diagonal, _strips(len(model))))
-    of_logdet = np.append(by_kernel, model.by_noise(diagonal * model.noise))
+    of_logdet = covariance_gradient(model, inverse)
     through_weights, curvature = model.derivatives(weights, weights, invert)
     return Evaluation(value, model.evidence_gradient(of_logdet - through_weights), curvature)

@@ -2,39 +2,32 @@
 
 With Kuu = L L', V = L^-1 k(Z, X) and W = V S^-1/2 the whitened statistics are B = I + W W',
 W y and d = diag(K - Q). They are computed here and nowhere else. Qh = Q + S lies below Kh.
-Chunks of W are kept, transposed, while they fit in a fixed allowance, and recomputed after that.
 """
 
 import math
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from occamgp.errors import NumericalError
 from occamgp.gp.model import Model
+from occamgp.gp.observed import Observed
+from occamgp.gp.posterior import InducingPosterior
+from occamgp.gp.projection import CHUNK, JITTERS, KEPT_ENTRIES, Projection
 from occamgp.linalg import dense
 from occamgp.linalg.pivoted import greedy_pivots
 from occamgp.parameters import Vector
 from occamgp.rows import chunks
-from occamgp.tiles import Tiles
-
-_KEPT_ENTRIES = 2**26  # 512 MB
-_CHUNK = 1024
-# Relative to Kuu's diagonal. Jitter makes the inducing variables noisy, so every bound holds.
-JITTERS = (1e-12, 1e-10, 1e-8, 1e-6)
 
 
-def select_points(model: Model, count: int, *, typical: float = 0.9) -> Tensor:
+def select_points(model: Model | Observed, count: int, *, typical: float = 0.9) -> Tensor:
     """Row numbers of up to `count` inducing points, by greedy variance (Burt et al. 2020).
 
     Left to itself, greed spends the points on outliers, each of which helps only its own row. So
     the first `typical` share is chosen among a random few of the rows, and the rest among all.
     """
-    points = model.points[: max(4 * count, _KEPT_ENTRIES // count)]
+    points = model.points[: max(4 * count, KEPT_ENTRIES // count)]
 
     def entries(rows: Tensor, columns: Tensor) -> Tensor:
         return model.tiles.block(points[rows], points[columns])
@@ -43,73 +36,42 @@ def select_points(model: Model, count: int, *, typical: float = 0.9) -> Tensor:
     return greedy_pivots(entries, model.tiles.diag(points), count, JITTERS[0], head)
 
 
-def _factorise(tiles: Tiles, inducing: Tensor) -> tuple[Tensor, float]:
-    covariance = tiles.block(inducing, inducing)
-    for jitter in JITTERS:
-        jittered = covariance.clone()
-        jittered.diagonal().mul_(1 + jitter)
-        try:
-            return dense.cholesky(jittered), jitter
-        except NumericalError:
-            continue
-    raise NumericalError("the inducing points' covariance is not positive definite")
-
-
 class LowRank:
     """Qh for one model and one choice of inducing rows.
 
+    Targets (N, R) that are given as `right` are projected in the same pass, for `fitted`.
+
     Attributes:
-        factor, inner_factor: (M, M) the Cholesky factors of Kuu and of B.
+        inner_factor: (M, M) the Cholesky factor of B.
         excess: (N,) d divided by each row's noise variance.
         logdet: logdet Qh, a lower bound on logdet Kh.
     """
 
     unit_diagonal = False
 
-    def __init__(self, model: Model, rows: Tensor) -> None:
-        self.model, self.rows = model, rows
-        self.inducing = model.points[rows]
-        self.factor, self.jitter = _factorise(model.tiles, self.inducing)
-        self._scale = model.noise.rsqrt()[:, None]
-        self._kept: dict[int, Tensor] = {}
+    def __init__(self, model: Model, rows: Tensor, right: Tensor | None = None) -> None:
+        self.model, self.rows, self._scale = model, rows, model.noise.rsqrt()[:, None]
+        self._projection = projection = Projection(model.tiles, model.points, rows, self._scale)
+        self.jitter, self._map, self._sum = projection.jitter, projection.map, projection.sum
+        self._right = model.noise.new_empty(len(model), 0) if right is None else right
         self.excess = torch.empty_like(model.noise)
-        squares = dense.Spares(self.factor, *self.factor.shape)
-        gram = self._sum(partial(self._statistics, squares), spent=squares.give)
-        self._gram = dense.mirrored(gram)
+        shares = dense.Spares(self.excess, len(rows) + self._right.shape[1], len(rows))
+        statistics = self._sum(partial(self._statistics, shares), spent=shares.give)
+        self._gram, self._projected = (
+            dense.mirrored(statistics[: len(rows)]),
+            statistics[len(rows) :],
+        )
         self.inner_factor = self._inner_factor(1.0)
         self.logdet = float(model.noise.log().sum()) + dense.log_determinant(self.inner_factor)
 
-    def _statistics(self, squares: dense.Spares, rows: slice, chunk: Tensor) -> Tensor:
-        if rows.stop * len(self.inducing) <= _KEPT_ENTRIES:
-            self._kept[rows.start] = chunk
-        prior = self.model.tiles.diag(self.model.points[rows]) / self.model.noise[rows]
-        excess = prior - torch.linalg.vector_norm(chunk, dim=1).square_()
-        if not (excess >= -1e-8 * prior).all():
-            raise NumericalError("the inducing points explain more than the prior variance")
-        self.excess[rows] = excess.clamp_(min=0)
-        return dense.gram_lower(chunk, squares.take())
-
-    def _chunk(self, rows: slice) -> Tensor:
-        if rows.start in self._kept:
-            return self._kept[rows.start]
-        cross = self.model.tiles.block(self.model.points[rows], self.inducing)
-        return dense.solve_rows(self.factor, cross).mul_(self._scale[rows])
-
-    def _map(self, work: Callable[[slice, Tensor], Any]) -> Any:
-        jobs = chunks(len(self.model), _CHUNK)
-        return self.model.tiles.run(lambda rows: work(rows, self._chunk(rows)), jobs)
-
-    def _sum(
-        self,
-        work: Callable[[slice, Tensor], Tensor],
-        spent: Callable[[Tensor], None] = lambda share: None,
-    ) -> Tensor:
-        shares = iter(self._map(work))
-        total: Tensor = next(shares)
-        for share in shares:
-            total += share
-            spent(share)
-        return total
+    def _statistics(self, shares: dense.Spares, rows: slice, chunk: Tensor) -> Tensor:
+        """The chunk's share of W W', and below it of right' S^-1/2 W'."""
+        self.excess[rows] = self._projection.unexplained(rows, chunk)
+        share, size = shares.take(), chunk.shape[1]
+        dense.gram_lower(chunk, share[:size])
+        if len(share) > size:
+            share[size:] = dense.matmul((self._right[rows] * self._scale[rows]).T, chunk)
+        return share
 
     def _inner_factor(self, inflation: float) -> Tensor:
         inner = self._gram / inflation
@@ -142,14 +104,36 @@ class LowRank:
 
     def weights(self, vector: Tensor) -> Tensor:
         """(M,) w such that k(x, Z) w is the variational mean fitted to `vector`."""
-        coefficients = dense.transposed(self.regress(vector[:, None])[0])
-        return dense.solve_rows(self.factor, coefficients, transpose=True)[0]
+        return self._projection.unwhitened(self.regress(vector[:, None])[0])[:, 0]
+
+    def fitted(self) -> tuple[Tensor, Tensor, float]:
+        """For `right`: its `weights` (M, R), residuals (N, R) and summed `quadratics`.
+
+        It needs no chunk of W again, and so is the quicker way when they are too many to keep.
+        """
+        model, coefficients = self.model, dense.cholesky_solve(self.inner_factor, self._projected.T)
+        weights = self._projection.unwhitened(coefficients)
+        mean = model.tiles.cross_product(model.points, self._projection.inducing, weights)
+        misfit = ((residuals := self._right - mean) * self._scale).square().sum()
+        return weights, residuals, float(misfit + coefficients.square().sum())
+
+    def posterior(self, weights: Tensor, *, on_all_rows: bool = False) -> InducingPosterior:
+        """With the mean's `weights` on the inducing rows, or on all."""
+        data = self.model.data
+        return InducingPosterior(
+            centre=data.centre,
+            inducing=(inducing := data.inputs[self.rows]),
+            inputs=data.inputs if on_all_rows else inducing,
+            weights=weights,
+            factor=self._projection.factor,
+            inner_factor=self.inner_factor,
+        )
 
     def probes(self, generator: np.random.Generator, count: int) -> Tensor:
         """(N, count) draws from N(0, Qh)."""
         independent, shared = (
-            torch.from_numpy(generator.standard_normal((size, count))).to(self.factor.device)
-            for size in (len(self.model), len(self.inducing))
+            torch.from_numpy(generator.standard_normal((size, count))).to(self.excess.device)
+            for size in (len(self.model), len(self.rows))
         )
         return (independent + self._expand(shared)) / self._scale
 
@@ -206,11 +190,11 @@ class LowRank:
         damping = 1 / (1 + self.excess) if per_point else torch.ones_like(self.excess)
         inversions = [
             lambda: dense.mirrored(dense.inverse_lower(self.inner_factor.clone())),
-            lambda: dense.inverse_factor(self.factor),
+            lambda: self._projection.inverse_factor,
         ]
-        inverse, unwhiten = tiles.run(lambda invert: invert(), inversions)
+        inverse, _ = tiles.run(lambda invert: invert(), inversions)
 
-        strips = dense.Spares(inverse, min(_CHUNK, len(model)), len(inverse))
+        strips = dense.Spares(inverse, min(CHUNK, len(model)), len(inverse))
         squares = dense.Spares(inverse, *inverse.shape)
         shaped = model.noise_slopes.shape[1] > 1
         # The rows' leverages sum to this; how it is shared matters only if their noises differ.
@@ -223,8 +207,7 @@ class LowRank:
                 leverage[rows] = (weights * chunk).sum(dim=1)
             weights.addcmul_(damping[rows, None], chunk, value=-1)
             weights.addr_(misfit[rows, 0], coefficients[:, 0], alpha=-1).mul_(2 * scale[rows])
-            weights = dense.times_lower(weights, unwhiten)
-            gradient = tiles.block_gradient(model.points[rows], self.inducing, weights)
+            gradient = self._projection.cross_gradient(rows, weights)
             gram = None
             if per_point:
                 damped = torch.mul(chunk, damping[rows, None].sqrt(), out=weights)
@@ -241,9 +224,7 @@ class LowRank:
                 squares.give(gram)
         core = dense.mirrored(core)
         core.addr_(coefficients[:, 0], coefficients[:, 0]).diagonal().sub_(1.0)
-        core = dense.times_lower(dense.transposed(dense.times_lower(core, unwhiten)), unwhiten)
-        core.diagonal().mul_(1 + self.jitter)
-        by_kernel += tiles.block_gradient(self.inducing, self.inducing, core)
+        by_kernel += self._projection.own_gradient(core)
 
         by_noise = model.by_noise(1 - leverage - misfit[:, 0].square() - self.excess * damping)
         value += self.logdet_above(per_point=per_point)

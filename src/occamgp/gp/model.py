@@ -15,6 +15,17 @@ from occamgp.parameters import Vector
 from occamgp.tiles import tiles_for
 
 
+def with_rounding(evidence: Evidence, prior: Tensor, sensitivity: Tensor, rows: int) -> Evidence:
+    """Widen the bounds where rounding may exceed the 1e-6 (|evidence| + N) that they state.
+
+    K's entries are rounded in proportion to the `prior` variances (N,), which to first order moves
+    the evidence by their `sensitivity`. It matters once they pass about 1e10 times the noise.
+    """
+    rounding = 2.0**-52 * float(prior @ sensitivity)
+    extra = max(0.0, rounding - 1e-6 * (abs(evidence.lower) + rows))
+    return replace(evidence, lower=evidence.lower - extra, upper=evidence.upper + extra)
+
+
 class Model:
     """Data, kernel and noise, ready for algebra. Valid until the kernel changes.
 
@@ -88,16 +99,9 @@ class Model:
         return -0.5 * (data.rows * math.log(2 * math.pi) + quadratic + logdet + float(each.sum()))
 
     def with_rounding(self, evidence: Evidence, weights: Tensor) -> Evidence:
-        """Widen the bounds where rounding may exceed the 1e-6 (|evidence| + N) that they state.
-
-        K's entries are rounded in proportion to the prior variance. To first order that moves
-        logdet through Kh^-1 <= S^-1, and the quadratic term through `weights`, its Kh^-1 y. It
-        matters once the prior variance passes about 1e10 times the noise.
-        """
+        """K moves logdet through Kh^-1 <= S^-1, and the quadratic term through its Kh^-1 y."""
         sensitivity = 1 / self.noise + 2 * weights.square()
-        rounding = 2.0**-52 * float(self.tiles.diag(self.points) @ sensitivity)
-        extra = max(0.0, rounding - 1e-6 * (abs(evidence.lower) + self.data.rows))
-        return replace(evidence, lower=evidence.lower - extra, upper=evidence.upper + extra)
+        return with_rounding(evidence, self.tiles.diag(self.points), sensitivity, self.data.rows)
 
     def evidence_gradient(self, of_terms: Vector) -> Vector:
         """The gradient of `evidence`, from that of quadratic + logdet."""

@@ -40,7 +40,7 @@ class Posterior(ABC):
         rows, inducing = len(self.inputs), len(getattr(self, "inducing", ()))
         columns, square = len(self.centre), (inducing, inducing)
         shapes = {"centre": (columns,), "inputs": (rows, columns), "inducing": (inducing, columns)}
-        shapes |= {"factor": square, "inner_factor": square}
+        shapes |= {"factor": square, "inner_factor": square, "root": (rows, rows)}
         for field in fields(self):
             part, shape = getattr(self, field.name), shapes.get(field.name, (rows,))
             if isinstance(part, Tensor) and (part.shape != shape or part.dtype != torch.float64):
@@ -79,6 +79,10 @@ class Posterior(ABC):
         """(n, n), positive semi-definite up to rounding."""
         cross = tiles.block(x, self._support_points(tiles))
         return tiles.block(x, x).sub_(self.explained(tiles, cross))
+
+    def responsive(self, tiles: Tiles, x: Tensor) -> Tensor:
+        """(n,) the part of the variance by which a row at x moves its own mean."""
+        return self.variance(tiles, x)
 
     @abstractmethod
     def variance(self, tiles: Tiles, x: Tensor) -> Tensor:
@@ -174,6 +178,13 @@ class InducingPosterior(_FactorPosterior):
         whitened = dense.whiten(self.factor, cross)
         return whitened, dense.whiten(self.inner_factor, whitened.clone())
 
+    def responsive(self, tiles: Tiles, x: Tensor) -> Tensor:
+        def work(rows: slice) -> Tensor:
+            return self._factors(tiles, tiles.block(x[rows], support))[1].square_().sum(1)
+
+        support = self._support_points(tiles)
+        return torch.cat(list(tiles.run(work, chunks(len(x), 256))))
+
     def path_weights(self, tiles: Tiles, prior: Tensor, generator: np.random.Generator) -> Tensor:
         # The inducing variables are f(Z) plus the jitter, which shows in the factor's diagonal.
         jitter = self.factor.square().sum(1) - tiles.diag(self._support_points(tiles))
@@ -181,6 +192,22 @@ class InducingPosterior(_FactorPosterior):
         whitened = dense.solve_rows(self.factor, dense.transposed(noisy))
         spread = dense.solve_rows(self.inner_factor, _normal(generator, whitened), transpose=True)
         return dense.solve_rows(self.factor, whitened - spread, transpose=True).T
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RootPosterior(_FactorPosterior):
+    """Given pseudo-targets with `noise` (M,), for whose covariance root root' is the inverse."""
+
+    kind = "root"
+    noise: Tensor
+    root: Tensor
+
+    def _factors(self, tiles: Tiles, cross: Tensor) -> tuple[Tensor, None]:
+        return dense.inner_products(cross, self.root.T), None
+
+    def path_weights(self, tiles: Tiles, prior: Tensor, generator: np.random.Generator) -> Tensor:
+        noisy = prior + self.noise.sqrt()[:, None] * _normal(generator, prior)
+        return dense.matmul(self.root, dense.matmul(self.root.T, noisy))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -280,5 +307,13 @@ class NeighbourPosterior(Posterior):
 
 
 BY_KIND: dict[str, type[Posterior]] = {
-    kind.kind: kind for kind in (ExactPosterior, InducingPosterior, NeighbourPosterior)
+    kind.kind: kind
+    for kind in (ExactPosterior, InducingPosterior, RootPosterior, NeighbourPosterior)
 }
+
+
+def marginals(posteriors: list[Posterior], tiles: Tiles, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The means and variances (n, C) of C functions."""
+    means = [each.mean(tiles, x) for each in posteriors]
+    variances = [each.variance(tiles, x).clamp_(min=0) for each in posteriors]
+    return torch.stack(means, dim=1), torch.stack(variances, dim=1)

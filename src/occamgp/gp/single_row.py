@@ -43,7 +43,8 @@ class SingleRow:
     def serves(posterior: Posterior, tiles: Tiles) -> bool:
         if isinstance(posterior, NeighbourPosterior):
             return isinstance(tiles, CompiledTiles) and posterior.residual is None
-        return isinstance(tiles, CompiledTiles | ComposedTiles)
+        known = isinstance(posterior, ExactPosterior | InducingPosterior)
+        return known and isinstance(tiles, CompiledTiles | ComposedTiles)
 
     @cached_property
     def _factor(self) -> Vector:

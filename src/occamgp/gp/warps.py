@@ -7,7 +7,6 @@ Box and Cox's powers do not, and lose the probability that falls outside their r
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import ClassVar, Self
 
 import numpy as np
@@ -15,6 +14,7 @@ from numpy.polynomial import hermite_e
 from numpy.typing import ArrayLike
 from scipy.special import factorial, wrightomega
 
+from occamgp.likelihoods.quadrature import hermite
 from occamgp.parameters import Vector
 from occamgp.rows import chunks
 
@@ -99,14 +99,26 @@ class AsinhWarp(Warp):
         return f"straight within {self.width:.4g} of {self.anchor:.6g}, and logarithmic beyond"
 
 
+@dataclass(frozen=True, kw_only=True)
+class LogWarp(Warp):
+    """g = log y: between a Poisson rate and its GP."""
+
+    def _forward(self, y: Vector) -> Vector:
+        return np.log(y)
+
+    def _backward(self, z: Vector) -> Vector:
+        return np.exp(np.clip(z, -_LARGEST_EXPONENT, _LARGEST_EXPONENT))
+
+    def _log_slope(self, y: Vector) -> Vector:
+        return -np.log(y)
+
+
 BY_KIND: dict[str, type[Warp]] = {kind.kind: kind for kind in (PositiveWarp, AsinhWarp)}
 
 
-@cache
 def quadrature() -> tuple[Vector, Vector]:
-    """Gauss-Hermite nodes and weights for a standard normal."""
-    nodes, weights = hermite_e.hermegauss(_NODES)
-    return nodes, weights / weights.sum()
+    """Nodes and weights for a standard normal that is seen through a warp."""
+    return hermite(_NODES)
 
 
 @dataclass(frozen=True)

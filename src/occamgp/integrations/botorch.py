@@ -1,5 +1,6 @@
 """A fitted `GPRegressor` as a BoTorch model. Needs `pip install 'occamgp[botorch]'`."""
 
+import math
 from typing import Any
 
 import torch
@@ -37,6 +38,12 @@ class BoTorchModel(Model):
         if not isinstance(gp, GPRegressor):
             raise InputError(f"BoTorchModel takes a fitted GPRegressor, not {type(gp).__name__}.")
         check_is_fitted(gp)
+        if any(
+            t.likelihood is not None and math.isnan(t.noise_variance) for t in gp._model.targets
+        ):
+            raise InputError(
+                "BoTorchModel needs noise that adds to the function: Gaussian or Student-t."
+            )
         self._layout = gp._model.layout
         self._targets = [Differentiable(predictor) for predictor in gp._predictors]
 

@@ -181,6 +181,15 @@ def gram_lower(rows: Tensor, out: Tensor) -> Tensor:
     return out
 
 
+def weighted_gram_lower(rows: Tensor, weights: Tensor, out: Tensor) -> Tensor:
+    """As `gram_lower`, for rows' diag(weights) rows, with weights (n,) of either sign."""
+    scaled = rows * weights.abs().sqrt()[:, None]
+    gram_lower(scaled, out)
+    if (negative := weights < 0).any():
+        out.sub_(gram_lower(scaled[negative], torch.zeros_like(out)), alpha=2)
+    return out
+
+
 def mirrored(lower: Tensor) -> Tensor:
     """The symmetric matrix with this lower triangle, in place."""
     for rows in chunks(len(lower), 128):  # strips, so that the transposes stay in cache

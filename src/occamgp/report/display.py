@@ -7,9 +7,17 @@ from collections.abc import Iterable
 import numpy as np
 
 from occamgp.auto import budget
-from occamgp.fitted.summary import STOPS, printable, target_lines
+from occamgp.fitted.summary import (
+    OF_CODES,
+    STOPS,
+    evidence_from_below,
+    is_variational,
+    printable,
+    target_lines,
+)
 from occamgp.kernels import text
-from occamgp.storage.model import Regression, TargetModel
+from occamgp.likelihoods.named import ONE_HOT, name_of
+from occamgp.storage.model import AnyModel, Target, TargetModel
 from occamgp.tables.table import counted
 
 
@@ -32,34 +40,36 @@ def table(rows: Iterable[Iterable[str]], header: Iterable[str] = ()) -> Html:
     return tag("table", *(tag("tr", *cells) for cells in lines if cells))
 
 
-def evidence_in_words(target: TargetModel) -> str:
+def evidence_in_words(target: Target) -> str:
     evidence, reason = target.evidence, target.account.stop_reason
     words = f"The evidence provably lies from {evidence.lower:,.1f} to {evidence.upper:,.1f} nats"
-    if evidence.stderr == 0:
+    if is_variational(evidence):
+        words = f"Its evidence: {evidence_from_below(evidence)}"
+    elif evidence.stderr == 0:
         words = f"The evidence is {evidence.estimate:,.1f} nats, computed exactly"
     elif not math.isnan(evidence.estimate):
         words += f", and is estimated at {evidence.estimate:,.1f} ± {evidence.stderr:,.2f}"
+    words += f"; it is {OF_CODES}" * evidence.method.startswith(ONE_HOT)
     return words + "." + f" The fit stopped early: {STOPS[reason]}." * (reason != budget.TOLERANCE)
 
 
-def model_in_words(model: Regression, target: TargetModel) -> str:
-    noise, kernel = (
-        target.noise,
-        text.unparse(target.kernel, target.features.input_names(model.layout)),
-    )
+def model_in_words(model: AnyModel, target: Target) -> str:
+    kernel = text.unparse(target.kernel, target.features.input_names(model.layout))
     words = f"A Gaussian process for {printable(target.name)}, "
     words += f"fitted to {counted(target.evidence.rows, 'row')} with the kernel {kernel}."
-    if target.warp is None and noise.per_row is None:
-        words += f" The noise has a standard deviation of {np.sqrt(noise.variance):.3g}."
+    if target.likelihood is not None:
+        words += f" Its likelihood is {name_of(target.likelihood)}."
+    elif isinstance(target, TargetModel) and target.warp is None and target.noise.per_row is None:
+        words += f" The noise has a standard deviation of {np.sqrt(target.noise.variance):.3g}."
     return words
 
 
-def warnings(target: TargetModel) -> list[Html]:
+def warnings(target: Target) -> list[Html]:
     style = "border-left:4px solid #d9730d;padding:4px 10px;background:rgba(217,115,13,.1)"
     return [tag("p", warning, style=style) for warning in target.account.warnings]
 
 
-def details(model: Regression, target: TargetModel) -> Html:
+def details(model: AnyModel, target: Target) -> Html:
     """The summary's lines, with those that were wrapped for a terminal joined again."""
     rows: list[list[str]] = []
     for label, words in target_lines(model, target, first=True):
@@ -70,7 +80,7 @@ def details(model: Regression, target: TargetModel) -> Html:
     return table(row for row in rows if row[0] != "Warning")
 
 
-def card(model: Regression) -> str:
+def card(model: AnyModel) -> str:
     """For a notebook: only what the fit has already computed."""
     blocks = [
         tag(
@@ -81,7 +91,7 @@ def card(model: Regression) -> str:
         )
         for target in model.targets
     ]
-    footer = tag("p", tag("code", ".report()"), " draws the effects, components and calibration.")
+    footer = tag("p", tag("code", ".report()"), " draws the effects and the calibration.")
     # The classes keep MathJax from typesetting a name with dollar signs.
     return str(
         tag("div", *blocks, footer, class_="tex2jax_ignore mathjax_ignore", style="max-width:60em")

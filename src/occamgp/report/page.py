@@ -1,27 +1,32 @@
 """The report: one HTML page that needs no other file, and runs no script."""
 
 import io
-import re
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
-import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from occamgp import rows
 from occamgp.fitted.error_bars import ErrorBar, error_bars
 from occamgp.fitted.summary import length_in_words, printable, units_of
-from occamgp.report import display, pictures
+from occamgp.report import class_page, pictures, sections
 from occamgp.report.display import Html, table, tag
+from occamgp.report.drawing import MOST_BARS
 from occamgp.report.findings import Findings
-from occamgp.storage.model import Regression
+from occamgp.report.sections import (
+    HALF,
+    THIRD,
+    WIDE,
+    main_inputs,
+    names_of,
+    picture,
+    section,
+    width_for,
+)
+from occamgp.storage.model import AnyModel, Regression
 from occamgp.tables.table import counted
 
-_MAIN_INPUTS, _LEAST_RELEVANCE, _MOST_TERMS, _MOST_LISTED = 6, 0.03, 9, 60
-_WIDE, _HALF, _THIRD = 9.2, 4.5, 3.0  # inches
+_MOST_TERMS, _MOST_LISTED = 9, 60
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: white; max-width: 900px;
@@ -45,42 +50,11 @@ class Page(str):
         printer.text("occamgp report")  # type: ignore[attr-defined]
 
 
-def _picture(draw: Callable[[Axes], None], width: float, height: float = 3.0) -> Html:
-    """As SVG whose text stays text, so the reader's own fonts serve for any script."""
-    with matplotlib.rc_context(), warnings.catch_warnings():
-        matplotlib.rcdefaults()
-        matplotlib.rcParams.update({"svg.fonttype": "none", "font.size": 9.5})
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure, out = Figure((width, height), layout="constrained"), io.StringIO()
-        draw(figure.add_subplot())
-        unsigned = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        figure.savefig(out, format="svg", dpi=180, metadata=unsigned)
-    opening, rest = out.getvalue().partition("<svg")[2].split(">", 1)
-    return Html("<svg" + re.sub(r' xmlns\S*="[^"]*"', "", opening) + ">" + rest)
-
-
-def _section(title: str, note: str, *content: Html) -> Html:
-    return tag("section", tag("h2", title), tag("p", note, class_="note"), *content)
-
-
-def _names(found: Findings, columns: list[int]) -> str:
-    *others, last = (printable(found.layout.names[column]) for column in columns)
-    return f"{', '.join(others)} and {last}" if others else last
-
-
-def _main_inputs(found: Findings) -> list[int]:
-    ranked = list(found.relevance.items())[:_MAIN_INPUTS]
-    return [column for i, (column, share) in enumerate(ranked) if not i or share > _LEAST_RELEVANCE]
-
-
 def _sentences(found: Findings) -> Iterator[str]:
     present, values = found.rows.present, found.rows.values
-    main = [column for column in _main_inputs(found) if found.relevance[column] > _LEAST_RELEVANCE]
-    if main and len(found.varying) > 1:
-        yield f"It depends most on {_names(found, main[:3])}. "
     for column, period in found.periods(found.target.kernel)[:3]:
         length = length_in_words(period, units_of(found.layout, column))
-        yield f"It has a cycle of {length} in {_names(found, [column])}. "
+        yield f"It has a cycle of {length} in {names_of(found, [column])}. "
     error = np.sqrt(np.mean((found.left_out.mean[present] - values) ** 2))
     inside = np.mean(np.abs(found.left_out.residual[present]) < 1.959964)
     yield f"Predicting each row from the others gives a typical error of {error:.3g}, where "
@@ -89,69 +63,48 @@ def _sentences(found: Findings) -> Iterator[str]:
 
 
 def _effects(found: Findings) -> Iterator[Html]:
-    main = _main_inputs(found)
+    main = main_inputs(found)
     if len(found.varying) == 1:
         note = "The data, and the model across their range and a little beyond."
-        yield _section(
-            "The fit", note, _picture(partial(pictures.effect, found, main[0]), _WIDE, 3.8)
-        )
+        yield section("The fit", note, picture(partial(pictures.effect, found, main[0]), WIDE, 3.8))
     elif main:
-        note = (
-            "How far predictions move when one input is shuffled among the rows, as a share of the "
-            "target's standard deviation. Correlated inputs can stand in for each other, or cancel."
-        )
-        shown = min(len(found.relevance), pictures.MOST_BARS)
-        note += f" These are the first {shown} of {len(found.varying):,}." * (
-            shown < len(found.varying)
-        )
-        bars = _picture(partial(pictures.relevance, found), _WIDE, 0.7 + 0.24 * shown)
-        yield _section("Which inputs matter", note, bars)
+        yield sections.relevance(found, "the target's standard deviation")
         note = (
             "The function and its 95% band, with the other inputs at their medians or commonest "
             "categories. The marks below show where the data lie. Each picture has its own scale."
         )
-        width = _HALF if len(main) in (1, 2, 4) else _THIRD
-        curves = [_picture(partial(pictures.effect, found, c), width, 2.6) for c in main]
-        yield _section("The effect of each main input", note, *curves)
+        if found.target.has_own_likelihood:
+            note = note.replace("The function and its", "The median observation and its")
+        width = width_for(len(main))
+        curves = [picture(partial(pictures.effect, found, c), width, 2.6) for c in main]
+        yield section("The effect of each main input", note, *curves)
 
 
 def _components(found: Findings) -> Html:
-    bars = 1 + min(len(found.terms), pictures.MOST_BARS)
-    shown = [_picture(partial(pictures.components, found), _WIDE, 0.7 + 0.28 * bars)]
+    bars = 1 + min(len(found.terms), MOST_BARS)
+    shown = [picture(partial(pictures.components, found), WIDE, 0.7 + 0.28 * bars)]
     note = "How much each term of the kernel varies over the training rows, beside the noise."
     if len(found.terms) > 1:
         note += " The terms' curves add up to the prediction, less the mean."
         for number, (term, _) in enumerate(found.terms[:_MOST_TERMS]):
             if (column := found.main_input(term)) is not None:
-                width = _HALF if len(found.terms) in (2, 4) else _THIRD
-                shown.append(_picture(partial(pictures.term, found, number, column), width, 2.5))
-    return _section("The kernel's components", note, *shown)
+                width = HALF if len(found.terms) in (2, 4) else THIRD
+                shown.append(picture(partial(pictures.term, found, number, column), width, 2.5))
+    return section("The kernel's components", note, *shown)
 
 
 def _checks(found: Findings) -> Html:
     others = "all the others" if found.left_out.exact else "its nearest others"
+    if found.target.likelihood is not None:
+        others = "the others, approximately"
     note = (
         f"Each row is predicted from {others}. A curve below the diagonal means intervals that are "
         "too narrow. The errors should show no pattern, and 95% should lie in the grey band."
     )
     both = (
-        _picture(partial(draw, found), _HALF) for draw in (pictures.calibration, pictures.residuals)
+        picture(partial(draw, found), HALF) for draw in (pictures.calibration, pictures.residuals)
     )
-    return _section("Calibration and residuals", note, *both)
-
-
-def _bracket(found: Findings) -> Html:
-    note = "Training climbs the evidence, or an approximation to it, from several starts. "
-    if found.target.evidence.method == "exact":
-        note += "The last step computes it exactly, so the two bounds meet."
-    else:
-        note += (
-            "The bounds are on the evidence at the hyperparameters of the moment. Judge the fit by "
-            "the lower one: the upper one is a proof that usually stays loose."
-        )
-    return _section(
-        "The evidence over time", note, _picture(partial(pictures.bracket, found), _WIDE)
-    )
+    return section("Calibration and residuals", note, *both)
 
 
 def _number(value: float, bar: ErrorBar) -> str:
@@ -182,35 +135,32 @@ def _hyperparameters(found: Findings) -> Html:
         ]
         for bar in own
     ]
-    return _section(
+    return section(
         "Hyperparameters", note, table(lines, ["part", "name", "input", "value", "interval"])
     )
 
 
 def _of_target(model: Regression, index: int) -> Html:
-    found, target = Findings(model, index), model.targets[index]
-    return tag(
-        "article",
-        tag("h1", printable(target.name)),
-        tag("p", display.model_in_words(model, target), " ", *_sentences(found)),
-        tag(
-            "p",
-            display.evidence_in_words(target),
-            " The fit gave no warnings." * (not target.account.warnings),
-        ),
-        *display.warnings(target),
-        *_effects(found),
-        _components(found),
-        _checks(found),
-        _bracket(found),
-        _hyperparameters(found),
-        tag("section", tag("h2", "Summary"), display.details(model, target)),
+    found = Findings(model, index)
+    # Unless a user's own log_prob sums to 1, only the function is known.
+    observable = not np.isnan(found.left_out.residual[found.rows.present]).any()
+    own = (
+        [*_effects(found), _components(found), _checks(found)]
+        if observable
+        else [_components(found)]
     )
+    own.append(sections.bracket(found))
+    if found.target.likelihood is None:
+        own.append(_hyperparameters(found))
+    return sections.article(model, found, _sentences(found) if observable else iter(()), *own)
 
 
-def page(model: Regression) -> Page:
+def page(model: AnyModel) -> Page:
     with rows.team():
-        articles = [_of_target(model, index) for index in range(len(model.targets))]
+        if isinstance(model, Regression):
+            articles = [_of_target(model, index) for index in range(len(model.targets))]
+        else:
+            articles = [class_page.article(model)]
     head = tag(
         "head",
         Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width">'),

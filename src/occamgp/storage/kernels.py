@@ -61,7 +61,7 @@ def _build_structure(tree: dict[str, Any], template: Any) -> Kernel:
         raise ModelFileError(
             f"This model uses your own kernel class {tree['class']!r}, and model files hold no "
             "code. Open it in Python with load(path, kernel=...), giving the kernel as you gave "
-            "it to GPRegressor."
+            "it to the estimator."
         )
     return copy.deepcopy(template).to(device="cpu", dtype=torch.float64)
 

@@ -7,6 +7,7 @@ from occamgp.tiles.base import Tiles
 from occamgp.tiles.compiled import CompiledTiles
 from occamgp.tiles.composed import ComposedTiles, is_composed
 from occamgp.tiles.portable import TorchTiles
+from occamgp.tiles.wide import WideTiles, has_many_inputs
 
 __all__ = ["Tiles", "tiles_for"]
 
@@ -16,5 +17,5 @@ def tiles_for(kernel: Kernel, centre: Tensor) -> Tiles:
     if centre.device.type != "cpu" or not is_composed(kernel):
         return TorchTiles(kernel, centre.device)
     if isinstance(kernel, Stationary):
-        return CompiledTiles(kernel, centre)
+        return (WideTiles if has_many_inputs(kernel, centre) else CompiledTiles)(kernel, centre)
     return ComposedTiles(kernel, centre)

@@ -34,7 +34,10 @@ class Settings:
 
 @dataclass(frozen=True)
 class Conclusion:
-    """`jitter` is relative to the diagonal of the inducing points' covariance."""
+    """Attributes:
+    jitter: Relative to the diagonal of the inducing points' covariance.
+    left: Where nothing estimates the evidence, the nats that more inducing points seem to offer.
+    """
 
     evidence: Evidence
     posterior: Posterior
@@ -42,10 +45,13 @@ class Conclusion:
     neighbours: int = 0
     cg_steps: int = 0
     jitter: float = 0.0
+    left: float | None = None
 
     @property
     def gap(self) -> float:
         """How far the lower bound may be below the evidence, going by the estimate if any."""
+        if self.left is not None:
+            return self.left
         evidence = self.evidence
         top = evidence.estimate + evidence.stderr
         top = evidence.upper if math.isnan(top) else min(top, evidence.upper)

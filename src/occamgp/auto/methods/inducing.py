@@ -15,7 +15,6 @@ from occamgp.gp import bounds
 from occamgp.gp.data import Data
 from occamgp.gp.inducing import LowRank, select_points
 from occamgp.gp.model import Model
-from occamgp.gp.posterior import InducingPosterior
 from occamgp.optimise import Evaluation, Optimum
 
 _ROUNDS = 5  # of choosing the points again at one size
@@ -114,7 +113,7 @@ class Inducing(Iterative):
         return LowRank(model, self._select(model) if rows is None else rows)
 
     def conclude(self, model: Model) -> Conclusion:
-        low_rank, data = self._low_rank(model), model.data
+        low_rank = self._low_rank(model)
         logdet = low_rank.logdet_below(), low_rank.logdet_above()
         solve = self._certified_solve(model, low_rank, low_rank, logdet)
         moments = 4 * len(model) ** 2 * len(low_rank.rows) + 2 * costs.product(model)
@@ -122,21 +121,12 @@ class Inducing(Iterative):
             logdet = low_rank.logdet_below(second_moment=True), logdet[1]
         use_cg = self._cg and solve.above < low_rank.quadratic(model.targets)
 
-        inputs = data.inputs[low_rank.rows]
-        posterior = InducingPosterior(
-            centre=data.centre,
-            inputs=data.inputs if use_cg else inputs,
-            weights=corrected_weights(solve, low_rank)
-            if use_cg
-            else low_rank.weights(model.targets),
-            inducing=inputs,
-            factor=low_rank.factor,
-            inner_factor=low_rank.inner_factor,
-        )
+        weights = corrected_weights(solve, low_rank) if use_cg else low_rank.weights(model.targets)
+        posterior = low_rank.posterior(weights, on_all_rows=use_cg)
         evidence = bounds.bracket(
             "cglb" if self._cg else "sgpr", low_rank, solve, logdet, collapsed=not use_cg
         )
-        return Conclusion(evidence, posterior, len(inputs), 0, solve.steps, low_rank.jitter)
+        return Conclusion(evidence, posterior, len(low_rank.rows), 0, solve.steps, low_rank.jitter)
 
     def growth_cost(self, model: Model) -> float:
         if self._exhausted:

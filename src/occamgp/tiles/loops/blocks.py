@@ -81,6 +81,35 @@ def block(kind: int, caps: Any, a: Any, b: Any, variance: float, out: Any) -> No
 
 
 @compiled
+def from_products(
+    kind: int, on_a: Any, on_b: Any, variance: float, out: Any, weights: Any
+) -> float:
+    """Turn `out` (A, B) from inner products into covariances, given the points' squared norms.
+
+    With `weights` (A, B), into weights times the profile's slopes; it then returns sum(weights k).
+    """
+    line, slopes, summed = scratch(COLUMNS), scratch(COLUMNS), 0.0
+    for i in range(on_a.size):
+        for column in range(0, on_b.size, COLUMNS):
+            at, count = i * on_b.size + column, min(COLUMNS, on_b.size - column)
+            for j in range(count):
+                squared = on_a[i] + load_scalar(on_b, column + j) - 2 * load_scalar(out, at + j)
+                store(line, j, max(squared, 0.0))
+            for j in range(0, COLUMNS, WIDE):
+                value, slope = profile(kind, load_wide(line, j))
+                store(line, j, value)
+                store(slopes, j, slope)
+            if weights.size:
+                for j in range(count):
+                    summed += load_scalar(weights, at + j) * load_scalar(line, j)
+                    store(out, at + j, load_scalar(weights, at + j) * load_scalar(slopes, j))
+            else:
+                for j in range(count):
+                    store(out, at + j, variance * load_scalar(line, j))
+    return summed
+
+
+@compiled
 def vector_product(
     kind: int, caps: Any, a: Any, b: Any, on_a: Any, on_b: Any, out_a: Any, out_b: Any, mirror: bool
 ) -> None:

@@ -1,0 +1,223 @@
+"""Each variational bound as one object that can be climbed on a batch and concluded on all rows."""
+
+import copy
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from occamgp.auto import costs
+from occamgp.auto.candidate import Candidate
+from occamgp.auto.methods.base import Settings
+from occamgp.auto.variational.batches import Batch
+from occamgp.errors import NumericalError
+from occamgp.evidence import Evidence
+from occamgp.gp import bounds, natural
+from occamgp.gp.data import Data
+from occamgp.gp.inducing import LowRank, select_points
+from occamgp.gp.observed import GaussianRows, Observed, Sites
+from occamgp.gp.posterior import Posterior, marginals
+from occamgp.gp.projection import Projection
+from occamgp.kernels import Kernel
+from occamgp.optimise import Evaluation, Optimum
+from occamgp.parameters import Vector
+from occamgp.tiles import tiles_for
+
+SVGP, INVERSE_FREE = "svgp", "inverse_free"
+_ALWAYS_SWEPT = 3  # whatever the budget, or q would still be a guess
+
+Observe = Callable[[Candidate, Data, Vector], Observed]
+
+
+def gaussian_rows(candidate: Candidate, data: Data, point: Vector) -> Observed:
+    return GaussianRows(candidate.model(data, point))
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """A bound on all the rows, and the posterior that gives it.
+
+    Attributes:
+        value: The bound as training sees it.
+        slack: The nats lost to the variance that the inducing points leave; infinite if unknown.
+    """
+
+    value: float
+    evidence: Evidence
+    posteriors: list[Posterior]
+    jitter: float
+    slack: float
+
+
+class Bound(ABC):
+    """Of `data`, whose targets are the numbers of `classes` or not.
+
+    Attributes:
+        allowed: The nats that are not worth having.
+        climbs_q: Whether climbing also finds the posterior, and so is needed at fixed values too.
+    """
+
+    climbs_q = False
+
+    def __init__(
+        self,
+        data: Data,
+        settings: Settings,
+        observe: Observe = gaussian_rows,
+        *,
+        functions: int = 1,
+        classes: bool = False,
+    ) -> None:
+        self.data, self.budget, self.observe = data, settings.budget, observe
+        self.functions, self.classes = functions, classes
+        self.allowed, self.gain = settings.allowed(data), settings.gain(data)
+        if classes:  # where one class is rare, there is little to gain in all
+            shares = torch.bincount(data.targets.long()) / len(data)
+            share = min(1.0, -2 * float(shares @ shares.log()))
+            self.allowed, self.gain = share * self.allowed, max(0.02, share * self.gain)
+
+    def select(self, candidate: Candidate, count: int, rows: int) -> Tensor:
+        """Up to `count` inducing points among the first `rows`."""
+        self.budget.spend(self._unit(candidate, count, rows))
+        return select_points(
+            self.observe(candidate, self.data.sample(rows), candidate.point), count
+        )
+
+    def _unit(self, candidate: Candidate, count: int, rows: int) -> float:
+        return costs.whitening(
+            tiles_for(candidate.kernel, self.data.centre), self.data, rows, count
+        )
+
+    @abstractmethod
+    def costs(self, candidate: Candidate, count: int, rows: int) -> tuple[float, float]:
+        """The usual work of a climb on these `rows`, and of a conclusion."""
+
+    @abstractmethod
+    def climb(self, candidate: Candidate, batch: Batch, **options: Any) -> Optimum | None:
+        """As `Candidate.ascend`."""
+
+    @abstractmethod
+    def conclude(self, candidate: Candidate, inducing: Tensor) -> Outcome: ...
+
+
+class Collapsed(Bound):
+    """SVGP with Gaussian noise: one natural-gradient step is exact, which gives Titsias's bound."""
+
+    def costs(self, candidate: Candidate, count: int, rows: int) -> tuple[float, float]:
+        return 12 * self._unit(candidate, count, rows), self._unit(candidate, count, len(self.data))
+
+    def climb(self, candidate: Candidate, batch: Batch, **options: Any) -> Optimum | None:
+        # The per-point bound of a weighted row is not its weight times that of one row.
+        objective = partial(bounds.sgpr_objective, rows=batch.inducing, per_point=False)
+        cost = 2 * self._unit(candidate, len(batch.inducing), len(batch.data))
+        return candidate.climb(batch.data, objective, self.budget, cost=cost, **options)
+
+    def conclude(self, candidate: Candidate, inducing: Tensor) -> Outcome:
+        self.budget.spend(self._unit(candidate, len(inducing), len(self.data)))
+        model = candidate.model(self.data)
+        low_rank = LowRank(model, inducing, model.targets[:, None])
+        weights, residuals, quadratic = low_rank.fitted()
+        value = model.evidence(quadratic, low_rank.logdet_above(per_point=False))
+        evidence = Evidence(lower=value, elbo=value, elbo_stderr=0.0, method=SVGP)
+        return Outcome(
+            value=value,
+            evidence=model.with_rounding(evidence, residuals[:, 0] / model.noise),
+            posteriors=[low_rank.posterior(weights[:, 0].contiguous())],
+            jitter=low_rank.jitter,
+            slack=0.5 * float(low_rank.excess.sum()),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Remembered:
+    """A posterior from which the next can start, on any rows."""
+
+    kernel: Kernel
+    offsets: Tensor
+    posteriors: list[Posterior]
+
+    @classmethod
+    def of(cls, observed: Observed, posteriors: list[Posterior]) -> "Remembered":
+        return cls(copy.deepcopy(observed.tiles.kernel), observed.offsets, posteriors)
+
+    def marginals(self, data: Data) -> tuple[Tensor, Tensor]:
+        tiles = tiles_for(self.kernel, data.centre)
+        mean, variance = marginals(self.posteriors, tiles, tiles.points(data.inputs))
+        return mean + self.offsets, variance
+
+    def sites(self, observed: Observed) -> Sites:
+        return observed.sites_at(*self.marginals(observed.data))
+
+
+class Natural(Bound):
+    """SVGP under any likelihood. At each setting of the hyperparameters, q is converged anew."""
+
+    _last: Remembered | None = None
+    _sites: tuple[Data, Sites] | None = None
+
+    def costs(self, candidate: Candidate, count: int, rows: int) -> tuple[float, float]:
+        sweeps = (self.functions * self._unit(candidate, count, n) for n in (rows, len(self.data)))
+        return 40 * next(sweeps), 6 * next(sweeps)
+
+    def _start(self, observed: Observed, projection: Projection) -> natural.Sweep:
+        """From the best sites so far; if those give no valid q, from safer ones."""
+        sites = None
+        if self._sites is not None and self._sites[0] is observed.data:
+            sites = self._sites[1]
+        elif self._last is not None:
+            sites = self._last.sites(observed)
+        for attempt in range(0 if sites is None else 2):
+            assert sites is not None
+            kept = (sites.precisions > 0) | (attempt == 0)
+            try:
+                return natural.from_sites(observed, projection, Sites(*(s * kept for s in sites)))
+            except NumericalError:
+                continue
+        return natural.from_sites(observed, projection, observed.first_sites())
+
+    def _solve(
+        self, candidate: Candidate, point: Vector, batch: Batch, gain: float, *, final: bool
+    ) -> tuple[natural.Sweep, bool]:
+        observed, sweeps = self.observe(candidate, batch.data, point), itertools.count()
+        cost = self.functions * self._unit(candidate, len(batch.inducing), len(batch.data))
+        self.budget.spend(2 * cost)
+        start = self._start(observed, Projection(observed.tiles, observed.points, batch.inducing))
+        return natural.converge(
+            start, gain, lambda: self.budget.take(cost, final=final) or next(sweeps) < _ALWAYS_SWEPT
+        )
+
+    def _remember(self, sweep: natural.Sweep, inducing: Tensor) -> list[Posterior]:
+        self._last = Remembered.of(sweep.observed, sweep.posteriors(inducing))
+        self._sites = sweep.observed.data, sweep.sites
+        return self._last.posteriors
+
+    def climb(self, candidate: Candidate, batch: Batch, **options: Any) -> Optimum | None:
+        best = -math.inf
+
+        def evaluate(point: Vector) -> Evaluation:
+            nonlocal best
+            sweep, _ = self._solve(candidate, point, batch, options["gain"] / 20, final=False)
+            if sweep.value > best:
+                best = sweep.value
+                self._remember(sweep, batch.inducing)
+            return Evaluation(sweep.value, sweep.gradient())
+
+        cost = 1.5 * self.functions * self._unit(candidate, len(batch.inducing), len(batch.data))
+        return candidate.ascend(evaluate, self.budget, cost=cost, **options)
+
+    def conclude(self, candidate: Candidate, inducing: Tensor) -> Outcome:
+        batch = Batch(self.data, inducing)
+        sweep, _ = self._solve(candidate, candidate.point, batch, self.gain / 50, final=True)
+        return Outcome(
+            value=sweep.value,
+            evidence=sweep.observed.evidence(sweep.mean, sweep.variance, sweep.q.divergence, SVGP),
+            posteriors=self._remember(sweep, inducing),
+            jitter=sweep.projection.jitter,
+            slack=0.5 * float(sweep.unexplained @ sweep.precisions.abs().sum(dim=1)),
+        )

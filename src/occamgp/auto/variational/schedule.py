@@ -1,0 +1,156 @@
+"""Train on batches, and grow the inducing points and the batch while the bound on all rows rises.
+
+A batch stays as it is during a climb, so the optimiser sees no noise and sets its own step lengths.
+"""
+
+import math
+
+from torch import Tensor
+
+from occamgp.auto import sizes
+from occamgp.auto.candidate import Candidate
+from occamgp.auto.variational.batches import batch_of
+from occamgp.auto.variational.bounds import Bound, Outcome
+from occamgp.errors import NumericalError
+
+FIRST_COUNT = 128
+_ALL_UP_TO = 320  # rows, each of which is then an inducing point from the start
+_ROWS_PER_POINT, _FEWEST_ROWS, _BATCH_GROWTH = 8, 2048, 4
+_ROUNDS, _EVALUATIONS = 3, 60  # of choosing the points again at one size, and of each climb
+
+
+def first_count(rows: int) -> int:
+    return rows if rows <= _ALL_UP_TO else FIRST_COUNT
+
+
+class Schedule:
+    """One candidate's training, which can be paused at a size and taken up again.
+
+    Attributes:
+        count, rows: How many inducing points are wanted, and rows in a batch.
+        best: The best outcome so far, to which the candidate is returned.
+        left: The nats that more inducing points seem still to offer.
+        cut_short: Whether the hyperparameters are short of their optimum.
+    """
+
+    def __init__(
+        self,
+        bound: Bound,
+        candidate: Candidate,
+        *,
+        train: bool = True,
+        count: int = 0,
+        rows: int = 0,
+    ) -> None:
+        self.bound, self.candidate, self._train = bound, candidate, train
+        self._size, self._budget = len(bound.data), bound.budget
+        self.count, self.rows = count or first_count(self._size), rows
+        self.best: Outcome | None = None
+        self.left, self.cut_short = math.inf, False
+        self._best_point, self._gains = candidate.point, sizes.Gains()
+        self._inducing: Tensor | None = None
+        if not train:
+            candidate.bounds = candidate.point, candidate.point
+
+    def _batch_size(self, least: int) -> int:
+        """All the rows, if a batch would save less than half the work."""
+        rows = max(self.rows, least, _FEWEST_ROWS)
+        return rows if 2 * rows <= self._size else self._size
+
+    def _climb(self, inducing: Tensor) -> float:
+        """The nats gained on the batch."""
+        bound = self.bound
+        if not (self._train or bound.climbs_q):
+            return 0.0
+        batch = batch_of(bound.data, self.rows, inducing, classes=bound.classes)
+        stage = f"optimising with {len(inducing):,} inducing points on {self.rows:,} rows"
+        found = bound.climb(self.candidate, batch, stage=stage, gain=bound.gain, most=_EVALUATIONS)
+        self.cut_short = found is None or not found.converged
+        return 0.0 if found is None else found.value - found.start_value
+
+    def _conclude(self, inducing: Tensor) -> Outcome:
+        self._budget.report("computing the bound on all rows")
+        outcome = self.bound.conclude(self.candidate, inducing)
+        self._budget.record_bracket(outcome.value, outcome.value)
+        if self.best is None or outcome.value > self.best.value:
+            self.best, self._best_point, self._inducing = outcome, self.candidate.point, inducing
+        return outcome
+
+    def _at_size(self, *, climb: bool) -> None:
+        bound, self.rows = self.bound, self._batch_size(_ROWS_PER_POINT * self.count)
+        for _ in range(_ROUNDS):
+            inducing = bound.select(self.candidate, self.count, self.rows)
+            # After a large gain the points no longer suit the hyperparameters.
+            gained = self._climb(inducing) if climb else 0.0
+            if not gained > 2 * bound.allowed or bound.climbs_q or len(inducing) == self._size:
+                break
+        outcome = self._conclude(inducing)
+        self.left = min(self._gains.still_to_gain(outcome.value), 2 * outcome.slack)
+        if len(inducing) < self.count or self.count >= self._size:
+            self.left = 0.0
+
+    def grow_points(self, most: int = sizes.MOST_INDUCING, work: float = math.inf) -> None:
+        """Double them, up to `most` and while a climb takes no more than `work`."""
+        bound, most = self.bound, min(most, int(sizes.MOST_INDUCING / self.bound.functions**0.5))
+        try:
+            if self.best is None:
+                self._at_size(climb=True)
+            while self.count < most and not sizes.enough_inducing(
+                self.count, self.left, bound.allowed
+            ):
+                count = min(2 * self.count, most)
+                count = self._size if self._size < min(1.5 * count, most) else count
+                rows = self._batch_size(_ROWS_PER_POINT * count)
+                climbing, concluding = bound.costs(self.candidate, count, rows)
+                if climbing > work:
+                    return
+                climb = self._budget.allows(climbing)
+                if not climb and (
+                    bound.climbs_q or not self._budget.allows(2 * concluding, final=True)
+                ):
+                    return
+                self.count, self.cut_short = count, self._train
+                self._at_size(climb=climb)
+        except NumericalError:
+            if self.best is None:
+                raise
+        finally:
+            self._return_to_best()
+
+    def grow_batch(self) -> None:
+        assert self.best is not None and self._inducing is not None
+        try:
+            while self.rows < self._size and (self._train or self.bound.climbs_q):
+                before, rows = self.best.value, self._batch_size(_BATCH_GROWTH * self.rows)
+                if not self._budget.allows(
+                    sum(self.bound.costs(self.candidate, self.count, rows)) / 2
+                ):
+                    self.cut_short = True
+                    return
+                self.rows = rows
+                self._climb(self._inducing)
+                # A batch's error falls as 1 / rows, so a third of this gain is still to come.
+                if self._conclude(self._inducing).value - before < 0.2 * self.bound.allowed:
+                    return
+        except NumericalError:
+            self.cut_short = True
+        finally:
+            self._return_to_best()
+
+    def _return_to_best(self) -> None:
+        if self.best is not None:
+            self.candidate.point, self.candidate.value = self._best_point, self.best.value
+
+    def run(self) -> Outcome:
+        self.grow_points()
+        self.grow_batch()
+        assert self.best is not None
+        return self.best
+
+    def salvage(self) -> Outcome:
+        """The best outcome, concluding the candidate as it stands if there is none."""
+        if self.best is None:
+            self.count, self.cut_short = min(self.count, FIRST_COUNT), self._train
+            self._at_size(climb=False)
+        assert self.best is not None
+        return self.best

@@ -1,0 +1,155 @@
+"""The search for a kernel's start, shared lengthscales and compressed inputs, on a sample of rows.
+
+It needs only a way to climb, and so serves every likelihood.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from occamgp.auto.budget import Budget
+from occamgp.auto.candidate import Candidate
+from occamgp.auto.problem import Scales
+from occamgp.auto.restraints import Ties
+from occamgp.auto.starts import Starts
+from occamgp.auto.tails import MARGIN, Tails
+from occamgp.auto.wide import is_wide, selection_threshold, shared_labels
+from occamgp.gp.data import Data
+
+STAGE, GAIN = "trying starts", 0.1
+_ROWS_PER_INPUT, _MOST_FREE = 100, 100  # with so many rows, each input gets its own lengthscale
+_SHORTER = (0.2, 0.02)  # further starts, the second only for few inputs
+_EVALUATIONS, _GLANCE, _WORK = 40, 10, 1e11
+
+# Climbs a candidate on the sample, for at most so many evaluations.
+Climb = Callable[[Candidate, int], object]
+
+
+class Search:
+    """`rows` is how many the hyperparameters will in the end be trained on.
+
+    `on_leader` is told of each candidate that is the best so far.
+    """
+
+    def __init__(
+        self,
+        sample: Data,
+        scales: Scales,
+        rows: int,
+        climb: Climb,
+        budget: Budget,
+        on_leader: Callable[[Candidate], None],
+    ) -> None:
+        self._sample, self._scales, self._rows = sample, scales, rows
+        self._ascend, self._budget, self._on_leader = climb, budget, on_leader
+        self._inputs = int(np.sum(~scales.constant))
+
+    def _climb(self, candidate: Candidate, most: int = _EVALUATIONS) -> Candidate:
+        self._ascend(candidate, most)
+        return candidate
+
+    def _lead(self, *candidates: Candidate) -> Candidate:
+        best = max(candidates, key=lambda candidate: candidate.value)
+        self._on_leader(best)
+        return best
+
+    def _allowance(self) -> Callable[[], bool]:
+        last = self._budget.spent + _WORK
+        return lambda: self._budget.spent < last and self._budget.allows(0.0)
+
+    def search(self, starts: Starts, *, adapt: bool) -> Candidate:
+        """With `adapt` the kernel is stationary, and its inputs may be tied or compressed."""
+        self._starts = starts
+        shorter = _SHORTER[: 1 + (self._inputs <= 2)] if starts.is_length.any() else ()
+        found = [starts.first.moved_to(starts.first.point), *starts.other_periods()]
+        found += [starts.stretched(math.log(factor), 0.0) for factor in shorter]
+        ties = adapt and self._inputs > 1
+        if ties:
+            found = [
+                *(self._tied(each, starts.usual, []) for each in found),
+                *self._in_common_units(),
+            ]
+        self._on_leader(found[0])
+        best = self._lead(*map(self._climb, found))
+        if not math.isfinite(best.value) or not adapt:
+            return best
+        in_common_units = ties and best.ties is not None and best.ties.offset is not starts.usual
+        best = self._untie(best) if ties else best
+        return best if in_common_units else self._compress(best)
+
+    def _tied(self, candidate: Candidate, offset: np.ndarray, own: list[int]) -> Candidate:
+        ties = Ties(shared_labels(self._starts, own), offset)
+        return replace(candidate.moved_to(candidate.point), ties=ties)
+
+    def _in_common_units(self) -> list[Candidate]:
+        """One and the same lengthscale for all inputs, as suits pixels or a spectrum."""
+        starts, scales, lengths = self._starts, self._scales, self._starts.is_length
+        alike = np.ptp(starts.usual[lengths]) < 0.2
+        if alike or self._inputs < 5 or scales.categorical.any():
+            return []
+        point, (low, high) = starts.usual.copy(), map(np.copy, starts.first.bounds)
+        point[lengths] = math.log(np.linalg.norm(scales.widest[~scales.constant]))
+        low[lengths], high[lengths] = low[lengths].min(), high[lengths].max()
+        return [self._tied(replace(starts.first, point=point, bounds=(low, high)), point, [])]
+
+    def _untie(self, tied: Candidate) -> Candidate:
+        """Free all the lengthscales if that gains a nat each, and else those that pay singly."""
+        plenty = self._rows >= _ROWS_PER_INPUT * self._inputs and self._inputs <= _MOST_FREE
+        if plenty or not is_wide(self._sample, self._scales):
+            free = self._climb(replace(tied.moved_to(tied.point), ties=None))
+            if math.isfinite(free.value) and (plenty or free.value > tied.value + self._inputs):
+                return self._lead(free)
+        starts, threshold, proceed = (
+            self._starts,
+            selection_threshold(self._scales),
+            self._allowance(),
+        )
+        best, own = tied, list[int]()
+        while proceed() and len(own) < self._inputs - 1:
+            assert best.gradient is not None and best.ties is not None
+            open_ = np.flatnonzero(starts.is_length & ~np.isin(starts.columns, own))
+            ranked, trials = open_[np.argsort(best.gradient[open_])].tolist(), {}
+            for place in dict.fromkeys([*ranked[:2], ranked[-1]]):
+                point = best.point.copy()
+                point[place] += 1.5 if best.gradient[place] > 0 else -math.log(self._inputs) / 4
+                trial = self._tied(
+                    best.moved_to(point), best.ties.offset, [*own, starts.columns[place]]
+                )
+                trials[int(starts.columns[place])] = self._climb(trial, _GLANCE)
+            column = max(trials, key=lambda column: trials[column].value)
+            if not trials[column].value > best.value + threshold:
+                break
+            best, own = self._lead(self._climb(trials[column])), [*own, column]
+        return replace(best, ties=None) if len(own) == self._inputs - 1 else best
+
+    def _compress(self, best: Candidate) -> Candidate:
+        def climb(candidate: Candidate) -> Candidate:
+            candidate.curvature = best.curvature
+            return self._climb(candidate, _EVALUATIONS // 2)
+
+        starts, tails = self._starts, Tails(self._sample, self._scales, climb, MARGIN)
+        relevant_first = np.argsort((best.point - starts.usual)[starts.is_length])
+        columns = starts.columns[starts.is_length][relevant_first].tolist()
+        found = tails.all_or_none(best)
+        if best.ties is None:
+            found = tails.one_by_one(found, columns, self._allowance())
+        return self._lead(best, found)
+
+
+def walk_kernels(
+    best: Candidate, kernels: list[Starts], value: Callable[[Candidate], float]
+) -> None:
+    """Ask the `value` of the kernels after the first, each started from the `best` of the first.
+
+    They are rougher, smoother and smoothest. It goes the smoother way, and if that loses the other.
+    """
+
+    def attempt(starts: Starts) -> float:
+        start = replace(starts.first, point=best.point, bounds=best.bounds, ties=best.ties)
+        return value(replace(start.compressing(best.compressed), curvature=best.curvature))
+
+    if len(kernels) > 1:
+        _, rougher, smoother, smoothest = kernels
+        attempt(smoothest if attempt(smoother) > best.value else rougher)

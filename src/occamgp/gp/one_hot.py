@@ -1,0 +1,152 @@
+"""Classes by regression: one GP for each contrast of their one-hot codes, all with one covariance.
+
+The codes of C classes lie in a plane of C - 1 dimensions, and the evidence is their density there.
+Probabilities come from a map of the posterior means, fitted to predictions of left-out rows.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.linalg import helmert
+from scipy.special import log_softmax
+from torch import Tensor
+
+from occamgp.evidence import Evidence
+from occamgp.gp import exact
+from occamgp.gp.inducing import LowRank
+from occamgp.gp.model import Model
+from occamgp.linalg import dense
+from occamgp.optimise import Evaluation, maximise
+from occamgp.parameters import Vector
+
+
+class Codes:
+    """Between labels, the targets of C - 1 GPs, and the means of C codes."""
+
+    def __init__(self, labels: Tensor) -> None:
+        self.shares = torch.bincount(labels.long()).to(labels) / len(labels)
+        self.contrasts = labels.new_tensor(helmert(len(self.shares)))
+
+    def targets(self, labels: Tensor) -> Tensor:
+        """(N, C - 1)."""
+        return self.contrasts.T[labels.long()] - self.contrasts @ self.shares
+
+    def means(self, targets: Tensor) -> Tensor:
+        """(N, C)."""
+        return targets @ self.contrasts + self.shares
+
+
+class Solution(NamedTuple):
+    """Attributes:
+    weights: (M, R) of the inducing rows.
+    misfit: (N,) each row's squared residual.
+    left_out: (n, R) the first rows' means, each predicted from the other rows.
+    """
+
+    evidence: Evidence
+    weights: Tensor
+    misfit: Tensor
+    left_out: Tensor
+    jitter: float = 0.0
+
+
+def _evidence(model: Model, quadratic: float, logdet: float, outputs: int) -> float:
+    return outputs * model.evidence(quadratic / outputs, logdet)
+
+
+def objective(model: Model, targets: Tensor) -> Evaluation:
+    """The exact evidence of targets (N, R), and its gradient."""
+    factor, outputs = exact.factorise(model.tiles, model.points, model.noise), targets.shape[1]
+    weights = dense.cholesky_solve(factor, targets)
+    quadratic, logdet = float((weights * targets).sum()), dense.log_determinant(factor)
+    by_covariance = dense.inverse_lower(factor, threaded=True).mul_(outputs)
+    by_covariance.addmm_(weights, weights.T, alpha=-1)
+    gradient = -0.5 * exact.covariance_gradient(model, by_covariance)
+    return Evaluation(_evidence(model, quadratic, logdet, outputs), gradient)
+
+
+def solve_exactly(model: Model, targets: Tensor) -> Solution:
+    factor = exact.factorise(model.tiles, model.points, model.noise)
+    weights = dense.cholesky_solve(factor, targets)
+    quadratic, logdet = float((weights * targets).sum()), dense.log_determinant(factor)
+    value = _evidence(model, quadratic, logdet, targets.shape[1])
+    errors = weights / dense.inverse_lower(factor, threaded=True).diagonal()[:, None]
+    evidence = Evidence(lower=value, upper=value, estimate=value, stderr=0.0, method="exact")
+    return Solution(evidence, weights, errors.square().sum(dim=1), targets - errors)
+
+
+def solve_sparsely(model: Model, targets: Tensor, rows: Tensor, left_out: int) -> Solution:
+    """Through the inducing `rows`, none of which should be among the first `left_out`."""
+    low_rank = LowRank(model, rows, targets)
+    weights, residuals, quadratic = low_rank.fitted()
+    value = _evidence(model, quadratic, low_rank.logdet_above(), targets.shape[1])
+    first = slice(left_out)
+    spread = low_rank.posterior(weights[:, 0]).responsive(model.tiles, model.points[first])
+    errors = residuals[first] / (1 - spread / model.noise[first]).clamp(min=1e-6)[:, None]
+    evidence = Evidence(lower=value, method="sgpr")
+    misfit = residuals.square().sum(dim=1)
+    return Solution(evidence, weights, misfit, targets[first] - errors, low_rank.jitter)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A class's logit is linear m + curved asinh(m / width), for the mean m of its code.
+
+    Where classes overlap the means are already probabilities, which the curve then leaves as they
+    are. Where they do not, the straight part sharpens them. The likeliest class never changes.
+    """
+
+    linear: float
+    curved: float
+    width: float
+
+    def log_probabilities(self, means: Vector) -> Vector:
+        logits = self.linear * means + self.curved * np.arcsinh(means / self.width)
+        return np.asarray(log_softmax(logits, axis=1))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Coded:
+    """The means of the C codes are k(x, inputs) @ weights, plus the classes' shares."""
+
+    centre: Tensor
+    inputs: Tensor
+    weights: Tensor
+    noise_variance: float
+    calibration: Calibration
+
+    def check_shapes(self, classes: int) -> None:
+        """The compiled loops check no bounds, so tensors from a file must be checked here."""
+        count, columns = len(self.inputs), len(self.centre)
+        shapes = (columns,), (count, columns), (count, classes)
+        for part, shape in zip((self.centre, self.inputs, self.weights), shapes, strict=True):
+            if part.shape != shape or part.dtype != torch.float64:
+                raise TypeError(f"expected a float64 tensor of shape {shape}")
+
+
+def calibrate(means: Vector, labels: np.ndarray) -> tuple[Calibration, float]:
+    """The map that best predicts these labels (n,) from left-out means (n, C), and its log loss.
+
+    Each label is doubted by 1 / (n + 2), so that a few rows without an error give no certainty
+    (Platt 1999).
+    """
+    count, classes = means.shape
+    truth = np.full(means.shape, 1 / (count + 2) / (classes - 1))
+    truth[np.arange(count), labels] = 1 - 1 / (count + 2)
+
+    def score(point: Vector) -> Evaluation:
+        linear, curved, width = np.exp(point).tolist()
+        logarithms = Calibration(linear, curved, width).log_probabilities(means)
+        ratios, errors = means / width, truth - np.exp(logarithms)
+        slopes = linear * means, curved * np.arcsinh(ratios), -curved * ratios / np.hypot(1, ratios)
+        gradient = np.array([np.sum(errors * each) for each in slopes])
+        return Evaluation(float(np.sum(truth * logarithms)), gradient)
+
+    limits = np.log([1e-3, 1e-3, 1e-3]), np.log([100.0, 10.0, 1.0])
+    best = maximise(
+        score, np.array([1.0, math.log(0.5), math.log(0.05)]), limits, gain=1e-3, most=100
+    )
+    return Calibration(*np.exp(best.point).tolist()), -best.value / count

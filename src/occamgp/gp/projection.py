@@ -1,0 +1,111 @@
+"""Rows seen through inducing points: with Kuu = L L', the whitened V = L^-1 k(Z, X).
+
+Chunks of V are kept, transposed, while they fit in a fixed allowance, and recomputed after that.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from occamgp.errors import NumericalError
+from occamgp.linalg import dense
+from occamgp.parameters import Vector
+from occamgp.rows import Result, chunks
+from occamgp.tiles import Tiles
+
+KEPT_ENTRIES = 2**26  # 512 MB
+CHUNK = 1024
+# Relative to Kuu's diagonal. Jitter makes the inducing variables noisy, so every bound holds.
+JITTERS = (1e-12, 1e-10, 1e-8, 1e-6)
+
+
+def spans_of(count: int) -> list[slice]:
+    """Chunks of rows: two at least, for two threads, unless the rows are very few."""
+    return chunks(count, min(CHUNK, max(320, (count + 1) // 2)))
+
+
+def _factorise(tiles: Tiles, inducing: Tensor) -> tuple[Tensor, float]:
+    covariance = tiles.block(inducing, inducing)
+    for jitter in JITTERS:
+        jittered = covariance.clone()
+        jittered.diagonal().mul_(1 + jitter)
+        try:
+            return dense.cholesky(jittered), jitter
+        except NumericalError:
+            continue
+    raise NumericalError("the inducing points' covariance is not positive definite")
+
+
+class Projection:
+    """Of `points` (N, D), through those at `rows`. Each chunk's rows are times `scale` (N, 1).
+
+    Attributes:
+        factor: (M, M) the Cholesky factor L.
+    """
+
+    def __init__(
+        self, tiles: Tiles, points: Tensor, rows: Tensor, scale: Tensor | None = None
+    ) -> None:
+        self._tiles, self._points, self._scale = tiles, points, scale
+        self.inducing = points[rows]
+        self.factor, self.jitter = _factorise(tiles, self.inducing)
+        self._kept: dict[int, Tensor] = {}
+
+    def _chunk(self, rows: slice) -> Tensor:
+        if rows.start in self._kept:
+            return self._kept[rows.start]
+        chunk = dense.solve_rows(self.factor, self._tiles.block(self._points[rows], self.inducing))
+        if self._scale is not None:
+            chunk.mul_(self._scale[rows])
+        if rows.stop * len(self.inducing) <= KEPT_ENTRIES:
+            self._kept[rows.start] = chunk
+        return chunk
+
+    def map(self, work: Callable[[slice, Tensor], Result]) -> Iterable[Result]:
+        """work(rows, chunk) in order, for chunks (n, M) that it must not change."""
+        spans = spans_of(len(self._points))
+        return self._tiles.run(lambda rows: work(rows, self._chunk(rows)), spans)
+
+    def sum(
+        self,
+        work: Callable[[slice, Tensor], Tensor],
+        spent: Callable[[Tensor], None] = lambda share: None,
+    ) -> Tensor:
+        shares = iter(self.map(work))
+        total = next(shares)
+        for share in shares:
+            total += share
+            spent(share)
+        return total
+
+    def unexplained(self, rows: slice, chunk: Tensor) -> Tensor:
+        """(n,) d = diag(K - V'V), times the square of the scale."""
+        prior = self._tiles.diag(self._points[rows])
+        if self._scale is not None:
+            prior = prior * self._scale[rows, 0].square()
+        left: Tensor = prior - torch.linalg.vector_norm(chunk, dim=1).square_()
+        if not (left >= -1e-8 * prior).all():
+            raise NumericalError("the inducing points explain more than the prior variance")
+        return left.clamp_(min=0)
+
+    @cached_property
+    def inverse_factor(self) -> Tensor:
+        return dense.inverse_factor(self.factor)
+
+    def unwhitened(self, coefficients: Tensor) -> Tensor:
+        """(M, R) the w for which k(x, Z) w = V' coefficients."""
+        return dense.solve_rows(self.factor, dense.transposed(coefficients), transpose=True).T
+
+    def cross_gradient(self, rows: slice, by_chunk: Tensor) -> Vector:
+        """Through k(X, Z), from the derivative (n, M) by an unscaled chunk. Overwrites that."""
+        weights = dense.times_lower(by_chunk, self.inverse_factor)
+        return self._tiles.block_gradient(self._points[rows], self.inducing, weights)
+
+    def own_gradient(self, core: Tensor) -> Vector:
+        """Through Kuu, whose derivative is L^-T core L^-1. Overwrites the symmetric `core`."""
+        inverse = self.inverse_factor
+        core = dense.times_lower(dense.transposed(dense.times_lower(core, inverse)), inverse)
+        core.diagonal().mul_(1 + self.jitter)
+        return self._tiles.block_gradient(self.inducing, self.inducing, core)

@@ -1,0 +1,199 @@
+"""The likelihood interface. Everything but `log_prob` has a numerical default."""
+
+import math
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from occamgp.errors import InputError
+from occamgp.likelihoods.observations import Observations
+from occamgp.likelihoods.quadrature import hermite
+from occamgp.likelihoods.tabulated import Seen, Table, Tabulated
+from occamgp.parameters import Vector, flatten, trainable
+
+_NODES, _QUANTILES, _SAMPLE = 20, 65, 4096
+_OUTLYING = 6.0  # standard deviations
+_LEAST_VARIANCE = 1e-200  # the square root has no slope at 0
+
+
+def spread_of(values: Vector) -> float:
+    """A standard deviation that outliers do not move; for a constant, its size or 1."""
+    distances = np.abs(values - np.median(values))
+    if not distances.any():
+        return float(np.abs(values).max(initial=0.0)) or 1.0
+    return 1.4826 * float(np.median(distances[distances > 0]))
+
+
+class Likelihood(nn.Module):
+    """Subclasses define `log_prob`; fitting learns their `nn.Parameter`s.
+
+    Set `discrete` to True if the targets are whole numbers, so that `log_prob` is of a probability.
+    """
+
+    discrete: bool = False
+    _name: ClassVar[str] = ""  # of those that are built in
+    _seen: Seen
+
+    def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
+        """log p(y | f), entry by entry, for float64 tensors of one shape."""
+        raise NotImplementedError(f"{type(self).__name__} must define log_prob(y, f).")
+
+    # The methods below take targets y (n,), and the mean and variance (n, C) of C functions.
+
+    def _at(self, y: Tensor, f: Tensor) -> Tensor:
+        """(n, S) `log_prob` at values f (n, S) or (S,) of the function."""
+        y, f = torch.broadcast_tensors(y[:, None], f)
+        found = self.log_prob(y, f)
+        if not isinstance(found, Tensor) or found.shape != f.shape:
+            raise InputError(
+                f"{type(self).__name__}.log_prob must return a tensor with the shape of y and f, "
+                "one value for each entry; do not sum them."
+            )
+        return found.to(torch.float64)
+
+    def _by_quadrature(self, y: Tensor, mean: Tensor, variance: Tensor, count: int) -> Tensor:
+        nodes, weights = map(mean.new_tensor, hermite(count))
+        return self._at(y, mean + variance.clamp(min=_LEAST_VARIANCE).sqrt() * nodes) @ weights
+
+    def _expected(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        """(n,) E log p(y | f), or a lower bound on it: what training climbs. Differentiable."""
+        return self._by_quadrature(y, mean, variance, _NODES)
+
+    def _reported(self, y: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, float]:
+        """(n,) E log p(y | f) as well as it can be had, and the error of its sum."""
+        finer = self._by_quadrature(y, mean, variance, 2 * _NODES)
+        rough = self._expected(y, mean, variance)
+        if not finer.isfinite().all():  # the outermost nodes overflowed
+            return rough, math.nan
+        return finer, abs(float((finer - rough).sum()))
+
+    def _proven(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        """(n,) a lower bound on E log p(y | f) in closed form."""
+        return torch.full_like(y, -math.inf)
+
+    def _check(self, y: Vector) -> None:
+        """Refuse targets that cannot arise."""
+        for value in y[y != np.round(y)][: int(self.discrete)]:
+            raise InputError(
+                f"{value:.12g} is no whole number, which a discrete likelihood needs; correct it."
+            )
+
+    @torch.no_grad()
+    def _scan(self, y: Tensor, quantiles: Vector) -> tuple[Tensor, Tensor]:
+        """Values (S,) of the function that suit the usual links, and `log_prob` (n, S) there."""
+        tried = [quantiles, np.log(quantiles[quantiles > 0]), np.linspace(-20, 20, 81)]
+        f, columns = y.new_tensor(np.unique(np.concatenate(tried))), []
+        for value in f:
+            try:
+                columns.append(self._at(y, value[None]))
+            except InputError:
+                raise
+            except ValueError:  # torch.distributions refuses a parameter that has overflowed
+                columns.append(torch.full_like(y, -math.inf)[:, None])
+        return f, torch.cat(columns, dim=1).nan_to_num(-math.inf, -math.inf, -math.inf)
+
+    def _prior(self, y: Tensor, quantiles: Vector) -> tuple[Vector, float]:
+        """The functions' usual values (C,), and their spread about those."""
+        f, scores = self._scan(y := y[:_SAMPLE], quantiles)
+        if not (totals := scores.sum(dim=0)).isfinite().any():
+            raise InputError(
+                f"{type(self).__name__}.log_prob is not finite for all these targets at any one "
+                "value of the function; check it, and that every target can arise under it."
+            )
+        centre = f[int(totals.argmax())]
+        with torch.enable_grad():
+            if not self._at(y[:1], centre[None].clone().requires_grad_()).requires_grad:
+                raise InputError(
+                    f"{type(self).__name__}.log_prob has no gradient; write it with torch's "
+                    "functions of f."
+                )
+        best, where = scores.max(dim=1)
+        peaked = best > torch.maximum(scores[:, 0], scores[:, -1]) + 1e-6
+        likeliest = f[where[peaked]].cpu().numpy()
+        return np.array([float(centre)]), spread_of(likeliest) if len(likeliest) else 1.5
+
+    def _see(self, seen: Seen) -> None:
+        self._seen = seen
+        self._table: Table | None = None
+
+    def _start(self, y: Tensor) -> tuple[Vector, Vector]:
+        """Suit the likelihood to its targets, and return the limits of its own parameters."""
+        quantiles = np.quantile(y.cpu().numpy(), np.linspace(0, 1, _QUANTILES))
+        centre, spread = self._prior(y, quantiles)
+        self._see(Seen(quantiles.tolist(), centre.tolist(), spread))
+        own = flatten(trainable(self))
+        return own - np.inf, own + np.inf
+
+    def _likeliest(self, y: Tensor) -> Tensor:
+        """(n, C) the values of the functions that each target speaks for."""
+        quantiles = np.array(self._seen.quantiles)
+        scans = (self._scan(part, quantiles) for part in y.split(16 * _SAMPLE))
+        return torch.cat([f[scores.argmax(dim=1), None] for f, scores in scans])
+
+    def _first_sites(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """(n, C) precisions and values of Gaussian stand-ins for the targets: weak, never wild."""
+        centre, spread = y.new_tensor(self._seen.centre), self._seen.spread
+        values = self._likeliest(y).clamp(centre - 3 * spread, centre + 3 * spread)
+        return torch.full_like(values, 2 / spread**2), values
+
+    def _working(
+        self, y: Tensor, mean: Tensor, precisions: Tensor, shifts: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """(n, C) values and precisions that stand in for the targets, from their sites at a fit.
+
+        An outlier's precision is 0.
+        """
+        usual = (shifts - precisions * mean).square() < _OUTLYING**2 * precisions
+        return shifts / precisions, precisions * usual
+
+    @torch.no_grad()
+    def _log_predictive(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        """(n,) log E p(y | f), by the trapezoid rule on a grid that closes in on the product."""
+        found = []
+        for targets, centre, spread in zip(
+            *(each.split(_SAMPLE) for each in (y, mean, variance)), strict=True
+        ):
+            deviation = spread.clamp(min=_LEAST_VARIANCE).sqrt()
+            steps, reach = torch.linspace(-1, 1, 101).to(y), torch.full_like(centre, 24.0)
+            z = reach * steps
+            for _ in range(4):
+                heights = (
+                    self._at(targets, centre + deviation * z).nan_to_num(-math.inf) - z.square() / 2
+                )
+                last, reach = z, reach / 8
+                z = torch.cat([z, z.gather(1, heights.argmax(1, True)) + reach * steps], 1).sort()[
+                    0
+                ]
+            areas = torch.logaddexp(heights[:, 1:], heights[:, :-1]) + (last.diff() / 2).log()
+            found.append(areas.logsumexp(dim=1) - math.log(2 * math.pi) / 2)
+        return torch.cat(found)
+
+    def _probabilities(self, mean: Tensor, variance: Tensor, classes: int) -> Tensor:
+        """(n, classes) for targets that are the numbers of classes."""
+        nodes, weights = map(mean.new_tensor, hermite(2 * _NODES))
+        f, ones = mean + variance.sqrt() * nodes, torch.ones_like(mean[:, 0])
+        each = [self._at(k * ones, f).exp().nan_to_num(0.0) @ weights for k in range(classes)]
+        found = torch.stack(each, dim=1) + 1e-300
+        return found / found.sum(dim=1, keepdim=True)
+
+    def _observations(self, mean: Vector, variance: Vector) -> Observations:
+        """For one function, with mean and variance (n,)."""
+        if self._table is None:
+            self._table = Table(self._log_prob_of_arrays, self._seen, discrete=self.discrete)
+        return Tabulated(self._table, mean, variance)
+
+    @torch.no_grad()
+    def _log_prob_of_arrays(self, y: Vector, f: float) -> Vector:
+        targets = torch.from_numpy(y)
+        return self._at(targets, targets.new_tensor([f]))[:, 0].numpy()
+
+    @property
+    def _noise_variance(self) -> float:
+        """What an observation adds to the function's variance, if that is one number."""
+        return math.nan
+
+    def _values(self) -> dict[str, Vector]:
+        """What was learned, by name."""
+        return {name: each.detach().cpu().numpy() for name, each in self.named_parameters()}

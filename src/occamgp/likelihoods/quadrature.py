@@ -1,0 +1,29 @@
+"""Nodes for expectations under a standard normal."""
+
+from functools import cache
+
+import numpy as np
+from numpy.polynomial import hermite_e
+from scipy.special import ndtri
+
+from occamgp.parameters import Vector
+
+
+@cache
+def hermite(count: int) -> tuple[Vector, Vector]:
+    """Gauss-Hermite nodes, and weights that sum to 1."""
+    nodes, weights = hermite_e.hermegauss(count)
+    return nodes, weights / weights.sum()
+
+
+def strata(count: int) -> Vector:
+    """The medians of `count` equally likely intervals."""
+    return np.asarray(ndtri((np.arange(count) + 0.5) / count))
+
+
+@cache
+def hypercube(count: int, dimensions: int) -> Vector:
+    """(2 count, dimensions) a Latin hypercube and its mirror image."""
+    # NumPy never changes this generator's stream, so a saved model keeps its predictions.
+    order = np.random.RandomState(0).random_sample((count, dimensions)).argsort(axis=0)
+    return np.vstack([strata(count)[order], -strata(count)[order]])

@@ -1,0 +1,104 @@
+"""The sections that the reports of every kind of model have, and their means."""
+
+import io
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from occamgp.fitted.summary import is_variational, printable
+from occamgp.report import display, pictures
+from occamgp.report.display import Html, tag
+from occamgp.report.drawing import MOST_BARS
+from occamgp.report.inputs import InputFindings
+from occamgp.storage.model import AnyModel
+
+_MAIN_INPUTS, _LEAST_RELEVANCE = 6, 0.03
+WIDE, HALF, THIRD = 9.2, 4.5, 3.0  # inches
+
+
+def picture(draw: Callable[[Axes], None], width: float, height: float = 3.0) -> Html:
+    """As SVG whose text stays text, so the reader's own fonts serve for any script."""
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update({"svg.fonttype": "none", "font.size": 9.5})
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure, out = Figure((width, height), layout="constrained"), io.StringIO()
+        draw(figure.add_subplot())
+        unsigned = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        figure.savefig(out, format="svg", dpi=180, metadata=unsigned)
+    opening, rest = out.getvalue().partition("<svg")[2].split(">", 1)
+    return Html("<svg" + re.sub(r' xmlns\S*="[^"]*"', "", opening) + ">" + rest)
+
+
+def section(title: str, note: str, *content: Html) -> Html:
+    return tag("section", tag("h2", title), tag("p", note, class_="note"), *content)
+
+
+def names_of(found: InputFindings, columns: list[int]) -> str:
+    *others, last = (printable(found.layout.names[column]) for column in columns)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def main_inputs(found: InputFindings) -> list[int]:
+    ranked = list(found.relevance.items())[:_MAIN_INPUTS]
+    return [column for i, (column, share) in enumerate(ranked) if not i or share > _LEAST_RELEVANCE]
+
+
+def relevance(found: InputFindings, whole: str) -> Html:
+    note = (
+        "How far predictions move when one input is shuffled among the rows, as a share of "
+        f"{whole}. Correlated inputs can stand in for each other, or cancel."
+    )
+    shown = min(len(found.relevance), MOST_BARS)
+    note += f" These are the first {shown} of {len(found.varying):,}." * (
+        shown < len(found.varying)
+    )
+    bars = picture(partial(pictures.relevance, found), WIDE, 0.7 + 0.24 * shown)
+    return section("Which inputs matter", note, bars)
+
+
+def bracket(found: InputFindings) -> Html:
+    note = "Training climbs the evidence, or an approximation to it, from several starts. "
+    if is_variational(found.target.evidence):
+        note = (
+            "Training climbs a bound that lies below the evidence, on batches of the rows. It adds "
+            "inducing points and rows while that raises the bound on all of them."
+        )
+    elif found.target.evidence.stderr == 0:
+        note += "The last step computes it exactly, so the two bounds meet."
+    else:
+        note += (
+            "The bounds are on the evidence at the hyperparameters of the moment. Judge the fit by "
+            "the lower one: the upper one is a proof that usually stays loose."
+        )
+    return section("The evidence over time", note, picture(partial(pictures.bracket, found), WIDE))
+
+
+def dependence(found: InputFindings) -> Iterator[str]:
+    main = [column for column in main_inputs(found) if found.relevance[column] > _LEAST_RELEVANCE]
+    if main and len(found.varying) > 1:
+        yield f"It depends most on {names_of(found, main[:3])}. "
+
+
+def width_for(count: int) -> float:
+    """Of each of so many small pictures."""
+    return HALF if count in (1, 2, 4) else THIRD
+
+
+def article(model: AnyModel, found: InputFindings, sentences: Iterator[str], *own: Html) -> Html:
+    target = found.target
+    calm = " The fit gave no warnings." * (not target.account.warnings)
+    return tag(
+        "article",
+        tag("h1", printable(target.name)),
+        tag("p", display.model_in_words(model, target), " ", *dependence(found), *sentences),
+        tag("p", display.evidence_in_words(target), calm),
+        *display.warnings(target),
+        *own,
+        tag("section", tag("h2", "Summary"), display.details(model, target)),
+    )

@@ -1,0 +1,160 @@
+"""Targets that are classes, from a caller's y or from a file's column."""
+
+import re
+import warnings
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from occamgp.errors import InputError
+from occamgp.tables import categories
+from occamgp.tables.cells import Cells
+from occamgp.tables.table import Floats, as_text, counted, listed, quoted
+
+MOST_CLASSES = 1000
+_FEW_CLASSES = 20  # which may well have one row each
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """`codes` (N,) are places in the sorted `classes`, and NaN where a label is missing."""
+
+    name: str
+    classes: NDArray[Any]
+    codes: Floats
+
+    @property
+    def counts(self) -> NDArray[np.intp]:
+        present = self.codes[~np.isnan(self.codes)].astype(np.intp)
+        return np.bincount(present, minlength=len(self.classes))
+
+
+def _checked(labels: Labels, *, fractional: bool) -> Labels:
+    count, name, rows = len(labels.classes), quoted(labels.name), int(labels.counts.sum())
+    if count == 0:
+        raise InputError(f"Target {name} is missing (NaN) in every row; give it values.")
+    if count == 1:
+        raise InputError(
+            f"Target {name} has only one class, {quoted(str(labels.classes[0]))}, so there is "
+            "nothing to tell apart; add rows of another class."
+        )
+    if fractional and (2 * count > rows or count > _FEW_CLASSES):
+        raise InputError(
+            f"Unknown label type: target {name} has {count:,} values with fractions, so it looks "
+            "continuous; use regression, or group the values into classes."
+        )
+    if count > MOST_CLASSES or (count > _FEW_CLASSES and 2 * np.sum(labels.counts == 1) > rows):
+        why = (
+            f"the limit is {MOST_CLASSES:,}" if count > MOST_CLASSES else "most rows have their own"
+        )
+        raise InputError(
+            f"Target {name} has {count:,} classes in {counted(rows, 'row')}, and {why}; group "
+            "them, or use regression if they are amounts."
+        )
+    return labels
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or type(value).__name__ == "NAType" or bool(value != value)
+
+
+def _of_objects(values: list[Any]) -> tuple[NDArray[Any], Floats]:
+    distinct = list(dict.fromkeys(values))
+    try:
+        distinct.sort()
+    except TypeError:  # of several kinds
+        distinct.sort(key=lambda value: (type(value).__name__, str(value)))
+    places = {value: float(place) for place, value in enumerate(distinct)}
+    classes = np.fromiter(distinct, object, len(distinct))
+    if len({type(value) for value in distinct}) == 1 and isinstance(distinct[0], int | float):
+        classes = np.array(distinct)  # they were objects only for the gaps among them
+    return classes, np.array([places[value] for value in values])
+
+
+def _as_array(y: Any) -> NDArray[Any]:
+    if hasattr(y, "detach"):
+        return np.asarray(y.detach().cpu().numpy())
+    if isinstance(y, pl.Series) and y.has_nulls():  # NumPy would make floats of whole numbers
+        y = y.to_list()
+    elif isinstance(y, np.ma.MaskedArray):
+        y = y.tolist()
+    try:
+        array = np.asarray(y)
+    except ValueError:
+        raise InputError("y must hold one label for each row of X.") from None
+    # NumPy would turn the numbers, or a NaN, beside any text into text too.
+    mixed = isinstance(y, list | tuple) and array.ndim == 1 and len({type(each) for each in y}) > 1
+    return np.array(y, dtype=object) if mixed and array.dtype.kind in "US" else array
+
+
+def label_array(y: Any, rows: int) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    """A caller's labels (rows,), and which are present. Only None and NaN are missing."""
+    from sklearn.exceptions import DataConversionWarning  # slow to import, for the command line
+
+    if y is None:
+        raise InputError("This requires y to be passed, but the target y is None.")
+    values = _as_array(y)
+    if values.ndim == 2 and values.shape[1] == 1:
+        message = "A column-vector y was passed when a 1d array was expected; it is read as one."
+        warnings.warn(message, DataConversionWarning, stacklevel=4)
+        values = values[:, 0]
+    if values.ndim != 1:
+        raise InputError(
+            f"y must hold one label for each row of X, but has shape {values.shape}; give the "
+            "labels themselves, not one-hot codes, and one target at a time."
+        )
+    if len(values) != rows:
+        raise InputError(f"X has {rows} rows but y has {len(values)}; give one label per row.")
+    if values.dtype.kind != "O":
+        return values, values == values
+    if not all(isinstance(value, Hashable) for value in values):
+        raise InputError("Each label must be one value, such as a text or a number.")
+    return values, ~np.array([_is_missing(value) for value in values])
+
+
+def as_labels(y: Any, rows: int) -> Labels:
+    (values, present), codes = label_array(y, rows), np.full(rows, np.nan)
+    names = list(getattr(y, "columns", [getattr(y, "name", None)]))
+    if values.dtype.kind == "O":
+        classes, codes[present] = _of_objects(values[present].tolist())
+    else:
+        classes, codes[present] = np.unique(values[present], return_inverse=True)
+    if classes.dtype.kind == "c" or (classes.dtype.kind == "f" and np.isinf(classes).any()):
+        raise InputError("Unknown label type: y holds an infinity or a complex number; correct it.")
+    fractional = classes.dtype.kind == "f" and bool(np.any(classes != np.round(classes)))
+    return _checked(Labels(str(names[0] or "y"), classes, codes), fractional=fractional)
+
+
+def holds_classes(cells: Cells, position: int) -> bool:
+    """Whether a file's column is text or truth values, and not mostly numbers or dates."""
+    try:
+        kind = cells.guess(position).values.dtype
+    except InputError:  # numbers or dates with a fault, which reading them as such will name
+        return False
+    return bool(kind in (pl.String, pl.Categorical, pl.Enum, pl.Boolean))
+
+
+def labels_in(cells: Cells, position: int) -> Labels:
+    """A file's column. Spellings merge as those of a category do, and the first one is kept."""
+    table, text = cells.table, as_text(cells.plain(position))
+    name, declared = (
+        table.name(position),
+        table.columns[position].dtype in (pl.Categorical, pl.Enum),
+    )
+    found = categories.spellings(text, keep_case=declared)
+    for ways in [ways for ways in found.values() if len(ways) > 1][:1]:
+        table.notices.append(
+            f"In {quoted(name)}, spellings such as {listed(ways, 3)} are one class."
+        )
+    cells.mention_missing_words(position, text)
+    if alike := categories.look_alikes(list(found)):
+        table.notices.append(f"In {quoted(name)}, {listed(alike)} are two classes.")
+    whole = all(re.fullmatch(r"0|-?[1-9]\d{0,14}", key) for key in found)
+    keys = sorted(found, key=int) if whole else list(found)
+    classes = np.array([int(key) for key in keys] if whole else [found[key][0] for key in keys])
+    fractional = any(re.fullmatch(r"-?\d*[.,]\d+", key) for key in keys)
+    return _checked(Labels(name, classes, categories.encode(text, keys)), fractional=fractional)
