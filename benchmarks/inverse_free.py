@@ -59,7 +59,7 @@ def train(data: str, table: str, factorise: bool) -> Result:
             bound = Measured(table_rows, Settings(0.05, 0, Budget()), **arguments)
             start, inner_steps[:] = time.perf_counter(), []
             inducing = bound.select(candidate, _COUNT, len(table_rows))
-            batch = Batch(table_rows, inducing)
+            batch = Batch(bound.data, inducing)
             found = bound.climb(candidate, batch, stage="", gain=bound.gain, most=most)
             value = bound.conclude(candidate, inducing).value / table_rows.rows
     seconds, inner = time.perf_counter() - start, float(np.mean(inner_steps or [0]))

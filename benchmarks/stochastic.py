@@ -54,10 +54,11 @@ def _train(X: Array, y: Array, count: int, batches: bool, polish: bool) -> Resul
     with rows.team():
         data, scales, starts = gaussian_problem(X, y)
         bound = Collapsed(data, Settings(0.05, 0, Timed()))
+        data = bound.data
         if batches:
             (schedule,) = choose(bound, scales, [starts], lambda _: None, adapt=False)
         else:
-            schedule = Schedule(bound, starts.first, rows=len(data))
+            schedule = Schedule(bound, starts.first, starts=starts, rows=len(data))
         schedule.grow_points(most=count)
         schedule.grow_batch()
         found = {"points": list(points), "seconds": time.perf_counter() - start}

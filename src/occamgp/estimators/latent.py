@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from occamgp import evidence
+from occamgp.auto import ranges
 from occamgp.auto.budget import INTERRUPTED, TIME_LIMIT
 from occamgp.auto.methods import Settings
 from occamgp.auto.variational.latent import Latent, LatentFit, Learned, in_random_order
@@ -198,6 +199,9 @@ class ClassFit:
             own = self._of_latent(learned, found, settings)
         else:
             own = {"likelihood": None, "posteriors": [], **found._asdict()}
+        # Classes that do not overlap take the variance as high as it may go, and that is no worry.
+        usual = [each for each in learned.at_limits if each != (ranges.VARIANCE, -1, True)]
+        learned = replace(learned, at_limits=usual)
         warnings = list(self._warnings(own["left_out"], own["left_out_labels"]))
         return ClassModel(
             name=labels.name,

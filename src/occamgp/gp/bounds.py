@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -12,12 +13,26 @@ from occamgp.gp.model import Model
 from occamgp.gp.neighbours import NeighbourFactor
 from occamgp.gp.solve import Solve
 from occamgp.optimise import Evaluation
+from occamgp.tiles.compiled import CompiledTiles
 
 
 def sgpr_objective(model: Model, rows: Tensor, *, per_point: bool = True) -> Evaluation:
     """The collapsed bound of Titsias (2025), or with `per_point=False` that of Titsias (2009)."""
     terms, gradient, _ = LowRank(model, rows).collapsed(model.targets, per_point=per_point)
     return Evaluation(model.evidence(terms, 0.0), model.evidence_gradient(gradient))
+
+
+def svgp_objective(model: Model, rows: Tensor) -> Evaluation:
+    """The SVGP bound at its best q(u), which is that of Titsias (2009); with a curvature.
+
+    Unlike the per-point bound, it scales with a row's weight, and so can be taken on a batch.
+    """
+    low_rank = LowRank(model, rows)
+    terms, gradient, solved = low_rank.collapsed(model.targets, per_point=False)
+    curvature = (
+        partial(low_rank.curvature, solved) if isinstance(model.tiles, CompiledTiles) else None
+    )
+    return Evaluation(model.evidence(terms, 0.0), model.evidence_gradient(gradient), curvature)
 
 
 def cglb_objective(low_rank: LowRank, solve: Solve) -> Evaluation:

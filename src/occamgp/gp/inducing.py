@@ -178,6 +178,26 @@ class LowRank:
         second = whole - 2 * mixed + float(core.square().sum())
         return (1 - 1e-8) * trace - float(core.trace()), second + 1e-8 * whole
 
+    def curvature(self, solved: Tensor) -> Vector:
+        """A guess at minus the Hessian of the bound of Titsias (2009), given Qh^-1 y.
+
+        It is the average information of Qh (Gilmour et al. 1995), plus the trace term's curvature.
+        """
+        model, projection = self.model, self._projection
+        scaled = solved[:, None] / self._scale
+        coefficients = self._sum(lambda rows, chunk: dense.matmul(chunk.T, scaled[rows]))
+        by_kernel = projection.changes(solved, coefficients)
+        assert by_kernel is not None
+        changes = model.changes(solved, by_kernel)
+        matrix = dense.matmul(changes.T, self.precondition(changes)).numpy()
+        halves, slopes = 0.5 * self.excess, model.noise_slopes
+        total = float(halves.sum())
+        gradient, own = projection.unexplained_curvature(total)
+        mixed = -np.outer(gradient, model.by_noise(halves)) / (total + 1e-300)
+        by_noise = (slopes.T @ (slopes * halves[:, None])).numpy()
+        trace = np.block([[own, mixed], [mixed.T, by_noise]])
+        return model.with_repeats(0.25 * (matrix + matrix.T)) + trace
+
     def collapsed(self, vector: Tensor, *, per_point: bool = True) -> tuple[float, Vector, Tensor]:
         """a'Qh^-1 a + `logdet_above`, its gradient at fixed a, and Qh^-1 a.
 

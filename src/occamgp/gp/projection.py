@@ -5,7 +5,9 @@ Chunks of V are kept, transposed, while they fit in a fixed allowance, and recom
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -102,6 +104,40 @@ class Projection:
         """Through k(X, Z), from the derivative (n, M) by an unscaled chunk. Overwrites that."""
         weights = dense.times_lower(by_chunk, self.inverse_factor)
         return self._tiles.block_gradient(self._points[rows], self.inducing, weights)
+
+    def changes(self, vector: Tensor, coefficients: Tensor) -> Tensor | None:
+        """(N, P) dQ vector by the kernel's parameters, if cheap. V vector = coefficients."""
+        tiles, inducing, weights = self._tiles, self.inducing, self.unwhitened(coefficients)[:, 0]
+        if (own := tiles.cross_derivatives(inducing, inducing, weights, weights)) is None:
+            return None
+
+        def work(rows: slice) -> Any:
+            return tiles.cross_derivatives(self._points[rows], inducing, vector[rows], weights)
+
+        direct, on_inducing = zip(*tiles.run(work, spans_of(len(self._points))), strict=True)
+        through = dense.solve_rows(self.factor, dense.transposed(sum(on_inducing) - own[0])).T
+        spanned = torch.cat(list(self.map(lambda _, chunk: dense.matmul(chunk, through))))
+        return torch.cat(direct) + (spanned if self._scale is None else spanned / self._scale)
+
+    def unexplained_curvature(self, total: float) -> tuple[Vector, Vector]:
+        """The gradient of a `total` that goes as the scaled sum of d, and a guess at its Hessian.
+
+        It judges by one chunk, and takes d for a variance times a power of the sum of the inverse
+        squared lengthscales.
+        """
+        assert self._scale is not None
+        spans = spans_of(len(self._points))
+        rows = spans[(len(spans) - 1) // 2]
+        chunk, scale, count = self._chunk(rows), self._scale[rows], self._tiles.parameter_count
+        if not min(own := float(self.unexplained(rows, chunk).sum()), total) > 1e-6:
+            return np.zeros(count), np.zeros((count, count))
+        gradient = self._tiles.diag_gradient(self._points[rows], scale[:, 0].square())
+        gradient += self.cross_gradient(rows, -2 * scale * chunk)
+        gram = dense.mirrored(dense.gram_lower(chunk, torch.empty_like(self.factor)))
+        gradient = (gradient + self.own_gradient(gram)) * total / own
+        falls = np.maximum(-gradient, 0.0)
+        sharing = 2 * (np.diag(falls) - np.outer(falls, falls) / (falls.sum() + 1e-300))
+        return gradient, np.outer(gradient, gradient) / total + sharing
 
     def own_gradient(self, core: Tensor) -> Vector:
         """Through Kuu, whose derivative is L^-T core L^-1. Overwrites the symmetric `core`."""

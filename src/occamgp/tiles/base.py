@@ -119,6 +119,12 @@ class Tiles(ABC):
             raise NumericalError("a block of neighbours is not positive definite")
         return result
 
+    def cross_derivatives(
+        self, a: Tensor, b: Tensor, on_a: Tensor, on_b: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        """(A, P) dk(a, b) on_b and (B, P) dk(b, a) on_a, if they cost no more than a gradient."""
+        return None
+
     def reach(self, points: Tensor) -> Tensor:
         """(N,) how many lengthscales or radians from the centre each lies, where that is known.
 

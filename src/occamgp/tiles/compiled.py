@@ -107,17 +107,21 @@ class CompiledTiles(Tiles):
         gradient[-1] = self.variance * float(weights.sum())
         return self._trainable_part(gradient)
 
+    def cross_derivatives(
+        self, a: Tensor, b: Tensor, on_a: Tensor, on_b: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        outs = [np.zeros((len(side), a.shape[1] + 1)) for side in (a, b)]
+        given = map(_array, (a, b, on_a[:, None], on_b[:, None]))
+        blocks.derivative_products(self.kind, self.caps, *given, *outs)
+        of_a, of_b = (torch.from_numpy(self._trainable_part(self.variance * out)) for out in outs)
+        return of_a, of_b
+
     def product_derivatives(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Vector, Tensor | None]:
         def work(i: slice, j: slice) -> tuple[Tensor, Tensor]:
-            a, b = _array(x[i]), _array(x[j])
-            out_a, out_b = (np.zeros((len(side), x.shape[1] + 1)) for side in (a, b))
-            on_a, on_b = _array(v[i, None]), _array(v[j, None])
-            blocks.derivative_products(self.kind, self.caps, a, b, on_a, on_b, out_a, out_b)
-            return torch.from_numpy(out_a), torch.from_numpy(out_b)
+            return self.cross_derivatives(x[i], x[j], v[i], v[j])
 
-        products = self._symmetric(x, work, x.shape[1] + 1).numpy()
-        products = self._trainable_part(self.variance * products)
-        return u.numpy() @ products, torch.from_numpy(products)
+        products = self._symmetric(x, work, self.parameter_count)
+        return u.numpy() @ products.numpy(), products
 
     def _trainable_part(self, gradient: Vector) -> Vector:
         """From (..., D + 1) by each log lengthscale and the log variance, to the flat order."""

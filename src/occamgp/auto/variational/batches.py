@@ -10,7 +10,9 @@ from torch import Tensor
 from occamgp.gp.data import Data
 from occamgp.parameters import Vector
 
+FEWEST_ROWS = 4096
 _KEY_COLUMNS = 8
+_EXTREME = slice(FEWEST_ROWS - 128, FEWEST_ROWS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,16 +41,32 @@ def shuffled(inputs: Vector, targets: Vector, seed: int, *, classes: bool) -> ND
     return order[np.argsort((ranks + 0.5) * spacing[labels], kind="stable")]
 
 
-def batch_of(data: Data, rows: int, inducing: Tensor, *, classes: bool) -> Batch:
-    """The first `rows`, weighted to stand for the others of their class.
+def with_extremes_early(data: Data) -> Data:
+    """Reordered so that every batch holds the rows that lie farthest out in some input.
 
-    The inducing rows are not typical, as the points explain them fully: they stand for themselves.
+    A batch without them can leave a rare value unexplained, at a great cost on all the rows.
+    """
+    if len(data) < 2 * FEWEST_ROWS:
+        return data
+    reach = torch.zeros_like(data.targets)
+    for column in data.inputs.T:
+        torch.maximum(reach, (column - column.mean()).abs() / (column.std() + 1e-300), out=reach)
+    extreme = reach.topk(_EXTREME.stop - _EXTREME.start).indices
+    others = torch.ones_like(reach).index_fill_(0, extreme, 0.0).nonzero()[:, 0]
+    return data.take(torch.cat([others[: _EXTREME.start], extreme, others[_EXTREME.start :]]))
+
+
+def batch_of(data: Data, rows: int, inducing: Tensor, *, classes: bool) -> Batch:
+    """The first `rows` after `with_extremes_early`, weighted to stand for the rest of their class.
+
+    The extreme rows are not typical, nor are the inducing ones: they stand only for themselves.
     """
     if rows >= len(data):
         return Batch(data, inducing)
     labels = data.targets.long() if classes else torch.zeros_like(data.targets).long()
-    wanted = torch.bincount(labels).to(data.targets)
-    own, taken = (torch.bincount(labels[i], minlength=len(wanted)) for i in (inducing, slice(rows)))
-    weights = ((wanted - own) / (taken - own).clamp(min=1))[labels[:rows]]
-    weights[inducing] = 1.0
-    return Batch(data.sample(rows).weighted(weights), inducing)
+    alone = torch.zeros(rows, dtype=torch.bool, device=labels.device)
+    alone[inducing] = alone[_EXTREME] = True
+    wanted, labels = torch.bincount(labels).to(data.targets), labels[:rows]
+    own, taken = (torch.bincount(each, minlength=len(wanted)) for each in (labels[alone], labels))
+    weights = ((wanted - own) / (taken - own).clamp(min=1))[labels]
+    return Batch(data.sample(rows).weighted(weights.masked_fill_(alone, 1.0)), inducing)

@@ -5,8 +5,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,12 +14,13 @@ from torch import Tensor
 from occamgp.auto import costs
 from occamgp.auto.candidate import Candidate
 from occamgp.auto.methods.base import Settings
-from occamgp.auto.variational.batches import Batch
+from occamgp.auto.variational.batches import Batch, with_extremes_early
 from occamgp.errors import NumericalError
 from occamgp.evidence import Evidence
 from occamgp.gp import bounds, natural
 from occamgp.gp.data import Data
 from occamgp.gp.inducing import LowRank, select_points
+from occamgp.gp.model import Model
 from occamgp.gp.observed import GaussianRows, Observed, Sites
 from occamgp.gp.posterior import Posterior, marginals
 from occamgp.gp.projection import Projection
@@ -30,6 +30,7 @@ from occamgp.parameters import Vector
 from occamgp.tiles import tiles_for
 
 SVGP, INVERSE_FREE = "svgp", "inverse_free"
+_CHEAP_CURVATURE = 128  # inducing points
 _ALWAYS_SWEPT = 3  # whatever the budget, or q would still be a guess
 
 Observe = Callable[[Candidate, Data, Vector], Observed]
@@ -74,7 +75,7 @@ class Bound(ABC):
         functions: int = 1,
         classes: bool = False,
     ) -> None:
-        self.data, self.budget, self.observe = data, settings.budget, observe
+        self.data, self.budget, self.observe = with_extremes_early(data), settings.budget, observe
         self.functions, self.classes = functions, classes
         self.allowed, self.gain = settings.allowed(data), settings.gain(data)
         if classes:  # where one class is rare, there is little to gain in all
@@ -102,6 +103,11 @@ class Bound(ABC):
     def climb(self, candidate: Candidate, batch: Batch, **options: Any) -> Optimum | None:
         """As `Candidate.ascend`."""
 
+    def value(self, candidate: Candidate, batch: Batch) -> float:
+        """Where a climb would start; minus infinity if it could not."""
+        found = self.climb(replace(candidate), batch, stage="trying starts", gain=self.gain, most=1)
+        return -math.inf if found is None else found.value
+
     @abstractmethod
     def conclude(self, candidate: Candidate, inducing: Tensor) -> Outcome: ...
 
@@ -113,10 +119,27 @@ class Collapsed(Bound):
         return 12 * self._unit(candidate, count, rows), self._unit(candidate, count, len(self.data))
 
     def climb(self, candidate: Candidate, batch: Batch, **options: Any) -> Optimum | None:
-        # The per-point bound of a weighted row is not its weight times that of one row.
-        objective = partial(bounds.sgpr_objective, rows=batch.inducing, per_point=False)
+        calls = itertools.count()
+
+        def objective(model: Model) -> Evaluation:
+            found = bounds.svgp_objective(model, batch.inducing)
+            # With many points the curvature costs a third of a step; BFGS updates then do as well.
+            fresh = not next(calls) or len(batch.inducing) <= _CHEAP_CURVATURE
+            return found if fresh else replace(found, curvature=None)
+
         cost = 2 * self._unit(candidate, len(batch.inducing), len(batch.data))
         return candidate.climb(batch.data, objective, self.budget, cost=cost, **options)
+
+    def value(self, candidate: Candidate, batch: Batch) -> float:
+        self.budget.spend(self._unit(candidate, len(batch.inducing), len(batch.data)))
+        model = candidate.model(batch.data)
+        try:
+            low_rank = LowRank(model, batch.inducing)
+        except NumericalError:
+            return -math.inf
+        return model.evidence(
+            low_rank.quadratic(model.targets), low_rank.logdet_above(per_point=False)
+        )
 
     def conclude(self, candidate: Candidate, inducing: Tensor) -> Outcome:
         self.budget.spend(self._unit(candidate, len(inducing), len(self.data)))

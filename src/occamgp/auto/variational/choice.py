@@ -47,14 +47,14 @@ def choose(
 ) -> list[Schedule]:
     """Best first, each paused. `on_leader` is told of each that is the best so far."""
     first = _searched(bound, scales, kernels[0], adapt, lambda c: on_leader(Schedule(bound, c)))
-    found = [Schedule(bound, first)]
+    found = [Schedule(bound, first, starts=kernels[0])]
     on_leader(found[0])
     if len(kernels) == 1:
         return found
     found[0].grow_points(work=_COMPARING_WORK)
 
     def value(candidate: Candidate) -> float:
-        rival = Schedule(bound, candidate, count=found[0].count)
+        rival = Schedule(bound, candidate, starts=kernels[0], count=found[0].count)
         if bound.budget.allows(sum(bound.costs(candidate, rival.count, found[0].rows))):
             try:
                 rival.grow_points(most=rival.count)

@@ -143,7 +143,7 @@ class OneHotFit:
             enough = self._left <= 0.05 * settings.allowed(self._data) or count == len(rows)
             if enough or not budget.allows(costs.low_rank(model, count), final=True):
                 return
-            chances = solution.misfit.cpu().numpy() + 1e-12
+            chances = solution.misfit.cpu().numpy() ** 2 + 1e-12
             chances[:reserved] = chances[rows] = 0.0
             more = generator.choice(
                 size, count - len(rows), replace=False, p=chances / chances.sum()

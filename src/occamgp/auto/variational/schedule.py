@@ -4,19 +4,25 @@ A batch stays as it is during a climb, so the optimiser sees no noise and sets i
 """
 
 import math
+from dataclasses import replace
 
+import numpy as np
 from torch import Tensor
 
 from occamgp.auto import sizes
 from occamgp.auto.candidate import Candidate
-from occamgp.auto.variational.batches import batch_of
+from occamgp.auto.starts import Starts
+from occamgp.auto.variational.batches import FEWEST_ROWS, Batch, batch_of
 from occamgp.auto.variational.bounds import Bound, Outcome
 from occamgp.errors import NumericalError
+from occamgp.optimise import Optimum
 
 FIRST_COUNT = 128
 _ALL_UP_TO = 320  # rows, each of which is then an inducing point from the start
-_ROWS_PER_POINT, _FEWEST_ROWS, _BATCH_GROWTH = 8, 2048, 4
-_ROUNDS, _EVALUATIONS = 3, 60  # of choosing the points again at one size, and of each climb
+_ROWS_PER_POINT, _BATCH_GROWTH = 16, 4
+_CHOICE = 8  # rows among which each point is chosen
+_ROUNDS = 3  # of choosing the points again at one size
+_EVALUATIONS, _GLANCE = 60, 5  # of a climb
 
 
 def first_count(rows: int) -> int:
@@ -25,6 +31,8 @@ def first_count(rows: int) -> int:
 
 class Schedule:
     """One candidate's training, which can be paused at a size and taken up again.
+
+    Given the candidate's `starts`, it looks again at each size for inputs that it had given up.
 
     Attributes:
         count, rows: How many inducing points are wanted, and rows in a batch.
@@ -38,11 +46,13 @@ class Schedule:
         bound: Bound,
         candidate: Candidate,
         *,
+        starts: Starts | None = None,
         train: bool = True,
         count: int = 0,
         rows: int = 0,
     ) -> None:
         self.bound, self.candidate, self._train = bound, candidate, train
+        self._starts = starts
         self._size, self._budget = len(bound.data), bound.budget
         self.count, self.rows = count or first_count(self._size), rows
         self.best: Outcome | None = None
@@ -54,19 +64,51 @@ class Schedule:
 
     def _batch_size(self, least: int) -> int:
         """All the rows, if a batch would save less than half the work."""
-        rows = max(self.rows, least, _FEWEST_ROWS)
+        rows = max(self.rows, least, FEWEST_ROWS)
         return rows if 2 * rows <= self._size else self._size
+
+    def _select(self, candidate: Candidate) -> Tensor:
+        rows = min(self.rows, max(FEWEST_ROWS, _CHOICE * self.count))
+        return self.bound.select(candidate, self.count, rows)
+
+    def _batch(self, inducing: Tensor) -> Batch:
+        return batch_of(self.bound.data, self.rows, inducing, classes=self.bound.classes)
+
+    def _ascend(self, candidate: Candidate, inducing: Tensor, most: int) -> Optimum | None:
+        stage = f"optimising with {len(inducing):,} inducing points on {self.rows:,} rows"
+        batch, bound = self._batch(inducing), self.bound
+        return bound.climb(candidate, batch, stage=stage, gain=bound.gain, most=most)
 
     def _climb(self, inducing: Tensor) -> float:
         """The nats gained on the batch."""
-        bound = self.bound
-        if not (self._train or bound.climbs_q):
+        if not (self._train or self.bound.climbs_q):
             return 0.0
-        batch = batch_of(bound.data, self.rows, inducing, classes=bound.classes)
-        stage = f"optimising with {len(inducing):,} inducing points on {self.rows:,} rows"
-        found = bound.climb(self.candidate, batch, stage=stage, gain=bound.gain, most=_EVALUATIONS)
+        found = self._ascend(self.candidate, inducing, _EVALUATIONS)
         self.cut_short = found is None or not found.converged
         return 0.0 if found is None else found.value - found.start_value
+
+    def _revive(self, inducing: Tensor) -> Tensor:
+        """Bring back the inputs that fewer points could not use, if these can. Returns the points.
+
+        Far out, a lengthscale has no gradient, and could never return by itself.
+        """
+        candidate, bound = self.candidate, self.bound
+        if self._starts is None or candidate.ties is not None:
+            return inducing
+        trial = replace(candidate, point=self._starts.near(candidate.point).point)
+        if np.abs(trial.point - candidate.point)[self._starts.is_length].max(initial=0.0) <= 1:
+            return inducing
+        others = self._select(trial)
+        trial.value = bound.value(trial, self._batch(others))
+        if not trial.value > candidate.value - 2 * bound.allowed:
+            return inducing
+        present = bound.value(candidate, self._batch(inducing))
+        if trial.value <= present:
+            self._ascend(trial, others, _GLANCE)
+        if not trial.value > present:
+            return inducing
+        candidate.point, candidate.curvature = trial.point, trial.curvature
+        return others
 
     def _conclude(self, inducing: Tensor) -> Outcome:
         self._budget.report("computing the bound on all rows")
@@ -78,13 +120,21 @@ class Schedule:
 
     def _at_size(self, *, climb: bool) -> None:
         bound, self.rows = self.bound, self._batch_size(_ROWS_PER_POINT * self.count)
-        for _ in range(_ROUNDS):
-            inducing = bound.select(self.candidate, self.count, self.rows)
+        for turn in range(_ROUNDS):
+            inducing = self._select(self.candidate)
+            if climb and not turn and self.best is not None:
+                inducing = self._revive(inducing)
             # After a large gain the points no longer suit the hyperparameters.
             gained = self._climb(inducing) if climb else 0.0
             if not gained > 2 * bound.allowed or bound.climbs_q or len(inducing) == self._size:
                 break
-        outcome = self._conclude(inducing)
+        before, outcome = self.best, self._conclude(inducing)
+        misled = before is not None and outcome.value < before.value - 0.2 * bound.allowed
+        if misled and climb and self._train and self.rows < self._size:  # by too small a batch
+            self._return_to_best()
+            self.rows = self._batch_size(_BATCH_GROWTH * self.rows)
+            self._at_size(climb=True)
+            return
         self.left = min(self._gains.still_to_gain(outcome.value), 2 * outcome.slack)
         if len(inducing) < self.count or self.count >= self._size:
             self.left = 0.0

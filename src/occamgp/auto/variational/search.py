@@ -64,6 +64,7 @@ class Search:
         self._starts = starts
         shorter = _SHORTER[: 1 + (self._inputs <= 2)] if starts.is_length.any() else ()
         found = [starts.first.moved_to(starts.first.point), *starts.other_periods()]
+        usual = len(found)
         found += [starts.stretched(math.log(factor), 0.0) for factor in shorter]
         ties = adapt and self._inputs > 1
         if ties:
@@ -72,7 +73,11 @@ class Search:
                 *self._in_common_units(),
             ]
         self._on_leader(found[0])
-        best = self._lead(*map(self._climb, found))
+        best = self._lead(*map(self._climb, found[:usual]))
+        # Another start that is worth having shows it soon.
+        for other in found[usual:]:
+            if self._climb(other, _GLANCE).value > best.value:
+                best = self._lead(self._climb(other))
         if not math.isfinite(best.value) or not adapt:
             return best
         in_common_units = ties and best.ties is not None and best.ties.offset is not starts.usual
