@@ -130,9 +130,9 @@ def test_noise_gives_the_frequencies_and_a_warning():
 
 def test_a_few_inputs_among_many_are_found():
     wide = np.random.default_rng(0).normal(size=(400, 40))
-    labels = wide[:, 3] - wide[:, 17] > 0
+    labels = wide[:, 3] + wide[:, 17] ** 2 > 1
     assert (
-        GPClassifier(kernel="se").fit(wide[:120], labels[:120]).score(wide[120:], labels[120:])
+        GPClassifier(kernel="se").fit(wide[:180], labels[:180]).score(wide[180:], labels[180:])
         > 0.92
     )
 
@@ -190,7 +190,7 @@ def test_compare_ranks_by_the_elbo_and_refuses_a_density():
 
 
 @pytest.mark.parametrize("likelihood", ["bernoulli", "one_hot"])
-@pytest.mark.parametrize("calls", [1, 12, 45])
+@pytest.mark.parametrize("calls", [1, 12, 30])
 def test_an_interrupt_keeps_the_best_state(likelihood, calls, monkeypatch):
     spend, count = Budget.spend, iter(range(1, 10**6))
 

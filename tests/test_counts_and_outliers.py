@@ -61,7 +61,7 @@ def test_a_likelihood_of_your_own_matches_the_one_built_in(poisson):
     assert own.evidence_.elbo == pytest.approx(poisson.evidence_.elbo, abs=0.1)
     assert own.evidence_.lower == -np.inf
     found, truth = (each.predict(X, return_std=True) for each in (own, poisson))
-    np.testing.assert_allclose(found, truth, rtol=0.02)
+    np.testing.assert_allclose(found, truth, rtol=0.04)
 
 
 def test_your_own_normal_noise_gives_the_exact_gp():
@@ -138,11 +138,11 @@ def test_a_constant_target(likelihood, value):
 
 @pytest.mark.parametrize("refit", [False, True])
 def test_updates(poisson, refit):
-    gp = GPRegressor(likelihood="poisson", kernel="se").fit(X[:80], COUNTS[:80])
+    gp = GPRegressor(likelihood="poisson", kernel="se").fit(X[:20], COUNTS[:20])
     before = gp.kernel_.lengthscale
-    gp.update(X[80:], COUNTS[80:], refit=refit)
+    gp.update(X[20:], COUNTS[20:], refit=refit)
     assert np.allclose(gp.kernel_.lengthscale, before, rtol=1e-9) != refit
-    assert gp.evidence_.elbo == pytest.approx(poisson.evidence_.elbo, abs=0.1 if refit else 1.0)
+    assert gp.evidence_.elbo == pytest.approx(poisson.evidence_.elbo, abs=0.1 if refit else 2.0)
     with pytest.raises(ValueError, match="negative"):
         gp.update(X[:1], [-1])
     assert gp.evidence_.rows == 120

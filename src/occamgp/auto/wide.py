@@ -64,6 +64,17 @@ def shared_labels(starts: Starts, own: list[int]) -> NDArray[np.intp]:
     return labels
 
 
+def rank_waves(data: Data) -> list[NDArray[np.float32]]:
+    """Ever faster standardised cosines (N, D) of each input's ranks, in which any curve shows."""
+    inputs = data.inputs.cpu().numpy()
+    angles = (np.pi * (rankdata(inputs, axis=0) - 0.5) / len(inputs)).astype(np.float32)
+    waves = [np.cos(k * angles) for k in range(1, _HARMONICS + 1)]
+    for wave in waves:
+        wave -= wave.mean(axis=0)
+        wave /= np.maximum(wave.std(axis=0), 1e-3)
+    return waves
+
+
 class WideSearch:
     """`on_leader` is told of each candidate that is the best so far."""
 
@@ -74,12 +85,7 @@ class WideSearch:
         self._whole, self._on_leader = len(data) <= _SAMPLE, on_leader
         self._last_work = budget.spent + _WORK
         self._threshold = selection_threshold(scales)
-        inputs = self._data.inputs.cpu().numpy()
-        angles = (np.pi * (rankdata(inputs, axis=0) - 0.5) / len(inputs)).astype(np.float32)
-        self._waves = [np.cos(k * angles) for k in range(1, _HARMONICS + 1)]
-        for wave in self._waves:
-            wave -= wave.mean(axis=0)
-            wave /= np.maximum(wave.std(axis=0), 1e-3)
+        self._waves = rank_waves(self._data)
 
     def search(self, kernels: list[Starts]) -> list[tuple[float, Candidate]]:
         """As `Pilot.search`. The first kernel selects the inputs for all."""

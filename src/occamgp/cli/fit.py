@@ -130,7 +130,11 @@ def fit_file(
         targets = labels.codes[:, None]
     else:
         targets = np.column_stack([finite_numbers(cells, position) for position in aims])
-        table.notices.extend(_perhaps_classes(targets, names) if roles.task == "auto" else [])
+        table.notices.extend(
+            _perhaps_classes(targets, names)
+            if roles.task == options["likelihood"] == "auto"
+            else []
+        )
     known, noise_positions, noise_columns = None, list[int](), names_in(table, roles.noise_variance)
     if noise_columns:
         known, noise_positions = known_noise(cells, noise_columns, ~np.isnan(targets))

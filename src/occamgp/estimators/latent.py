@@ -12,12 +12,13 @@ from occamgp.auto import ranges
 from occamgp.auto.budget import INTERRUPTED, TIME_LIMIT
 from occamgp.auto.methods import Settings
 from occamgp.auto.variational.latent import Latent, LatentFit, Learned, in_random_order
-from occamgp.auto.variational.one_hot import OneHotFit
+from occamgp.auto.variational.one_hot import OneHot, OneHotFit
 from occamgp.errors import InputError
 from occamgp.estimators.diagnosis import INTERVALS, account_of_learned, calibration_warnings
 from occamgp.estimators.training import Recipe, check_range
 from occamgp.evidence import Evidence
 from occamgp.fitted import scores
+from occamgp.gp.calibration import best_power, sharpened
 from occamgp.gp.cavities import cavities
 from occamgp.gp.noise import NoiseForm
 from occamgp.likelihoods import Likelihood
@@ -159,23 +160,29 @@ class ClassFit:
         )
 
     def run(self, settings: Settings) -> ClassModel:
-        return self._model(*self._fit.run(settings), settings)
+        learned, found = self._fit.run(settings)
+        return self._model(learned, found, settings)
 
     def salvage(self, settings: Settings) -> ClassModel:
-        return self._model(*self._fit.salvage(settings), settings)
+        learned, found = self._fit.salvage(settings)
+        return self._model(learned, found, settings)
 
     @torch.no_grad()
     def _of_latent(self, learned: Learned, latent: Latent, settings: Settings) -> dict[str, Any]:
         some = self._data.take(torch.from_numpy(_some_rows(len(self._data), settings)))
         observed, classes = latent.rows(learned.kernel, some), len(self._labels.classes)
         found = observed.likelihood._probabilities(*cavities(observed, latent.posteriors), classes)
+        left_out, labels = found.cpu().numpy(), some.targets.long().cpu().numpy()
+        # The posteriors of a softmax's functions are independent, which leaves it too unsure.
+        power = best_power(left_out, labels) if len(latent.posteriors) > 1 else 1.0
         return {
+            "power": power,
             "likelihood": latent.likelihood,
             "posteriors": latent.posteriors,
             "offsets": latent.offsets,
             "coded": None,
-            "left_out": found.cpu().numpy(),
-            "left_out_labels": some.targets.long().cpu().numpy(),
+            "left_out": sharpened(left_out, power),
+            "left_out_labels": labels,
         }
 
     def _warnings(self, left_out: Floats, truth: np.ndarray) -> Iterator[str]:
@@ -193,7 +200,7 @@ class ClassFit:
                 "may say nothing of the class."
             )
 
-    def _model(self, learned: Learned, found: Any, settings: Settings) -> ClassModel:
+    def _model(self, learned: Learned, found: Latent | OneHot, settings: Settings) -> ClassModel:
         labels, codes = self._labels, self._data.targets.cpu().numpy()
         if isinstance(found, Latent):
             own = self._of_latent(learned, found, settings)

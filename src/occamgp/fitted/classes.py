@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from occamgp import rows
+from occamgp.gp.calibration import sharpened
 from occamgp.gp.posterior import marginals
 from occamgp.storage.model import ClassModel
 from occamgp.tables.table import Floats
@@ -37,7 +38,8 @@ class ClassPredictor:
         assert self._likelihood is not None
         mean, variance = marginals(target.posteriors, tiles, x)
         mean += mean.new_tensor(target.offsets)
-        return self._likelihood._probabilities(mean, variance, len(target.classes)).cpu().numpy()
+        found = self._likelihood._probabilities(mean, variance, len(target.classes))
+        return sharpened(found.cpu().numpy(), target.power)
 
     def probabilities(self, encoded: Floats) -> Floats:
         """(n, classes). For gaps of which training saw too few, a mean over their fillings."""

@@ -60,7 +60,7 @@ class Differentiable:
         encoded, noise = x.detach().cpu().numpy(), self.target.noise
         variance = x.new_tensor(self.predictor.noise(encoded, mean.detach().cpu().numpy()))
         if self.target.likelihood is not None:
-            return variance + self.target.noise_variance
+            return variance + float(np.nan_to_num(self.target.noise_variance))
         if not any(noise.form.curves):
             return variance
         features, gaps = self.target.features, len(noise.form.gaps)

@@ -186,6 +186,8 @@ def _class_lines(target: ClassModel) -> Lines:
     yield from _list("Classes", [f"{printable(str(label))} ({count:,})" for label, count in pairs])
     if target.likelihood is not None:
         yield from _likelihood_lines(target.likelihood)
+        if len(target.posteriors) > 1:
+            yield "", f"calibrated by raising its probabilities to the power {target.power:.2f}"
     elif target.coded is not None:
         noise = f"noise variance {target.coded.noise_variance:.4g}"
         yield "Likelihood", f"{ONE_HOT}: regression on the classes' codes, {noise}"

@@ -195,7 +195,7 @@ class LowRank:
         gradient, own = projection.unexplained_curvature(total)
         mixed = -np.outer(gradient, model.by_noise(halves)) / (total + 1e-300)
         by_noise = (slopes.T @ (slopes * halves[:, None])).numpy()
-        trace = np.block([[own, mixed], [mixed.T, by_noise]])
+        trace: Vector = np.block([[own, mixed], [mixed.T, by_noise]])
         return model.with_repeats(0.25 * (matrix + matrix.T)) + trace
 
     def collapsed(self, vector: Tensor, *, per_point: bool = True) -> tuple[float, Vector, Tensor]:

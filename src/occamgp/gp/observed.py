@@ -133,7 +133,8 @@ class LatentRows(Observed):
 
     @torch.enable_grad()
     def terms(self, rows: slice, mean: Tensor, variance: Tensor) -> Terms:
-        moments = [each.detach().requires_grad_() for each in (mean, variance)]
+        # Copies, as autograd would mind other threads' writing to the rest of a shared tensor.
+        moments = [each.clone().requires_grad_() for each in (mean, variance)]
         try:
             expected = self.likelihood._expected(self.data.targets[rows], *moments)
         except ValueError:  # torch.distributions refuses a parameter that has overflowed
@@ -151,7 +152,7 @@ class LatentRows(Observed):
 
     @torch.no_grad()
     def _expectations(self, mean: Tensor, variance: Tensor) -> tuple[float, float, float]:
-        lower, value, errors = 0.0, 0.0, []
+        lower, value, errors = 0.0, 0.0, list[float]()
         for rows in chunks(len(self), 65536):
             arguments = self.data.targets[rows], mean[rows], variance[rows]
             each, error = self.likelihood._reported(*arguments)

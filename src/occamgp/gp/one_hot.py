@@ -4,23 +4,20 @@ The codes of C classes lie in a plane of C - 1 dimensions, and the evidence is t
 Probabilities come from a map of the posterior means, fitted to predictions of left-out rows.
 """
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from scipy.linalg import helmert
-from scipy.special import log_softmax
 from torch import Tensor
 
 from occamgp.evidence import Evidence
 from occamgp.gp import exact
+from occamgp.gp.calibration import Calibration
 from occamgp.gp.inducing import LowRank
 from occamgp.gp.model import Model
 from occamgp.linalg import dense
-from occamgp.optimise import Evaluation, maximise
-from occamgp.parameters import Vector
+from occamgp.optimise import Evaluation
 
 
 class Codes:
@@ -91,23 +88,6 @@ def solve_sparsely(model: Model, targets: Tensor, rows: Tensor, left_out: int) -
     return Solution(evidence, weights, misfit, targets[first] - errors, low_rank.jitter)
 
 
-@dataclass(frozen=True)
-class Calibration:
-    """A class's logit is linear m + curved asinh(m / width), for the mean m of its code.
-
-    Where classes overlap the means are already probabilities, which the curve then leaves as they
-    are. Where they do not, the straight part sharpens them. The likeliest class never changes.
-    """
-
-    linear: float
-    curved: float
-    width: float
-
-    def log_probabilities(self, means: Vector) -> Vector:
-        logits = self.linear * means + self.curved * np.arcsinh(means / self.width)
-        return np.asarray(log_softmax(logits, axis=1))
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Coded:
     """The means of the C codes are k(x, inputs) @ weights, plus the classes' shares."""
@@ -125,28 +105,3 @@ class Coded:
         for part, shape in zip((self.centre, self.inputs, self.weights), shapes, strict=True):
             if part.shape != shape or part.dtype != torch.float64:
                 raise TypeError(f"expected a float64 tensor of shape {shape}")
-
-
-def calibrate(means: Vector, labels: np.ndarray) -> tuple[Calibration, float]:
-    """The map that best predicts these labels (n,) from left-out means (n, C), and its log loss.
-
-    Each label is doubted by 1 / (n + 2), so that a few rows without an error give no certainty
-    (Platt 1999).
-    """
-    count, classes = means.shape
-    truth = np.full(means.shape, 1 / (count + 2) / (classes - 1))
-    truth[np.arange(count), labels] = 1 - 1 / (count + 2)
-
-    def score(point: Vector) -> Evaluation:
-        linear, curved, width = np.exp(point).tolist()
-        logarithms = Calibration(linear, curved, width).log_probabilities(means)
-        ratios, errors = means / width, truth - np.exp(logarithms)
-        slopes = linear * means, curved * np.arcsinh(ratios), -curved * ratios / np.hypot(1, ratios)
-        gradient = np.array([np.sum(errors * each) for each in slopes])
-        return Evaluation(float(np.sum(truth * logarithms)), gradient)
-
-    limits = np.log([1e-3, 1e-3, 1e-3]), np.log([100.0, 10.0, 1.0])
-    best = maximise(
-        score, np.array([1.0, math.log(0.5), math.log(0.05)]), limits, gain=1e-3, most=100
-    )
-    return Calibration(*np.exp(best.point).tolist()), -best.value / count

@@ -46,8 +46,7 @@ class Table:
 
     def _masses(self, grid: Vector, f: float) -> Vector:
         """The probability between each point of the grid and the one before, up to it."""
-        with np.errstate(all="ignore"):
-            density = np.nan_to_num(np.exp(self._log_prob(grid, f)), nan=0.0, posinf=0.0)
+        density = np.nan_to_num(np.exp(self._log_prob(grid, f)), nan=0.0, posinf=0.0)
         masses = np.diff(grid) * (density[1:] + density[:-1]) / 2
         if self.discrete:  # the trapezoid rule for a sum, which is exact between neighbours
             return np.append(density[0], masses + np.diff(density) / 2)
@@ -78,7 +77,8 @@ class Table:
             found = None
             for low, high in _SUPPORTS:
                 try:
-                    found = found if found is not None else self._integrate(float(f), low, high)
+                    with np.errstate(all="ignore"):
+                        found = self._integrate(float(f), low, high) if found is None else found
                 except ValueError:  # torch.distributions refuses targets outside its support
                     continue
             self._nodes[number] = np.full(len(_LEVELS) + 2, np.nan) if found is None else found

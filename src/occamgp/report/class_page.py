@@ -43,11 +43,12 @@ def _effects(found: ClassFindings) -> Iterator[Html]:
 
 def _checks(found: ClassFindings) -> Iterator[Html]:
     rows = counted(len(found.target.left_out), "row")
-    note = f"Each of {rows} is predicted from the others"
-    if found.target.coded is None:
-        note += ", approximately."
-    else:
-        note += ". The probabilities were tuned on these same predictions, with three numbers."
+    target = found.target
+    note = f"Each of {rows} is predicted from the others" + ", approximately" * (
+        target.coded is None
+    )
+    tuned = len(target.posteriors) != 1
+    note += "." + " The probabilities were calibrated on these same predictions." * tuned
     note += " The dots should lie on the diagonal, within the grey bars."
     yield section("Calibration", note, picture(partial(classes.calibration, found), HALF, 3.6))
     names = [found.name(number) for number in found.shown]

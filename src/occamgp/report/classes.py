@@ -1,6 +1,7 @@
 """A classifier's findings, and the pictures of them."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -70,7 +71,7 @@ class ClassFindings(InputFindings):
 
 
 def _colours(found: ClassFindings) -> dict[int, tuple[float, float, float]]:
-    palette = [BLUE, ORANGE, *(colormaps["tab10"](i) for i in range(2, 10))]
+    palette: list[Any] = [BLUE, ORANGE, *(colormaps["tab10"](i) for i in range(2, 10))]
     return {number: to_rgb(colour) for number, colour in zip(found.shown, palette, strict=False)}
 
 

@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from occamgp.errors import InputError
-from occamgp.gp.one_hot import Calibration, Coded
+from occamgp.gp.calibration import Calibration
+from occamgp.gp.one_hot import Coded
 from occamgp.storage import parts
 from occamgp.storage.model import Classification, ClassModel
 from occamgp.storage.parts import Description, Templates, Tensors, arrays_under, under
@@ -51,7 +52,7 @@ def _restore_classes(stored: Description) -> NDArray[Any]:
 
 def describe_target(target: ClassModel) -> tuple[Description, Tensors]:
     description, tensors = parts.describe_target(target, target.inputs)
-    description["classes"] = _describe_classes(target.classes)
+    description |= {"classes": _describe_classes(target.classes), "power": target.power}
     names = ("counts", "offsets", "left_out", "left_out_labels")
     tensors |= {f"classes.{name}": torch.as_tensor(getattr(target, name)) for name in names}
     if target.coded is not None:
@@ -75,13 +76,14 @@ def _restore_target(stored: Description, tensors: Tensors, templates: Templates)
     classes, coded = _restore_classes(stored["classes"]), None
     if not posteriors:
         calibration = Calibration(**stored["coded"]["calibration"])
-        coded = Coded(**stored["coded"] | {"calibration": calibration}, **under("coded", tensors))
+        coded = Coded(**stored["coded"] | {"calibration": calibration} | under("coded", tensors))
         coded.check_shapes(len(classes))
     inputs = posteriors[0].inputs if coded is None else coded.inputs
     return ClassModel(
         **parts.restore_target(stored, tensors, inputs, templates),
         **arrays_under("classes", tensors),
         classes=classes,
+        power=stored["power"],
         posteriors=posteriors,
         coded=coded,
     )

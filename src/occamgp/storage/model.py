@@ -131,6 +131,7 @@ class ClassModel(Target):
         offsets: The prior mean of each function or code.
         left_out: (n, C) the probabilities for some training rows, each from the other rows.
         left_out_labels: (n,) those rows' places in `classes`.
+        power: By which the probabilities are `sharpened`.
     """
 
     classes: NDArray[Any]
@@ -140,6 +141,7 @@ class ClassModel(Target):
     coded: Coded | None
     left_out: Vector
     left_out_labels: NDArray[np.intp]
+    power: float = 1.0
 
     @property
     def inputs(self) -> Tensor:

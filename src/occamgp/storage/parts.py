@@ -48,7 +48,7 @@ def add_fields(name: str, value: Any, description: Description, tensors: Tensors
         if isinstance(part, Tensor | np.ndarray):
             tensors[f"{name}.{field.name}"] = torch.as_tensor(part)
         else:
-            description[name][field.name] = asdict(part) if is_dataclass(part) else part
+            description[name][field.name] = vars(part) if is_dataclass(part) else part
 
 
 def restore_posterior(kind: str, stored: Description, tensors: Tensors) -> posterior.Posterior:

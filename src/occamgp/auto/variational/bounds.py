@@ -14,7 +14,7 @@ from torch import Tensor
 from occamgp.auto import costs
 from occamgp.auto.candidate import Candidate
 from occamgp.auto.methods.base import Settings
-from occamgp.auto.variational.batches import Batch, with_extremes_early
+from occamgp.auto.variational.batches import FEWEST_ROWS, Batch, with_extremes_early
 from occamgp.errors import NumericalError
 from occamgp.evidence import Evidence
 from occamgp.gp import bounds, natural
@@ -78,10 +78,11 @@ class Bound(ABC):
         self.data, self.budget, self.observe = with_extremes_early(data), settings.budget, observe
         self.functions, self.classes = functions, classes
         self.allowed, self.gain = settings.allowed(data), settings.gain(data)
+        self.gain *= min(1.0, max(0.2, len(data) / FEWEST_ROWS))  # on few rows, steps come cheap
         if classes:  # where one class is rare, there is little to gain in all
             shares = torch.bincount(data.targets.long()) / len(data)
             share = min(1.0, -2 * float(shares @ shares.log()))
-            self.allowed, self.gain = share * self.allowed, max(0.02, share * self.gain)
+            self.allowed, self.gain = share * self.allowed, max(0.004, share * self.gain)
 
     def select(self, candidate: Candidate, count: int, rows: int) -> Tensor:
         """Up to `count` inducing points among the first `rows`."""

@@ -24,12 +24,14 @@ def _searched(
     sample = data if len(data) <= 1.5 * _SAMPLE else data.sample(_SAMPLE)
     observed = bound.observe(first, sample, first.point)
     # Points chosen by distance alone are fair to every start.
-    batch = Batch(sample, spread_points(observed.tiles, observed.points, first_count(len(sample))))
+    count = first_count(len(sample), bound.functions)
+    batch = Batch(sample, spread_points(observed.tiles, observed.points, count))
 
     def climb(candidate: Candidate, most: int) -> None:
         bound.climb(candidate, batch, stage=STAGE, gain=GAIN, most=most)
 
-    best = Search(sample, scales, len(data), climb, bound.budget, lead).search(starts, adapt=adapt)
+    search = Search(sample, scales, len(data), climb, bound.budget, lead, classes=bound.classes)
+    best = search.search(starts, adapt=adapt)
     if sample is not data:
         bound.budget.climbed.clear()  # those values were of the sample
         if best.curvature is not None:

@@ -21,6 +21,7 @@ from occamgp.auto.variational.search import GAIN, STAGE, Search, walk_kernels
 from occamgp.auto.wide import tied_inputs
 from occamgp.errors import InputError, NumericalError
 from occamgp.gp import one_hot
+from occamgp.gp.calibration import calibrate
 from occamgp.gp.data import Data
 from occamgp.gp.model import Model
 from occamgp.gp.one_hot import Coded, Codes
@@ -30,6 +31,7 @@ from occamgp.parameters import Vector
 
 _SEARCHED, _TRAINED = 1000, 3000  # rows whose exact evidence sets the hyperparameters
 _NOISE = (0.1, 1e-3, 10.0)  # its start and limits, in the codes' variance
+_CAUTION = 3.0  # for each contrast
 _FIRST_COUNT, _MOST_LEFT_OUT = 512, 6000
 
 
@@ -51,13 +53,11 @@ class OneHotFit:
         self._codes, self._adapt = Codes(data.targets), adapt
         self._labels = data.targets.long().cpu().numpy()
         self._targets = self._codes.targets(data.targets)
-        self._data, variance = (
-            replace(data, targets=self._targets[:, 0]),
-            float(self._targets.square().mean()),
-        )
+        self._data, variance = data, float(self._targets.square().mean())
         self._scales = scales_of(data.inputs.cpu().numpy(), categorical, variance, None)
         noise = Range(NOISE, *np.log(variance * np.array(_NOISE))[:, None])
-        self._starts = [Starts(kernel, self._scales, self._data, [noise]) for kernel in kernels]
+        one_contrast = replace(data, targets=self._targets[:, 0])  # for finding periods
+        self._starts = [Starts(kernel, self._scales, one_contrast, [noise]) for kernel in kernels]
         self._leader, self._cut_short, self._left = self._starts[0].first, True, math.inf
         self._tried: list[Candidate] = []
         self._best: tuple[one_hot.Solution, OneHot] | None = None
@@ -87,7 +87,11 @@ class OneHotFit:
             return candidate.value
 
         rows = min(len(self._data), _TRAINED)
-        search = Search(sample, self._scales, rows, climb, budget, self._lead)
+        # Codes are not Gaussian, and their density gains by much that does not help to classify.
+        caution = _CAUTION * self._targets.shape[1]
+        search = Search(
+            sample, self._scales, rows, climb, budget, self._lead, classes=True, caution=caution
+        )
         self._tried = [search.search(self._starts[0], adapt=self._adapt)]
         walk_kernels(self._tried[0], self._starts, value)
         self._leader = leader = replace(self._leader)  # the others' values are of the sample
@@ -103,7 +107,7 @@ class OneHotFit:
     def _keep(self, model: Model, solution: one_hot.Solution, rows: Tensor | slice) -> float:
         """Returns the left-out rows' log loss."""
         means = self._codes.means(solution.left_out).cpu().numpy()
-        calibration, loss = one_hot.calibrate(means, labels := self._labels[: len(means)])
+        calibration, loss = calibrate(means, labels := self._labels[: len(means)])
         coded = Coded(
             centre=self._data.centre,
             inputs=self._data.inputs[rows],

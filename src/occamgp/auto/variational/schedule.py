@@ -18,15 +18,16 @@ from occamgp.errors import NumericalError
 from occamgp.optimise import Optimum
 
 FIRST_COUNT = 128
-_ALL_UP_TO = 320  # rows, each of which is then an inducing point from the start
 _ROWS_PER_POINT, _BATCH_GROWTH = 16, 4
 _CHOICE = 8  # rows among which each point is chosen
 _ROUNDS = 3  # of choosing the points again at one size
 _EVALUATIONS, _GLANCE = 60, 5  # of a climb
 
 
-def first_count(rows: int) -> int:
-    return rows if rows <= _ALL_UP_TO else FIRST_COUNT
+def first_count(rows: int, functions: int) -> int:
+    """All the rows, if they are hardly more than the usual first number of inducing points."""
+    count = FIRST_COUNT if functions == 1 else FIRST_COUNT // 2
+    return rows if rows <= 1.5 * count else count
 
 
 class Schedule:
@@ -54,7 +55,7 @@ class Schedule:
         self.bound, self.candidate, self._train = bound, candidate, train
         self._starts = starts
         self._size, self._budget = len(bound.data), bound.budget
-        self.count, self.rows = count or first_count(self._size), rows
+        self.count, self.rows = count or first_count(self._size, bound.functions), rows
         self.best: Outcome | None = None
         self.left, self.cut_short = math.inf, False
         self._best_point, self._gains = candidate.point, sizes.Gains()

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+from scipy.stats import rankdata
 
 from occamgp.auto.budget import Budget
 from occamgp.auto.candidate import Candidate
@@ -15,22 +16,25 @@ from occamgp.auto.problem import Scales
 from occamgp.auto.restraints import Ties
 from occamgp.auto.starts import Starts
 from occamgp.auto.tails import MARGIN, Tails
-from occamgp.auto.wide import is_wide, selection_threshold, shared_labels
+from occamgp.auto.wide import is_wide, rank_waves, selection_threshold, shared_labels
 from occamgp.gp.data import Data
+from occamgp.parameters import Vector
 
 STAGE, GAIN = "trying starts", 0.1
 _ROWS_PER_INPUT, _MOST_FREE = 100, 100  # with so many rows, each input gets its own lengthscale
 _SHORTER = (0.2, 0.02)  # further starts, the second only for few inputs
-_EVALUATIONS, _GLANCE, _WORK = 40, 10, 1e11
+_EVALUATIONS, _GLANCE = 40, 10
+_SELECTING_WORK, _COMPRESSING_WORK = 2.5e11, 1e11
 
 # Climbs a candidate on the sample, for at most so many evaluations.
 Climb = Callable[[Candidate, int], object]
 
 
 class Search:
-    """`rows` is how many the hyperparameters will in the end be trained on.
+    """`rows` is how many the hyperparameters will be trained on; the targets may be `classes`.
 
-    `on_leader` is told of each candidate that is the best so far.
+    `on_leader` is told of each candidate that is the best so far. What an input's own
+    lengthscale or compression must gain is multiplied by `caution`.
     """
 
     def __init__(
@@ -41,7 +45,11 @@ class Search:
         climb: Climb,
         budget: Budget,
         on_leader: Callable[[Candidate], None],
+        *,
+        classes: bool,
+        caution: float = 1.0,
     ) -> None:
+        self._classes, self._caution = classes, caution
         self._sample, self._scales, self._rows = sample, scales, rows
         self._ascend, self._budget, self._on_leader = climb, budget, on_leader
         self._inputs = int(np.sum(~scales.constant))
@@ -55,8 +63,8 @@ class Search:
         self._on_leader(best)
         return best
 
-    def _allowance(self) -> Callable[[], bool]:
-        last = self._budget.spent + _WORK
+    def _allowance(self, work: float) -> Callable[[], bool]:
+        last = self._budget.spent + work
         return lambda: self._budget.spent < last and self._budget.allows(0.0)
 
     def search(self, starts: Starts, *, adapt: bool) -> Candidate:
@@ -84,7 +92,7 @@ class Search:
         best = self._untie(best) if ties else best
         return best if in_common_units else self._compress(best)
 
-    def _tied(self, candidate: Candidate, offset: np.ndarray, own: list[int]) -> Candidate:
+    def _tied(self, candidate: Candidate, offset: Vector, own: list[int]) -> Candidate:
         ties = Ties(shared_labels(self._starts, own), offset)
         return replace(candidate.moved_to(candidate.point), ties=ties)
 
@@ -104,42 +112,70 @@ class Search:
         plenty = self._rows >= _ROWS_PER_INPUT * self._inputs and self._inputs <= _MOST_FREE
         if plenty or not is_wide(self._sample, self._scales):
             free = self._climb(replace(tied.moved_to(tied.point), ties=None))
-            if math.isfinite(free.value) and (plenty or free.value > tied.value + self._inputs):
+            if math.isfinite(free.value) and (
+                plenty or free.value > tied.value + self._caution * self._inputs
+            ):
                 return self._lead(free)
-        starts, threshold, proceed = (
-            self._starts,
-            selection_threshold(self._scales),
-            self._allowance(),
-        )
-        best, own = tied, list[int]()
+        return self._select(tied)
+
+    def _relations(self) -> Vector:
+        """(D,) how strongly each input alone goes with the targets, along any curve."""
+        targets = self._sample.targets.cpu().numpy()
+        if self._classes:
+            signals = (targets[:, None] == np.unique(targets)).astype(np.float32)
+        else:
+            signals = rankdata(targets).astype(np.float32)[:, None]
+        return np.sum([(signals.T @ wave) ** 2 for wave in rank_waves(self._sample)], axis=(0, 1))
+
+    def _freed(self, best: Candidate, own: list[int], values: dict[int, float]) -> Candidate:
+        """With the lengthscales at some more places in the point set free, from these values."""
+        assert best.ties is not None
+        point = best.point.copy()
+        point[list(values)] = list(values.values())
+        columns = self._starts.columns[[*own, *values]].tolist()
+        return self._climb(self._tied(best.moved_to(point), best.ties.offset, columns), _GLANCE)
+
+    def _select(self, best: Candidate) -> Candidate:
+        """Free the inputs that pay. The gradient proposes some, and their `_relations` others."""
+        starts, own, proceed = self._starts, list[int](), self._allowance(_SELECTING_WORK)
+        threshold = self._caution * selection_threshold(self._scales)
+        relations = self._relations()[starts.columns]
+        spreads = np.log(2 * self._scales.inputs[starts.columns])
         while proceed() and len(own) < self._inputs - 1:
-            assert best.gradient is not None and best.ties is not None
-            open_ = np.flatnonzero(starts.is_length & ~np.isin(starts.columns, own))
-            ranked, trials = open_[np.argsort(best.gradient[open_])].tolist(), {}
-            for place in dict.fromkeys([*ranked[:2], ranked[-1]]):
-                point = best.point.copy()
-                point[place] += 1.5 if best.gradient[place] > 0 else -math.log(self._inputs) / 4
-                trial = self._tied(
-                    best.moved_to(point), best.ties.offset, [*own, starts.columns[place]]
-                )
-                trials[int(starts.columns[place])] = self._climb(trial, _GLANCE)
-            column = max(trials, key=lambda column: trials[column].value)
-            if not trials[column].value > best.value + threshold:
+            assert best.gradient is not None
+            open_ = np.setdiff1d(np.flatnonzero(starts.is_length), own)
+            ranked = open_[np.argsort(best.gradient[open_])].tolist()
+            values = {place: best.point[place] - math.log(self._inputs) / 4 for place in ranked[:2]}
+            values |= {ranked[-1]: best.point[ranked[-1]] + 1.5}
+            related = open_[np.argsort(-relations[open_])[:2]].tolist()
+            values |= {place: spreads[place] for place in related if place not in ranked[:2]}
+            trials = {(p,): self._freed(best, own, {p: value}) for p, value in values.items()}
+            paying = {
+                p: c.point[p] for (p,), c in trials.items() if c.value > best.value + threshold
+            }
+            if not paying:
                 break
-            best, own = self._lead(self._climb(trials[column])), [*own, column]
-        return replace(best, ties=None) if len(own) == self._inputs - 1 else best
+            options: dict[tuple[int, ...], Candidate] = dict(trials.items())
+            if len(paying) > 1:
+                options[tuple(paying)] = self._freed(best, own, paying)
+            places = max(options, key=lambda each: options[each].value - threshold * len(each))
+            best, own = self._lead(self._climb(options[places])), [*own, *places]
+        return replace(best, ties=None) if len(own) >= self._inputs - 1 else best
 
     def _compress(self, best: Candidate) -> Candidate:
         def climb(candidate: Candidate) -> Candidate:
             candidate.curvature = best.curvature
             return self._climb(candidate, _EVALUATIONS // 2)
 
-        starts, tails = self._starts, Tails(self._sample, self._scales, climb, MARGIN)
+        starts, tails = (
+            self._starts,
+            Tails(self._sample, self._scales, climb, self._caution * MARGIN),
+        )
         relevant_first = np.argsort((best.point - starts.usual)[starts.is_length])
         columns = starts.columns[starts.is_length][relevant_first].tolist()
         found = tails.all_or_none(best)
         if best.ties is None:
-            found = tails.one_by_one(found, columns, self._allowance())
+            found = tails.one_by_one(found, columns, self._allowance(_COMPRESSING_WORK))
         return self._lead(best, found)
 
 
