@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 import gpytorch
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -80,14 +81,25 @@ def curve(data: str, table: str, method: str, checkpoints: list[float]) -> Resul
 
 
 def bound_curve(
-    data: str, table: str, count: int, rate: float, natural: bool, seconds: float
+    data: str,
+    table: str,
+    count: int,
+    rate: float,
+    natural: bool,
+    seconds: float,
+    held: bool = False,
+    fitted: str = "",
 ) -> Result:
     """SVGP's bound per row on all the rows, as it trains. Evaluating it is off the clock.
 
-    Adam at `rate` moves the inducing points, the hyperparameters and, unless `natural`, q(u).
+    Adam at `rate` moves the hyperparameters; q(u), unless `natural`; and the inducing points,
+    unless they are `held` at those in the file `fitted`.
     """
     X, y = map(torch.from_numpy, split(data, table)[:2])
     model, objective = build("svgp", X, y, count, natural)
+    if held:
+        inducing = model.variational_strategy.inducing_points.requires_grad_(False)
+        inducing.copy_(torch.from_numpy(np.load(fitted)))
     optimisers = [torch.optim.Adam(objective.hyperparameters(), rate)]
     if natural:
         optimisers.append(gpytorch.optim.NGD(model.variational_parameters(), len(y), lr=0.1))

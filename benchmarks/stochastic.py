@@ -9,7 +9,8 @@ import numpy as np
 from benchmarks.harness import Array, Bench, Result, print_table, split
 
 TABLES, COUNT, NEAR = ("elevators", "kin40k", "protein"), 512, 0.01
-_PEER_SECONDS, _RATES, _NATURAL_RATE = 100, (0.1, 0.03, 0.01), 0.03
+_RATES, _NATURAL_RATE = (0.1, 0.03, 0.01), 0.03
+_SECONDS = {"held": 75, "learned": 100}  # of GPyTorch's runs, by what becomes of their points
 _SIZES, _GENERATED_COUNT = (3_000, 10_000, 30_000, 100_000, 300_000, 1_000_000), 256
 
 
@@ -67,7 +68,9 @@ def _train(X: Array, y: Array, count: int, batches: bool, polish: bool) -> Resul
             candidate, inducing = schedule.candidate, schedule._inducing
             for _ in range(2):
                 best = bound.climb(candidate, Batch(data, inducing), stage="", gain=1e-4 * len(y))
-                found["optimum"] = max(found["optimum"], best.value / len(y))
+                if best.value / len(y) > found["optimum"] or "inducing" not in found:
+                    found["optimum"] = best.value / len(y)
+                    found["inducing"] = data.inputs[inducing].tolist()
                 inducing = bound.select(candidate, count, len(data))
     return found
 
@@ -105,16 +108,25 @@ def _cell(run: Result, optimum: float) -> str:
     return f"never ({optimum - max(value for _, value in run['points']):.3f} short)"
 
 
-def _runs(bench: Bench, table: str) -> dict[str, Result]:
-    def peer(rate: float, natural: bool) -> Result:
-        options = {"count": COUNT, "rate": rate, "natural": natural, "seconds": _PEER_SECONDS}
-        return bench.measure("gpytorch_models.bound_curve", data=bench.data, table=table, **options)
-
-    runs = {
+def _ours(bench: Bench, table: str) -> dict[str, Result]:
+    return {
         name: bench.measure("stochastic.on_table", data=bench.data, table=table, batches=batches)
         for name, batches in (("occamgp, batches", True), ("occamgp, all rows", False))
     }
-    runs |= {f"GPyTorch, Adam {rate}": peer(rate, False) for rate in _RATES}
+
+
+def _peers(bench: Bench, table: str, points: str, best: Result) -> dict[str, Result]:
+    """With points that are "held" at those of the `best` optimum, or "learned" as by default."""
+    options = {"seconds": _SECONDS[points]}
+    if points == "held":
+        np.save(path := bench.results / f"{table}-inducing.npy", best["inducing"])
+        options |= {"held": True, "fitted": str(path)}
+
+    def peer(rate: float, natural: bool) -> Result:
+        given = {"table": table, "count": COUNT, "rate": rate, "natural": natural} | options
+        return bench.measure("gpytorch_models.bound_curve", data=bench.data, **given)
+
+    runs = {f"GPyTorch, Adam {rate}": peer(rate, False) for rate in _RATES}
     return runs | {"GPyTorch, natural": peer(_NATURAL_RATE, True)}
 
 
@@ -125,29 +137,31 @@ def _draw(axis: Any, title: str, runs: dict[str, Result], optimum: float) -> Non
         axis.semilogx(seconds, values - optimum, style, markersize=3, label=name)
     axis.axhspan(-NEAR, 0, color="grey", alpha=0.25, linewidth=0)
     axis.set_yscale("symlog", linthresh=NEAR, linscale=0.4)
-    axis.set(title=title, xlabel="seconds", ylim=(-2, 0.3))
+    axis.set(xlabel="seconds", xlim=(0.5, 120), ylim=(-2, 0.3))
+    axis.set_title(title, fontsize="medium")
     axis.grid(alpha=0.3)
 
 
 def report(bench: Bench) -> None:
     from matplotlib.figure import Figure
 
-    figure, lines = Figure(figsize=(11, 4.2), layout="constrained"), []
-    for table, axis in zip(TABLES, figure.subplots(1, len(TABLES), sharey=True), strict=True):
-        runs = _runs(bench, table)
-        optimum = max(run.get("optimum", -math.inf) for run in runs.values())
-        adam = min(_reached(run, optimum) for name, run in runs.items() if "Adam" in name)
-        ratio = min(adam, _PEER_SECONDS) / _reached(runs["occamgp, batches"], optimum)
-        cells = [_cell(run, optimum) for run in runs.values()]
-        lines.append(
-            [table, f"{optimum:.3f}", *cells, "over " * math.isinf(adam) + f"{ratio:.1f}x"]
-        )
-        _draw(axis, table, runs, optimum)
-    print_table(["table", "optimum", *runs, "sooner than Adam"], lines)
-    figure.axes[0].set_ylabel("bound less the optimum, nats per row")
+    figure, lines = Figure(figsize=(11, 7), layout="constrained"), []
+    for points, axes in zip(_SECONDS, figure.subplots(2, len(TABLES), sharey=True), strict=True):
+        for table, axis in zip(TABLES, axes, strict=True):
+            runs = _ours(bench, table)
+            best = max(runs.values(), key=lambda run: run["optimum"])
+            runs, optimum = runs | _peers(bench, table, points, best), best["optimum"]
+            adam = min(_reached(run, optimum) for name, run in runs.items() if "Adam" in name)
+            ratio = min(adam, _SECONDS[points]) / _reached(runs["occamgp, batches"], optimum)
+            cells = [_cell(run, optimum) for run in runs.values()]
+            sooner = "over " * math.isinf(adam) + f"{ratio:.1f}x"
+            lines.append([f"{table}, {points}", f"{optimum:.3f}", *cells, sooner])
+            _draw(axis, f"{table}, GPyTorch's points {points}", runs, optimum)
+        axes[0].set_ylabel("bound less the optimum, nats per row")
+    print_table(["table, points", "optimum", *runs, "sooner than Adam"], lines)
     handles = figure.axes[0].get_legend_handles_labels()
     figure.legend(*handles, loc="outside lower center", ncols=6, frameon=False, fontsize="small")
-    figure.savefig(bench.figures / "svgp-curves.png", dpi=110)
+    figure.savefig(bench.figures / "svgp-curves.png", dpi=100)
 
 
 def report_crossover(bench: Bench) -> None:

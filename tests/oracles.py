@@ -6,6 +6,7 @@ import torch
 from scipy.spatial.distance import cdist
 from scipy.special import gamma, kv
 from scipy.stats import Covariance, multivariate_normal
+from sklearn.base import clone
 
 from occamgp import parameters
 from occamgp.gp.data import Groups
@@ -90,3 +91,10 @@ def mixed_table(rows, seed=0):
     frame["yield"] = (1000 * (5 + signal + 0.1 * generator.normal(size=rows))).round(1)
     frame.loc[3::11, "dose"] = np.nan
     return frame
+
+
+def quickened(estimator, check):
+    """With a named kernel for those of scikit-learn's checks that repeat a long fit."""
+    name, repeats = check.func.__name__, ("not_an_array", "_int", "positive_only", "idempotent")
+    again = (name.endswith("_train") and check.keywords) or any(word in name for word in repeats)
+    return clone(estimator).set_params(kernel="matern52") if again else estimator

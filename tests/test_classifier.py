@@ -11,7 +11,7 @@ import pytest
 import torch
 from custom_likelihoods import Probit
 from matplotlib.figure import Figure
-from oracles import mixed_table
+from oracles import mixed_table, quickened
 from scipy.special import softmax
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
@@ -37,7 +37,7 @@ X, y, _ = drawn(40)
 
 @parametrize_with_checks([GPClassifier()])
 def test_scikit_learn_checks(estimator, check):
-    check(estimator)
+    check(quickened(estimator, check))
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,7 @@ def test_ctrl_c_saves_the_best_model():
         # A shell starts background jobs with the signal ignored.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
-        next(line for line in process.stderr if "512 inducing points" in line)
+        next(line for line in process.stderr if "256 inducing points" in line)
         process.send_signal(signal.SIGINT)
         out, err = process.communicate()
     assert process.returncode == 130

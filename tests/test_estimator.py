@@ -5,7 +5,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import torch
-from oracles import wavy
+from oracles import quickened, wavy
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -18,7 +18,7 @@ X, y = wavy(60)
 
 @parametrize_with_checks([GPRegressor()])
 def test_scikit_learn_checks(estimator, check):
-    check(estimator)
+    check(quickened(estimator, check))
 
 
 def test_matching_by_position_is_announced():

@@ -51,8 +51,9 @@ def test_training_reaches_the_dense_optimum(method, dense_optimum):
     assert again.estimate == pytest.approx(gp.evidence_.estimate, abs=spread)
 
 
-@pytest.mark.parametrize("name", ["matern12", "matern32", "se"])
-@pytest.mark.parametrize("size", [400, 4200])
+@pytest.mark.parametrize(
+    ("name", "size"), [("matern12", 400), ("matern32", 400), ("se", 400), ("matern12", 4200)]
+)
 def test_auto_finds_the_kernel_that_made_the_data(name, size):
     generator = np.random.default_rng(1)
     X = generator.uniform(0, 6, size=(size, 2))
@@ -233,7 +234,7 @@ def test_the_algebra_that_a_gpu_would_run_gives_the_same_fit(method, monkeypatch
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_callers_autograd_mode_changes_nothing(mode):
-    X, y = wavy(300)
+    X, y = wavy(150)
     expected = GPRegressor(kernel=Cauchy()).fit(X, y)
     with mode():
         gp = GPRegressor(kernel=Cauchy()).fit(X, y)

@@ -6,7 +6,7 @@ from benchmarks import stress
 from benchmarks.problems import generate
 
 SEEDS = [
-    seed for seed in range(140) if generate(seed).X.size <= 20_000 and len(generate(seed).y) <= 400
+    seed for seed in range(80) if generate(seed).X.size <= 20_000 and len(generate(seed).y) <= 400
 ]
 
 

@@ -19,6 +19,7 @@ from occamgp.kernels.stationary import BY_NAME
 from occamgp.tiles import tiles_for
 from occamgp.tiles.compiled import CompiledTiles
 from occamgp.tiles.portable import TorchTiles
+from occamgp.tiles.wide import WideTiles
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 
@@ -157,6 +158,23 @@ def test_products_do_not_depend_on_the_number_of_threads():
     alone = tiles.product(tiles.points(X), right)
     with rows.team():
         assert torch.equal(tiles.product(tiles.points(X), right), alone)
+
+
+@pytest.mark.parametrize("name", ["se", "matern32", "matern52"])
+@pytest.mark.parametrize("lengthscale", [15.0, 0.5])
+def test_many_inputs_by_inner_products_or_far_out_by_differences(name, lengthscale):
+    X, weights = randoms(300, 100), randoms(300, 141)
+    X[5] = X[4] + 1e-9
+    kernel = BY_NAME[name](lengthscale=lengthscale * np.linspace(1, 2, 100), variance=2.0)
+    tiles, truth = tiles_for(kernel, X.mean(0)), kernel(X, X[:141])
+    a, b = tiles.points(X), tiles.points(X[:141])
+    assert type(tiles) is WideTiles
+    np.testing.assert_allclose(tiles.block(a, b), truth.detach(), atol=1e-13)
+    np.testing.assert_allclose(
+        tiles.product(a, weights), kernel(X.numpy()) @ weights.numpy(), atol=1e-11
+    )
+    expected = autograd(tiles, (weights * truth).sum())
+    np.testing.assert_allclose(tiles.block_gradient(a, b, weights), expected, atol=1e-10)
 
 
 def test_narrower_registers_give_the_same_evidence(tmp_path):

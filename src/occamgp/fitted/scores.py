@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from scipy.special import ndtri
+from scipy.stats import rankdata
 
 from occamgp import evidence
 from occamgp.auto import sizes
@@ -67,9 +68,10 @@ def _cavities(latent: Latent, kernel: Kernel, data: Data) -> tuple[Floats, Float
 def _residuals(likelihood: Likelihood, y: Floats, mean: Floats, variance: Floats) -> Floats:
     """Where each target stands in its distribution, as a standard normal would; NaN if unknown.
 
-    A count stands at a random place within its own probability (Dunn and Smyth 1996).
+    A count stands at an arbitrary place within its own probability (Dunn and Smyth 1996).
     """
-    below, shares = np.empty(len(y)), np.random.default_rng(0).random(len(y))
+    # Multiples of the golden ratio are evenly spread, and ranks do not depend on the rows' order.
+    below, shares = np.empty(len(y)), rankdata(mean, method="ordinal") * (5**0.5 + 1) / 2 % 1
     for span in chunks(len(y), 1024):
         each = likelihood._observations(mean[span], variance[span])
         try:

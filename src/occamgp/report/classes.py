@@ -16,7 +16,6 @@ from occamgp.report.drawing import (
     GREY,
     ORANGE,
     as_percentages,
-    dots,
     input_label,
     label_axes,
     positions,
@@ -29,6 +28,7 @@ from occamgp.tables.layout import NUMBER
 from occamgp.tables.table import Floats
 
 MOST_SHOWN = 10  # classes
+_RINGED: dict[str, Any] = {"edgecolors": "white", "linewidths": 0.4, "rasterized": True}
 _MAP_SIDE, _ROWS_PER_BIN, _MOST_BINS = 120, 30, 10
 
 
@@ -130,7 +130,7 @@ def plane(found: ClassFindings, ax: Axes) -> None:
     )
     for number, colour in colours.items():
         own = found.encoded[found.labels == number]
-        dots(ax, own[:, first], own[:, second], None, color=colour)
+        ax.scatter(*own[:, found.varying].T, 14, color=colour, **_RINGED)
     ax.set(xlim=ends[0], ylim=ends[1])
     _legend(found, ax)
     label_axes(ax, input_label(found, first), input_label(found, second))
@@ -153,6 +153,6 @@ def calibration(found: ClassFindings, ax: Axes) -> None:
     )
     ax.plot(x, y, "o", color=BLUE, clip_on=False, label="left-out rows")
     as_percentages(ax)
-    ax.legend(frameon=False, fontsize="small", loc="upper left")
+    ax.legend(frameon=False, fontsize="small", loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
     what = found.name(1) if two else "the likeliest class"
     label_axes(ax, f"probability given to {what}", "share of rows that are so")

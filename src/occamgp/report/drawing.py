@@ -32,7 +32,7 @@ def _some(count: int) -> Any:
     return np.random.default_rng(0).permutation(count)[:_MOST_POINTS]
 
 
-def dots(ax: Axes, x: Any, y: Floats, colour: str | None, **style: Any) -> None:
+def dots(ax: Axes, x: Any, y: Floats, colour: str, **style: Any) -> None:
     shown, size = _some(len(y)), 14 if len(y) < 200 else 5
     opacity = 0.7 if len(y) < 1000 else 0.35
     ax.scatter(

@@ -83,7 +83,8 @@ def _effects(found: Findings) -> Iterator[Html]:
 def _components(found: Findings) -> Html:
     bars = 1 + min(len(found.terms), MOST_BARS)
     shown = [picture(partial(pictures.components, found), WIDE, 0.7 + 0.28 * bars)]
-    note = "How much each term of the kernel varies over the training rows, beside the noise."
+    note = "How much each term of the kernel varies over the training rows"
+    note += "." if np.isnan(found.target.noise_variance) else ", beside the noise."
     if len(found.terms) > 1:
         note += " The terms' curves add up to the prediction, less the mean."
         for number, (term, _) in enumerate(found.terms[:_MOST_TERMS]):
