@@ -1,6 +1,7 @@
 """`GPClassifier` as users meet it."""
 
 import datetime
+import enum
 import json
 import pickle
 
@@ -60,7 +61,7 @@ def test_probabilities_are_near_the_true_ones(
     found = gp.predict_proba(new)
     assert np.mean(np.sum(truth * np.log(truth / found), axis=1)) < 0.005 + 8 * classes / rows
     assert gp.evidence_.method == method
-    assert gp.evidence_.measure == ("density" if "one_hot" in method else "probability")
+    assert gp.evidence_.measure == ("density of codes" if "one_hot" in method else "probability")
     assert ("not a probability of the labels" in gp.summary()) == ("one_hot" in method)
     assert gp.stop_reason_ == "tolerance"
 
@@ -72,6 +73,9 @@ def test_probabilities_are_near_the_true_ones(
         lambda y: y.astype(bool),
         lambda y: torch.tensor(10 * y - 3),
         lambda y: y + 0.5,
+        lambda y: [
+            list(enum.Enum("Arm", {"a": "control", "b": "treated"}, type=str))[each] for each in y
+        ],
         lambda y: pd.Series(np.array(["None", "b"])[y], dtype="category"),
         lambda y: pl.Series("kind", np.array(["a", "A"])[y]),
         lambda y: [(1, "1")[each] for each in y],
@@ -102,6 +106,11 @@ def test_any_labels_come_back_as_they_were(convert, tmp_path):
         (np.arange(40) % 3, {"likelihood": "bernoulli"}, "two classes, not 3"),
         (y, {"likelihood": "poisson"}, "Unknown likelihood"),
         (y, {"likelihood": Probit}, r"give Probit\(\)"),
+        (
+            pd.Categorical.from_codes(y, ["low", "high"], ordered=True),
+            {"likelihood": Probit()},
+            "y's codes",
+        ),
         (y, {"method": "exact"}, "Unknown method"),
         (y, {"likelihood": "one_hot", "method": "svgp"}, "leave method"),
     ],
@@ -184,9 +193,10 @@ def test_compare_ranks_by_the_elbo_and_refuses_a_density():
     found = compare({"poor": poor, "good": good})
     assert (found.names, found.verdicts) == (("good", "poor"), ("open",))
     assert "ELBO" in str(found)
-    for other in (GPClassifier(kernel="se", likelihood="one_hot"), GPRegressor(kernel="se")):
-        with pytest.raises(ValueError, match=r"is a probability and .* a density"):
-            compare([good, other.fit(X, y)])
+    codes = GPClassifier(kernel="se", likelihood="one_hot").fit(X, y)
+    for other in (good, GPRegressor(kernel="se").fit(X, y)):
+        with pytest.raises(ValueError, match="is a density of codes and"):
+            compare([codes, other])
 
 
 @pytest.mark.parametrize("likelihood", ["bernoulli", "one_hot"])
@@ -249,7 +259,7 @@ def test_numbers_are_classes_only_if_asked(table, words, expected, capsys):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--target", "kind", "--task", "regression"], "is not a number"),
+        (["--target", "kind", "--task", "regression"], "leave that out to fit classes"),
         (["--target", "kind", "--task", "classes"], "Unknown --task"),
         (["--target", "kind", "--warp"], "--warp is for regression"),
         (["--target", "kind,code"], "one target at a time"),

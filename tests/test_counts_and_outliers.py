@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+import torch
 from custom_likelihoods import GammaNoise, OwnNormal, OwnPoisson
-from oracles import mixed_table, wavy
+from oracles import dense_evidence, mixed_table, wavy
 
 from occamgp import GPRegressor, compare, kernels, load
 from occamgp.likelihoods import Likelihood
@@ -173,7 +174,7 @@ def test_a_table_with_two_targets_is_saved_and_reported(likelihood, tmp_path):
         ({"likelihood": "student"}, COUNTS, "Did you mean 'student_t'"),
         ({"likelihood": Likelihood()}, COUNTS, "must define log_prob"),
         ({"likelihood": OwnPoisson()}, COUNTS + 0.5, "no whole number"),
-        ({"likelihood": GammaNoise()}, COUNTS - 2, "every target can arise"),
+        ({"likelihood": GammaNoise()}, COUNTS - 2, "not finite for the target -2"),
         ({"likelihood": own(lambda y, f: (y * f).sum())}, COUNTS, "do not sum"),
         ({"likelihood": own(lambda y, f: -((y - f.detach()) ** 2))}, COUNTS, "no gradient"),
     ],
@@ -191,3 +192,37 @@ def test_what_needs_gaussian_noise_says_so(poisson):
         poisson.predict_certified(X)
     with pytest.raises(ValueError, match="Only Gaussian noise can be known"):
         poisson.predict(X, noise_variance=1.0)
+
+
+def test_the_bound_holds_for_huge_counts():
+    """So large a count is a Gaussian observation of the log rate."""
+    gp = GPRegressor(likelihood="poisson", kernel="se").fit(X[:20], y := np.full(20, 7e11))
+    truth = dense_evidence(gp.kernel_(X[:20]), np.log(y) - gp.mean_, 1 / y[0]) - np.log(y).sum()
+    assert truth - 0.1 < gp.evidence_.lower < truth + 3e-4
+
+
+def test_one_outlier_does_not_set_the_scale_of_a_constant():
+    gp = GPRegressor(likelihood="student_t", kernel="se").fit(X[:40], [1e6, *[5.0] * 39])
+    np.testing.assert_allclose(gp.predict_interval(X[50:55]), 5.0, atol=0.1)
+
+
+@pytest.mark.parametrize("method", ["svgp", "inverse_free"])
+def test_rare_inputs_among_repeated_ones_get_their_points(method):
+    inputs = np.append(np.zeros(660), np.linspace(1, 30, 40))[:, None]
+    rate = np.exp(3 + 1.5 * np.sin(inputs[:, 0]))
+    gp = GPRegressor(likelihood="poisson", kernel="se", method=method)
+    gp.fit(inputs, np.random.default_rng(0).poisson(rate))
+    assert np.mean(np.abs(gp.predict(inputs[660:]) / rate[660:] - 1)) < 0.2
+
+
+def test_counts_with_a_ceiling_that_none_reached():
+    binomial = own(lambda y, f: torch.distributions.Binomial(10, logits=f).log_prob(y))
+    binomial.discrete, y = True, np.random.default_rng(5).binomial(10, 0.7, 40).clip(max=8)
+    gp = GPRegressor(likelihood=binomial, kernel="se").fit(X[:40], y)
+    np.testing.assert_allclose(gp.predict(X[:40]), y.mean(), atol=0.5)
+    assert np.all(gp.predict_quantiles(X[:5], 0.995) == 10)
+
+
+def test_a_lone_spike_in_counts_is_warned_of():
+    gp = GPRegressor(likelihood="poisson", kernel="se").fit(X[:40], [1000, *[0] * 39])
+    assert "Predicted mean counts are far above" in gp.summary()

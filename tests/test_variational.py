@@ -345,3 +345,15 @@ def test_batches_reach_the_bound_of_all_rows(two_threads):
         gp.evidence_.lower > GPRegressor(method="sgpr", kernel="se").fit(X, y).evidence_.lower - 90
     )
     assert gp.noise_variance_ == pytest.approx(0.01, rel=0.1)
+
+
+@pytest.mark.parametrize("method", ["svgp", "inverse_free"])
+def test_a_small_model_grows_its_points_when_updated(method):
+    X = np.random.default_rng(0).uniform(0, 30, (150, 1))
+    y = np.sin(3 * X[:, 0]) + 0.1 * np.random.default_rng(1).normal(size=150)
+    start = kernels.SquaredExponential(lengthscale=0.5)
+    gp = GPRegressor(method=method, kernel=start).fit(X[:25], y[:25])
+    gp.update(X[25:], y[25:], refit=True)
+    truth = dense_evidence(gp.kernel_(X), y - gp.mean_, gp.noise_variance_)
+    assert truth - 1 < gp.evidence_.lower < truth + 1e-3
+    assert gp.noise_variance_ < 0.02

@@ -23,7 +23,8 @@ class Evidence:
         method: The inference method that gave these numbers.
         rows: How many targets the evidence is of.
         targets: A fingerprint of those targets, whatever their order.
-        measure: "density" for continuous targets, "probability" for discrete ones.
+        measure: "density" for continuous targets, "probability" for discrete ones, and
+            "density of codes" for classes that were fitted by their one-hot codes.
     """
 
     lower: float = -math.inf

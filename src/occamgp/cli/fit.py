@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     Estimator = GPRegressor | GPClassifier
 
 _REGRESSION, _CLASSIFICATION = "regression", "classification"
+_FEW_VALUES = 20
 _OF_REGRESSION = ("heteroscedastic", "warp")
 _LIKELIHOODS = {
     _REGRESSION: ("gaussian", "student_t", "poisson"),
@@ -94,12 +95,26 @@ def _classifies(cells: Cells, aims: list[int], roles: Roles, options: dict[str, 
     return True
 
 
+def _numbers(cells: Cells, position: int) -> Floats:
+    try:
+        return finite_numbers(cells, position)
+    except InputError as error:
+        if holds_classes(cells, position):
+            raise InputError(
+                f"Target {quoted(cells.table.name(position))} is text, and --task or --likelihood "
+                "asks for regression; leave that out to fit classes, or give the target as numbers."
+            ) from None
+        if cells.plain(position).n_unique() > _FEW_VALUES:
+            raise
+        raise InputError(f"{error} If they are classes, use --task classification.") from None
+
+
 def _perhaps_classes(targets: Floats, names: list[str]) -> list[str]:
     return [
-        f"Target {quoted(name)} has just two values, and is fitted as a number; if they are "
+        f"Target {quoted(name)} has just {count} values, and is fitted as a number; if they are "
         "classes, use --task classification."
         for name, values in zip(names, targets.T, strict=True)
-        if len(values) >= 10 and len(np.unique(values[~np.isnan(values)])) == 2
+        if 1 < (count := len(np.unique(values[~np.isnan(values)]))) <= min(4, len(values) // 5)
     ]
 
 
@@ -129,7 +144,7 @@ def fit_file(
         labels = labels_in(cells, aims[0])
         targets = labels.codes[:, None]
     else:
-        targets = np.column_stack([finite_numbers(cells, position) for position in aims])
+        targets = np.column_stack([_numbers(cells, position) for position in aims])
         table.notices.extend(
             _perhaps_classes(targets, names)
             if roles.task == options["likelihood"] == "auto"

@@ -23,7 +23,7 @@ from occamgp.likelihoods import Likelihood
 from occamgp.likelihoods.classes import Bernoulli, Softmax
 from occamgp.likelihoods.named import BY_NAME, ONE_HOT
 from occamgp.storage.model import Classification, Training
-from occamgp.tables.labels import Labels, as_labels, label_array
+from occamgp.tables.labels import Labels, as_labels, has_other_order, label_array
 from occamgp.tables.layout import Layout, missing_target_notices
 from occamgp.tables.table import Floats
 
@@ -99,6 +99,11 @@ class GPClassifier(Described[Classification], ClassifierMixin, BaseEstimator):
         device = options.device_for(self.device, X)
         layout, encoded, notices = inputs.learn(X, self.categorical)
         labels = as_labels(y, len(encoded))
+        if isinstance(self.likelihood, Likelihood) and has_other_order(y, labels.classes):
+            raise InputError(
+                "A likelihood of your own sees the classes numbered in sorted order, which is not "
+                "the one that y declares; give y's codes, counted from 0, as the labels."
+            )
         notices += missing_target_notices(labels.codes[:, None], [labels.name])
 
         def warn() -> None:
@@ -167,6 +172,8 @@ class GPClassifier(Described[Classification], ClassifierMixin, BaseEstimator):
         found = self.predict(X)
         truth, present = label_array(y, len(found))
         weights = np.ones(len(found)) if sample_weight is None else np.asarray(sample_weight)
-        if not present.any():
-            raise InputError("y is missing in every row; give labels to score against.")
+        if set(truth[present].tolist()).isdisjoint(self.classes_.tolist()):
+            known = ", ".join(map(repr, self.classes_[:3].tolist()))
+            warnings.warn(f"y holds none of the classes, which are such as {known}.", stacklevel=2)
+            return 0.0
         return float(np.average(found[present] == truth[present], weights=weights[present]))

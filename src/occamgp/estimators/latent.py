@@ -22,6 +22,7 @@ from occamgp.gp.calibration import best_power, sharpened
 from occamgp.gp.cavities import cavities
 from occamgp.gp.noise import NoiseForm
 from occamgp.likelihoods import Likelihood
+from occamgp.likelihoods.counts import Poisson
 from occamgp.storage.model import ClassModel, Noise, TargetModel
 from occamgp.tables.features import Features, learn_features
 from occamgp.tables.labels import Labels
@@ -30,13 +31,18 @@ from occamgp.tables.table import Floats, listed, quoted
 
 _LEFT_OUT, _FEW_ROWS = 2000, 5
 _NO_NOISE = Noise(variance=0.0, shape=np.empty(0), form=NoiseForm(), known=False, per_row=None)
+_WILD_COUNTS = (
+    "Predicted mean counts are far above the training ones, as a few counts are far above their "
+    "neighbours. Use quantiles, or a likelihood of your own that allows more scatter."
+)
 _POOR_FIT = "The targets may vary more, or less, than this likelihood allows; try another."
 
 
-def _measured(found: Evidence, targets: Floats, *, discrete: bool) -> Evidence:
-    return replace(
-        evidence.of_targets(found, targets), measure="probability" if discrete else "density"
-    )
+def _measured(found: Evidence, targets: Floats, likelihood: Likelihood | None) -> Evidence:
+    measure = "density of codes"
+    if likelihood is not None:
+        measure = "probability" if likelihood.discrete else "density"
+    return replace(evidence.of_targets(found, targets), measure=measure)
 
 
 def _some_rows(count: int, settings: Settings) -> np.ndarray:
@@ -104,13 +110,19 @@ class LatentTargetFit:
         coverage: dict[float, float] = {}
         warnings = ["The target is constant, so the standard deviations mean little."]
         if np.ptp(targets):
-            residuals = scores.residuals_by_cavities(latent, learned.kernel, some)
+            mean, variance = scores.cavities_of(latent, learned.kernel, some)
+            residuals = scores.normal_scores(
+                latent.likelihood, targets[: len(some)], mean, variance
+            )
             if not np.isnan(residuals).any():
                 coverage = {
                     level: float(np.mean(np.abs(residuals) <= reach))
                     for level, (reach, _, _) in INTERVALS.items()
                 }
             warnings = list(calibration_warnings(coverage, len(some), _POOR_FIT))
+            if isinstance(latent.likelihood, Poisson):
+                expected = latent.likelihood._observations(mean, variance).moments()[0]
+                warnings += [_WILD_COUNTS] * bool(expected.mean() > 5 * (targets.mean() + 1))
         return TargetModel(
             name=self._name,
             features=self._features,
@@ -120,7 +132,7 @@ class LatentTargetFit:
             mean=float(latent.offsets[0]),
             warp=None,
             posterior=latent.posteriors[0],
-            evidence=_measured(learned.evidence, targets, discrete=latent.likelihood.discrete),
+            evidence=_measured(learned.evidence, targets, latent.likelihood),
             account=account_of_learned(
                 learned, settings, self._features, self._layout, coverage.get(0.95), warnings
             ),
@@ -214,7 +226,7 @@ class ClassFit:
             name=labels.name,
             features=self._features,
             kernel=learned.kernel,
-            evidence=_measured(learned.evidence, codes, discrete=own["coded"] is None),
+            evidence=_measured(learned.evidence, codes, own["likelihood"]),
             account=account_of_learned(
                 learned, settings, self._features, self._layout, None, warnings
             ),

@@ -60,12 +60,12 @@ def _scores(rows: TrainingRows, errors: leave_one_out.Errors, *, exact: bool) ->
     )
 
 
-def _cavities(latent: Latent, kernel: Kernel, data: Data) -> tuple[Floats, Floats]:
+def cavities_of(latent: Latent, kernel: Kernel, data: Data) -> tuple[Floats, Floats]:
     mean, variance = cavities(latent.rows(kernel, data), latent.posteriors)
     return mean[:, 0].cpu().numpy(), variance[:, 0].cpu().numpy()
 
 
-def _residuals(likelihood: Likelihood, y: Floats, mean: Floats, variance: Floats) -> Floats:
+def normal_scores(likelihood: Likelihood, y: Floats, mean: Floats, variance: Floats) -> Floats:
     """Where each target stands in its distribution, as a standard normal would; NaN if unknown.
 
     A count stands at an arbitrary place within its own probability (Dunn and Smyth 1996).
@@ -83,15 +83,9 @@ def _residuals(likelihood: Likelihood, y: Floats, mean: Floats, variance: Floats
     return np.asarray(ndtri(below.clip(1e-9, 1 - 1e-9)))
 
 
-def residuals_by_cavities(latent: Latent, kernel: Kernel, data: Data) -> Floats:
-    return _residuals(
-        latent.likelihood, data.targets.cpu().numpy(), *_cavities(latent, kernel, data)
-    )
-
-
 def _left_out_by_cavities(rows: TrainingRows) -> RowScores:
     target, y, latent = rows.target, rows.values, rows.target.latent
-    centre, variance = _cavities(latent, target.kernel, unmerged(rows.inputs, y, rows.device))
+    centre, variance = cavities_of(latent, target.kernel, unmerged(rows.inputs, y, rows.device))
     try:
         mean, std = ThroughLikelihood(centre, variance, target.link, np.empty(0), target).moments()
     except NotNormalised:
@@ -100,7 +94,7 @@ def _left_out_by_cavities(rows: TrainingRows) -> RowScores:
     return RowScores(
         mean=rows.among_all(mean),
         std=rows.among_all(std),
-        residual=rows.among_all(_residuals(latent.likelihood, y, centre, variance)),
+        residual=rows.among_all(normal_scores(latent.likelihood, y, centre, variance)),
         log_density=rows.among_all(latent.likelihood._log_predictive(*given).numpy()),
         exact=False,
     )

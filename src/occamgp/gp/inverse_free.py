@@ -66,16 +66,22 @@ def refine(matrix: Tensor, start: Tensor | None, tolerance: float) -> Root:
 def spread_points(tiles: Tiles, points: Tensor, count: int) -> Tensor:
     """Row numbers of up to `count` points, each the farthest from those before, by the kernel.
 
-    They are chosen among twice as many leading rows, so that few are outliers.
+    They are chosen among twice as many leading distinct rows, so that few are outliers.
     """
-    points = points[: 2 * count]
+    firsts: dict[bytes, int] = {}
+    for row, point in enumerate(points.cpu().numpy()):
+        firsts.setdefault(point.tobytes(), row)
+        if len(firsts) == 2 * count:
+            break
+    rows = torch.tensor(list(firsts.values()), device=points.device)
+    points = points[rows]
     prior = tiles.diag(points)
     distances = (prior[:, None] + prior - 2 * tiles.block(points, points)).cpu().numpy()
     chosen, nearest = [0], distances[0].copy()
     while len(chosen) < min(count, len(points)) and nearest.max() > 1e-12 * float(prior.max()):
         chosen.append(int(nearest.argmax()))
         np.minimum(nearest, distances[chosen[-1]], out=nearest)
-    return torch.tensor(chosen, device=points.device)
+    return rows[chosen]
 
 
 def gathered(observed: Observed, rows: Tensor, sites: Sites) -> tuple[Tensor, Tensor]:

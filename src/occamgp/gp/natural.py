@@ -20,7 +20,7 @@ from occamgp.gp.projection import Projection
 from occamgp.linalg import dense
 from occamgp.parameters import Vector
 
-_MOST_SWEEPS, _SHORTEST_STEP = 100, 1e-4
+_MOST_SWEEPS, _PATIENCE, _SHORTEST_STEP = 100, 10, 1e-4
 _DEPTH, _REMEMBERED_ENTRIES = 6, 2**25  # of earlier steps
 
 
@@ -82,8 +82,6 @@ class Sweep:
         values, gradients = zip(*(self._terms[start] for start in sorted(self._terms)), strict=True)
         rest, by_rest = observed.rest()
         self.value, self._own_gradient = sum(values) + rest - q.divergence, sum(gradients) + by_rest
-        if not math.isfinite(self.value + float(self.target[:, -1].sum())):
-            raise NumericalError("the expected log likelihood is not finite")
 
     def _visit(self, rows: slice, chunk: Tensor) -> Tensor:
         centred = dense.matmul(chunk, self.q.means)
@@ -93,6 +91,8 @@ class Sweep:
             self.variance[rows, number] = left + torch.linalg.vector_norm(whitened, dim=1).square_()
         self.mean[rows] = centred + self.observed.offsets
         terms = self.observed.terms(rows, self.mean[rows], self.variance[rows])
+        if not math.isfinite(terms.value + float(terms.slopes.sum() + terms.precisions.sum())):
+            raise NumericalError("the expected log likelihood is not finite")
         self._terms[rows.start] = terms.value, terms.gradient
         self.slopes[rows], self.precisions[rows] = terms.slopes, terms.precisions
         return _shares(chunk, terms.precisions, terms.slopes + terms.precisions * centred)
@@ -166,6 +166,10 @@ class _Step(NamedTuple):
     target: Tensor
     residual: Tensor
 
+    @property
+    def promise(self) -> float:
+        return 0.5 * float(torch.linalg.vector_norm(self.residual)) ** 2
+
 
 def _mixed(steps: list[_Step], length: float) -> Tensor:
     """The mixture of these steps whose gradients most nearly cancel (Anderson 1965)."""
@@ -178,17 +182,20 @@ def _mixed(steps: list[_Step], length: float) -> Tensor:
     return natural
 
 
-def converge(sweep: Sweep, gain: float, permit: Callable[[], bool]) -> tuple[Sweep, bool]:
-    """Step while that promises `gain` nats and is permitted. Also says whether it converged.
+def converge(sweep: Sweep, gain: float, permit: Callable[[], bool]) -> tuple[Sweep, float]:
+    """Step while that promises `gain` nats and is permitted. Also returns the last promise.
 
     A step that lowers the bound, or leaves no valid covariance, is taken again at half the length.
     """
     depth = min(_DEPTH, max(1, _REMEMBERED_ENTRIES // sweep.target.numel()))
     steps, length = [_Step(sweep.q.natural, sweep.target, sweep.residual())], 1.0
+    values: list[float] = []
     for _ in range(_MOST_SWEEPS):
-        if 0.5 * float(torch.linalg.vector_norm(steps[-1].residual)) ** 2 < gain:
-            return sweep, True
-        if length < _SHORTEST_STEP or not permit():
+        values.append(sweep.value)
+        # Quadrature across a kink can go on promising what no step gains.
+        if len(values) > _PATIENCE and values[-1] - values[-1 - _PATIENCE] < _PATIENCE * gain:
+            break
+        if steps[-1].promise < gain or length < _SHORTEST_STEP or not permit():
             break
         try:
             trial = Sweep(sweep.observed, sweep.projection, Gaussians(_mixed(steps, length)))
@@ -199,4 +206,4 @@ def converge(sweep: Sweep, gain: float, permit: Callable[[], bool]) -> tuple[Swe
             continue
         sweep, length = trial, min(1.0, 1.25 * length)
         steps = [*steps, _Step(sweep.q.natural, sweep.target, sweep.residual())][-depth:]
-    return sweep, length < _SHORTEST_STEP
+    return sweep, steps[-1].promise

@@ -1,7 +1,7 @@
 """The likelihood interface. Everything but `log_prob` has a numerical default."""
 
 import math
-from typing import ClassVar
+from typing import ClassVar, NoReturn
 
 import numpy as np
 import torch
@@ -20,10 +20,12 @@ _LEAST_VARIANCE = 1e-200  # the square root has no slope at 0
 
 def spread_of(values: Vector) -> float:
     """A standard deviation that outliers do not move; for a constant, its size or 1."""
-    distances = np.abs(values - np.median(values))
-    if not distances.any():
-        return float(np.abs(values).max(initial=0.0)) or 1.0
-    return 1.4826 * float(np.median(distances[distances > 0]))
+    middle = float(np.median(values))
+    distances = np.abs(values[values != middle] - middle)
+    spread = 1.4826 * float(np.median(distances)) if len(distances) else math.inf
+    if len(distances) < 0.1 * len(values):  # a constant, and perhaps its outliers
+        return min(spread, abs(middle)) if middle else spread if len(distances) else 1.0
+    return spread
 
 
 class Likelihood(nn.Module):
@@ -94,21 +96,34 @@ class Likelihood(nn.Module):
                 columns.append(torch.full_like(y, -math.inf)[:, None])
         return f, torch.cat(columns, dim=1).nan_to_num(-math.inf, -math.inf, -math.inf)
 
+    def _refuse_impossible(self, y: Tensor, quantiles: Vector) -> NoReturn:
+        ends = (y.min()[None], y.max()[None])
+        wrong = [float(end) for end in ends if not self._scan(end, quantiles)[1].isfinite().any()]
+        which = f"the target {wrong[0]:.12g}" if wrong else "some of the targets"
+        raise InputError(
+            f"{type(self).__name__}.log_prob is not finite for {which}; check it, and that every "
+            "target can arise under it."
+        )
+
+    @torch.enable_grad()
+    def _check_gradient(self, y: Tensor, f: Tensor) -> None:
+        try:
+            differentiable = self._at(y, f.clone().requires_grad_()).requires_grad
+        except RuntimeError:  # NumPy cannot take a tensor that needs a gradient
+            differentiable = False
+        if not differentiable:
+            raise InputError(
+                f"{type(self).__name__}.log_prob has no gradient; write it with torch's functions "
+                "of f, not NumPy's."
+            )
+
     def _prior(self, y: Tensor, quantiles: Vector) -> tuple[Vector, float]:
         """The functions' usual values (C,), and their spread about those."""
         f, scores = self._scan(y := y[:_SAMPLE], quantiles)
         if not (totals := scores.sum(dim=0)).isfinite().any():
-            raise InputError(
-                f"{type(self).__name__}.log_prob is not finite for all these targets at any one "
-                "value of the function; check it, and that every target can arise under it."
-            )
+            self._refuse_impossible(y, quantiles)
         centre = f[int(totals.argmax())]
-        with torch.enable_grad():
-            if not self._at(y[:1], centre[None].clone().requires_grad_()).requires_grad:
-                raise InputError(
-                    f"{type(self).__name__}.log_prob has no gradient; write it with torch's "
-                    "functions of f."
-                )
+        self._check_gradient(y[:1], centre[None])
         best, where = scores.max(dim=1)
         peaked = best > torch.maximum(scores[:, 0], scores[:, -1]) + 1e-6
         likeliest = f[where[peaked]].cpu().numpy()

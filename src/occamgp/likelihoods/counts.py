@@ -62,7 +62,11 @@ class Poisson(Likelihood):
     discrete, _name = True, "poisson"
 
     def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
-        return y * f - f.exp() - torch.lgamma(y + 1)
+        """Measured from f = log y, since its terms would cancel for large counts."""
+        near = y.clamp(min=1)
+        stirling = -0.5 * torch.log(2 * np.pi * near) - 1 / (12 * near)
+        there = torch.where(y > 1e4, stirling, y * near.log() - near - torch.lgamma(y + 1))
+        return there + y * (step := f - near.log()) - near * torch.expm1(step)
 
     def _expected(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         return self.log_prob(y, (mean + variance / 2)[:, 0]) - y * variance[:, 0] / 2

@@ -8,11 +8,13 @@ from scipy.special import ndtri
 
 from occamgp.parameters import Vector
 
+# Found once, here, since finding them takes an eigendecomposition that a fit may not want.
+_RULES = {count: hermite_e.hermegauss(count) for count in (8, 20, 40, 64)}
 
-@cache
+
 def hermite(count: int) -> tuple[Vector, Vector]:
     """Gauss-Hermite nodes, and weights that sum to 1."""
-    nodes, weights = hermite_e.hermegauss(count)
+    nodes, weights = _RULES[count]
     return nodes, weights / weights.sum()
 
 

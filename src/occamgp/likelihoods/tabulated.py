@@ -19,6 +19,7 @@ from occamgp.parameters import Vector
 _LEVELS = np.linspace(-5.5, 5.5, 221)  # of the quantiles, in a normal's standard deviations
 _NODES_PER_SPREAD, _REFINEMENTS, _NORMALISED = 50, 4, 0.02
 _LATTICE = 1597, 987  # Fibonacci numbers, which spread its points most evenly
+_ANY_COUNT = 2.0**50
 _SUPPORTS = ((-np.inf, np.inf), (0.0, np.inf), (0.0, 1.0))
 
 
@@ -43,6 +44,19 @@ class Table:
         around = [values, values[0] - steps, values[-1] + steps, steps, [0.0, 1.0]]
         self._first_grid = np.concatenate(around)
         self._nodes: dict[int, Vector] = {}
+        self._supports = [*_SUPPORTS, *[(0.0, self._largest_count())] * discrete]
+
+    def _largest_count(self) -> float:
+        """That `log_prob` accepts; if it accepts any, the largest that was seen."""
+        seen = self._seen.quantiles[-1]
+        low, high = seen, _ANY_COUNT
+        while high - low > 1:
+            try:
+                self._log_prob(np.array([middle := (low + high) // 2]), self._seen.centre[0])
+                low = middle
+            except (ValueError, IndexError):
+                high = middle
+        return low if high < _ANY_COUNT else seen
 
     def _masses(self, grid: Vector, f: float) -> Vector:
         """The probability between each point of the grid and the one before, up to it."""
@@ -75,11 +89,11 @@ class Table:
         if number not in self._nodes:
             f = self._seen.centre[0] + self._seen.spread * np.sinh(number / _NODES_PER_SPREAD)
             found = None
-            for low, high in _SUPPORTS:
+            for low, high in self._supports:
                 try:
                     with np.errstate(all="ignore"):
                         found = self._integrate(float(f), low, high) if found is None else found
-                except ValueError:  # torch.distributions refuses targets outside its support
+                except (ValueError, IndexError):  # it refuses targets outside its support
                     continue
             self._nodes[number] = np.full(len(_LEVELS) + 2, np.nan) if found is None else found
         return self._nodes[number]
@@ -112,8 +126,9 @@ def _known(values: Vector) -> Vector:
     if np.isnan(values).any():
         raise NotNormalised(
             "The likelihood's log_prob does not sum to 1 over the targets at these inputs. Include "
-            "its constants, and set discrete = True if the targets are whole numbers; or predict "
-            "the function alone, with latent=True."
+            "its constants, return -inf for a target that cannot arise, and set discrete = True "
+            "for whole numbers. Or, as for censored targets, predict the function alone with "
+            "latent=True."
         )
     return values
 

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -86,9 +87,20 @@ def _as_array(y: Any) -> NDArray[Any]:
         array = np.asarray(y)
     except ValueError:
         raise InputError("y must hold one label for each row of X.") from None
-    # NumPy would turn the numbers, or a NaN, beside any text into text too.
-    mixed = isinstance(y, list | tuple) and array.ndim == 1 and len({type(each) for each in y}) > 1
-    return np.array(y, dtype=object) if mixed and array.dtype.kind in "US" else array
+    # NumPy would turn into text the numbers or a NaN beside any text, and an enumeration's members.
+    altered = isinstance(y, list | tuple) and array.ndim == 1 and array.dtype.kind in "US"
+    if altered and {type(each) for each in y} not in ({str}, {np.str_}):
+        return np.fromiter(y, object, len(y))
+    return array
+
+
+def has_other_order(y: Any, classes: NDArray[Any]) -> bool:
+    """Whether y declares an order of its labels that is not the sorted one."""
+    kind = getattr(y, "dtype", None)
+    if not (getattr(kind, "ordered", False) or isinstance(kind, pl.Enum)):
+        return False
+    present = set(classes.tolist())
+    return [each for each in getattr(kind, "categories", ()) if each in present] != classes.tolist()
 
 
 def label_array(y: Any, rows: int) -> tuple[NDArray[Any], NDArray[np.bool_]]:
@@ -139,7 +151,7 @@ def holds_classes(cells: Cells, position: int) -> bool:
 
 
 def labels_in(cells: Cells, position: int) -> Labels:
-    """A file's column. Spellings merge as those of a category do, and the first one is kept."""
+    """A file's column. Spellings merge as those of a category do, and the commonest is kept."""
     table, text = cells.table, as_text(cells.plain(position))
     name, declared = (
         table.name(position),
@@ -153,8 +165,13 @@ def labels_in(cells: Cells, position: int) -> Labels:
     cells.mention_missing_words(position, text)
     if alike := categories.look_alikes(list(found)):
         table.notices.append(f"In {quoted(name)}, {listed(alike)} are two classes.")
+    uses = Counter(text)
     whole = all(re.fullmatch(r"0|-?[1-9]\d{0,14}", key) for key in found)
     keys = sorted(found, key=int) if whole else list(found)
-    classes = np.array([int(key) for key in keys] if whole else [found[key][0] for key in keys])
+    classes = np.array(
+        [int(key) for key in keys]
+        if whole
+        else [max(found[key], key=uses.__getitem__) for key in keys]
+    )
     fractional = any(re.fullmatch(r"-?\d*[.,]\d+", key) for key in keys)
     return _checked(Labels(name, classes, categories.encode(text, keys)), fractional=fractional)

@@ -47,6 +47,7 @@ class Outcome:
     Attributes:
         value: The bound as training sees it.
         slack: The nats lost to the variance that the inducing points leave; infinite if unknown.
+        converged: Whether q(u) did.
     """
 
     value: float
@@ -54,6 +55,7 @@ class Outcome:
     posteriors: list[Posterior]
     jitter: float
     slack: float
+    converged: bool = True
 
 
 class Bound(ABC):
@@ -207,7 +209,7 @@ class Natural(Bound):
 
     def _solve(
         self, candidate: Candidate, point: Vector, batch: Batch, gain: float, *, final: bool
-    ) -> tuple[natural.Sweep, bool]:
+    ) -> tuple[natural.Sweep, float]:
         observed, sweeps = self.observe(candidate, batch.data, point), itertools.count()
         cost = self.functions * self._unit(candidate, len(batch.inducing), len(batch.data))
         self.budget.spend(2 * cost)
@@ -237,11 +239,12 @@ class Natural(Bound):
 
     def conclude(self, candidate: Candidate, inducing: Tensor) -> Outcome:
         batch = Batch(self.data, inducing)
-        sweep, _ = self._solve(candidate, candidate.point, batch, self.gain / 50, final=True)
+        sweep, promise = self._solve(candidate, candidate.point, batch, self.gain / 50, final=True)
         return Outcome(
             value=sweep.value,
             evidence=sweep.observed.evidence(sweep.mean, sweep.variance, sweep.q.divergence, SVGP),
             posteriors=self._remember(sweep, inducing),
             jitter=sweep.projection.jitter,
             slack=0.5 * float(sweep.unexplained @ sweep.precisions.abs().sum(dim=1)),
+            converged=promise < max(self.gain, 0.1),
         )

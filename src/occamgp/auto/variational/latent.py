@@ -2,6 +2,8 @@
 
 import copy
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -83,6 +85,16 @@ def in_random_order(
     return unmerged(inputs[order], targets[order], device)
 
 
+@contextmanager
+def _refusing_breakdowns() -> Iterator[None]:
+    try:
+        yield
+    except NumericalError as error:
+        raise InputError(
+            f"{INVALID_KERNEL[:-1]}, and that log_prob is finite for every value of the function."
+        ) from error
+
+
 class LatentFit:
     """A fit in progress, which can be made to yield its best state at any moment.
 
@@ -139,14 +151,10 @@ class LatentFit:
         self._leader = schedule
 
     def run(self, settings: Settings) -> tuple[Learned, Latent]:
-        try:
+        with _refusing_breakdowns():
             bound = self._bound(settings)
             self._found = choose(bound, self._scales, self._starts, self._lead, adapt=self._adapt)
             self._found[0].run()
-        except NumericalError as error:
-            raise InputError(
-                f"{INVALID_KERNEL[:-1]}, and that the likelihood is finite."
-            ) from error
         searches = len(self._starts) > 1 and not self._classes and self._method != INVERSE_FREE
         if searches and not is_wide(self._data, self._scales):
             self._try_structure(self._found[0], settings)
@@ -162,7 +170,8 @@ class LatentFit:
         candidate = resumed(starts, own, tied, train=train)
         count = len(earlier.posteriors[0].inputs)
         self._leader = Schedule(self._bound(settings), candidate, train=train, count=count)
-        self._leader.run()
+        with _refusing_breakdowns():
+            self._leader.run()
         return self._result()
 
     def salvage(self, settings: Settings) -> tuple[Learned, Latent]:

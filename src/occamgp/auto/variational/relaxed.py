@@ -44,7 +44,7 @@ class InverseFree(Bound):
         return inverse_free.refine(matrix, start, tolerance)
 
     def select(self, candidate: Candidate, count: int, rows: int) -> Tensor:
-        observed = self.observe(candidate, self.data.sample(min(rows, 2 * count)), candidate.point)
+        observed = self.observe(candidate, self.data.sample(rows), candidate.point)
         return inverse_free.spread_points(observed.tiles, observed.points, count)
 
     def _cost(self, candidate: Candidate, count: int, rows: int) -> float:

@@ -55,7 +55,7 @@ class Schedule:
         self.bound, self.candidate, self._train = bound, candidate, train
         self._starts = starts
         self._size, self._budget = len(bound.data), bound.budget
-        self.count, self.rows = count or first_count(self._size, bound.functions), rows
+        self.count, self.rows = max(count, first_count(self._size, bound.functions)), rows
         self.best: Outcome | None = None
         self.left, self.cut_short = math.inf, False
         self._best_point, self._gains = candidate.point, sizes.Gains()
@@ -70,7 +70,9 @@ class Schedule:
 
     def _select(self, candidate: Candidate) -> Tensor:
         rows = min(self.rows, max(FEWEST_ROWS, _CHOICE * self.count))
-        return self.bound.select(candidate, self.count, rows)
+        found = self.bound.select(candidate, self.count, rows)
+        too_alike = len(found) < self.count and rows < self.rows
+        return self.bound.select(candidate, self.count, self.rows) if too_alike else found
 
     def _batch(self, inducing: Tensor) -> Batch:
         return batch_of(self.bound.data, self.rows, inducing, classes=self.bound.classes)
@@ -115,6 +117,7 @@ class Schedule:
         self._budget.report("computing the bound on all rows")
         outcome = self.bound.conclude(self.candidate, inducing)
         self._budget.record_bracket(outcome.value, outcome.value)
+        self.cut_short |= not outcome.converged
         if self.best is None or outcome.value > self.best.value:
             self.best, self._best_point, self._inducing = outcome, self.candidate.point, inducing
         return outcome
@@ -130,14 +133,19 @@ class Schedule:
             if not gained > 2 * bound.allowed or bound.climbs_q or len(inducing) == self._size:
                 break
         before, outcome = self.best, self._conclude(inducing)
+        exhausted = len(inducing) < self.count or self.count >= self._size
+        # Too small a batch can mislead the climb, or lack the rows that are still unexplained.
         misled = before is not None and outcome.value < before.value - 0.2 * bound.allowed
-        if misled and climb and self._train and self.rows < self._size:  # by too small a batch
-            self._return_to_best()
-            self.rows = self._batch_size(_BATCH_GROWTH * self.rows)
-            self._at_size(climb=True)
-            return
+        lacking = exhausted and outcome.slack > 0.05 * bound.allowed
+        if climb and self.rows < self._size and (lacking or (misled and self._train)):
+            rows = self._batch_size(_BATCH_GROWTH * self.rows)
+            if self._budget.allows(sum(bound.costs(self.candidate, len(inducing), rows))):
+                self._return_to_best()
+                self.rows = rows
+                self._at_size(climb=True)
+                return
         self.left = min(self._gains.still_to_gain(outcome.value), 2 * outcome.slack)
-        if len(inducing) < self.count or self.count >= self._size:
+        if exhausted and self.rows == self._size:
             self.left = 0.0
 
     def grow_points(self, most: int = sizes.MOST_INDUCING, work: float = math.inf) -> None:
