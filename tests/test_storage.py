@@ -126,3 +126,17 @@ def test_format_2_still_opens(name):
     np.testing.assert_allclose(gp.predict(new, return_std=True), expected["prediction"], rtol=1e-7)
     assert gp.leave_one_out().log_density.sum() == pytest.approx(expected["left_out"])
     assert ("4 rows added" in gp.summary()) == (name == "seasonal")
+
+
+@pytest.mark.parametrize(
+    "name", ["bernoulli", "softmax", "one_hot", "poisson", "student_t", "root"]
+)
+def test_format_3_still_opens(name):
+    expected = json.loads((FIXTURES / "format3" / "expected.json").read_text())
+    gp, new = load(FIXTURES / "format3" / f"{name}.occam"), expected["inputs"]
+    if hasattr(gp, "classes_"):
+        assert gp.predict(new).tolist() == expected[name]["labels"]
+    found = gp.predict_proba(new) if hasattr(gp, "classes_") else gp.predict(new, return_std=True)
+    np.testing.assert_allclose(found, expected[name]["prediction"], rtol=1e-7)
+    assert gp.evidence_.lower == expected[name]["lower"]
+    assert "24 rows" in gp.summary()

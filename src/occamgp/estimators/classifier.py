@@ -15,7 +15,7 @@ from occamgp.auto.inference import VARIATIONAL
 from occamgp.errors import InputError
 from occamgp.estimators import inputs, options, progress
 from occamgp.estimators.base import Described
-from occamgp.estimators.latent import ClassFit
+from occamgp.estimators.class_fit import ClassFit
 from occamgp.estimators.training import Recipe, fit_all
 from occamgp.fitted.classes import ClassPredictor
 from occamgp.kernels import Kernel

@@ -1,15 +1,12 @@
 """What was chosen, why the fit stopped, and what to worry about, in plain words."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from occamgp.auto import budget
-from occamgp.auto.inference import VARIATIONAL
 from occamgp.auto.problem import is_constant
-from occamgp.evidence import Evidence
+from occamgp.fitted.evidence_words import OF_CODES, evidence_lines, stop_in_words
 from occamgp.kernels import Kernel, Stationary, text
 from occamgp.kernels.parametrised import Parametrised, written
 from occamgp.kernels.stationary import BY_NAME
@@ -23,13 +20,6 @@ from occamgp.tables.table import counted
 
 Lines = Iterator[tuple[str, str]]
 
-STOPS = {
-    budget.TOLERANCE: "the lower bound is within the tolerance",
-    budget.BOUNDED_EFFORT: "the bound on effort was reached",
-    budget.TIME_LIMIT: "the time limit was reached",
-    budget.INTERRUPTED: "interrupted; this is the best state so far",
-}
-OF_CODES = "a density of the one-hot codes, not a probability of the labels"
 _UNITS = {kinds.DATE: " days", kinds.ZONED_DATE: " days", kinds.TIME: " hours"}
 _LABEL, _WIDTH, _MOST_LISTED = 14, 100, 60
 
@@ -203,40 +193,6 @@ def _regression_lines(target: TargetModel) -> Lines:
         yield from _likelihood_lines(target.likelihood)
 
 
-def is_variational(evidence: Evidence) -> bool:
-    """Whether the fit knows the evidence only from below."""
-    return evidence.method in (*VARIATIONAL, f"{ONE_HOT} sgpr")
-
-
-def stop_in_words(target: Target) -> str:
-    if target.account.stop_reason == budget.TOLERANCE and is_variational(target.evidence):
-        return "more inducing points would gain less than the tolerance"
-    return STOPS[target.account.stop_reason]
-
-
-def evidence_from_below(evidence: Evidence) -> str:
-    if not evidence.elbo > evidence.lower + 0.005:
-        return f"proven to be at least {evidence.lower:,.2f} nats"
-    error = f" +/- {evidence.elbo_stderr:,.2f}" * (evidence.elbo_stderr >= 0.005)
-    proven = f"at least {evidence.lower:,.2f}" if evidence.lower > -math.inf else "nothing"
-    return f"ELBO {evidence.elbo:,.2f}{error} nats, with {proven} proven"
-
-
-def _evidence_lines(evidence: Evidence) -> Lines:
-    if is_variational(evidence):
-        yield "Evidence", evidence_from_below(evidence)
-        return
-    yield "Evidence", f"proven between {evidence.lower:,.2f} and {evidence.upper:,.2f} nats"
-    if math.isnan(evidence.estimate):
-        yield "", "no estimate"
-    elif evidence.stderr == 0:
-        yield "", f"exactly {evidence.estimate:,.2f}"
-    else:
-        gap = (evidence.estimate - evidence.lower) / evidence.rows
-        estimate = f"estimate {evidence.estimate:,.2f} +/- {evidence.stderr:,.2f}"
-        yield "", f"{estimate}, {gap:.2g} per row above the lower bound"
-
-
 def _inference_lines(target: Target) -> Lines:
     account, evidence = target.account, target.evidence
     method = evidence.method
@@ -246,7 +202,7 @@ def _inference_lines(target: Target) -> Lines:
         method += f", {counted(account.inducing, 'inducing point')}"
         method += f" with relative jitter {account.jitter:g}" * (account.jitter > 0)
     yield "Method", f"{method}; ran on {account.path}"
-    yield from _evidence_lines(evidence)
+    yield from evidence_lines(evidence)
     if evidence.method.startswith(ONE_HOT):
         yield "", OF_CODES
     best: dict[str, float] = {}

@@ -7,14 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from occamgp.auto import budget
-from occamgp.fitted.summary import (
-    OF_CODES,
-    STOPS,
-    evidence_from_below,
-    is_variational,
-    printable,
-    target_lines,
-)
+from occamgp.fitted.evidence_words import OF_CODES, STOPS, evidence_from_below, is_variational
+from occamgp.fitted.summary import printable, target_lines
 from occamgp.kernels import text
 from occamgp.likelihoods.named import ONE_HOT, name_of
 from occamgp.storage.model import AnyModel, Target, TargetModel

@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter, SymmetricalLogLocator
 from scipy.special import ndtr
 
-from occamgp.fitted.summary import is_variational
+from occamgp.fitted.evidence_words import is_variational
 from occamgp.report.drawing import (
     AS_TEXT,
     BLUE,

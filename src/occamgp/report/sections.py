@@ -10,7 +10,8 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from occamgp.fitted.summary import is_variational, printable
+from occamgp.fitted.evidence_words import is_variational
+from occamgp.fitted.summary import printable
 from occamgp.report import display, pictures
 from occamgp.report.display import Html, tag
 from occamgp.report.drawing import MOST_BARS

@@ -1,5 +1,6 @@
 """From kernels to choose among, to the training of the best."""
 
+import math
 from collections.abc import Callable
 
 from occamgp.auto.candidate import Candidate
@@ -61,7 +62,7 @@ def choose(
             try:
                 rival.grow_points(most=rival.count)
             except NumericalError:
-                return -float("inf")
+                return -math.inf
             found.append(rival)
             found.sort(key=lambda schedule: -schedule.candidate.value)
             on_leader(found[0])

@@ -21,8 +21,9 @@ from occamgp.auto.resumption import resumed
 from occamgp.auto.starts import Starts
 from occamgp.auto.structure import StructureSearch
 from occamgp.auto.variational.batches import shuffled
-from occamgp.auto.variational.bounds import INVERSE_FREE, Natural, Remembered
+from occamgp.auto.variational.bounds import INVERSE_FREE, Remembered
 from occamgp.auto.variational.choice import choose
+from occamgp.auto.variational.natural import Natural
 from occamgp.auto.variational.relaxed import InverseFree
 from occamgp.auto.variational.schedule import Schedule
 from occamgp.auto.wide import is_wide, tied_inputs
@@ -45,7 +46,7 @@ class Learned:
 
     Attributes:
         left: The nats that more inducing points seem still to offer, and `allowed` their limit.
-        tried: The kernels that were compared, each with its bound at the time.
+        tried: The kernels that were compared, each with its last bound less any penalty.
     """
 
     kernel: Kernel
@@ -71,10 +72,8 @@ class Latent:
     likelihood: Likelihood
 
     def rows(self, kernel: Kernel, data: Data) -> LatentRows:
-        likelihood, seen = (
-            copy.deepcopy(self.likelihood).to(data.inputs.device),
-            self.likelihood._seen,
-        )
+        likelihood = copy.deepcopy(self.likelihood).to(data.inputs.device)
+        seen = likelihood._seen
         return LatentRows(data, kernel, likelihood, (self.offsets - seen.centre) / seen.spread)
 
 
@@ -125,7 +124,7 @@ class LatentFit:
         ]
         self._scales = scales_of(data.inputs.cpu().numpy(), categorical, seen.spread**2, None)
         self._starts = [self._starts_of(kernel) for kernel in kernels]
-        self._found: list[Schedule] = []
+        self._tried: list[tuple[Schedule, float]] = []  # each with its penalty
         self._structured: tuple[Starts, float, float] | None = None
         self._leader: Schedule | None = None
 
@@ -153,11 +152,12 @@ class LatentFit:
     def run(self, settings: Settings) -> tuple[Learned, Latent]:
         with _refusing_breakdowns():
             bound = self._bound(settings)
-            self._found = choose(bound, self._scales, self._starts, self._lead, adapt=self._adapt)
-            self._found[0].run()
+            found = choose(bound, self._scales, self._starts, self._lead, adapt=self._adapt)
+            self._tried = [(schedule, 0.0) for schedule in found]
+            found[0].run()
         searches = len(self._starts) > 1 and not self._classes and self._method != INVERSE_FREE
         if searches and not is_wide(self._data, self._scales):
-            self._try_structure(self._found[0], settings)
+            self._try_structure(found[0], settings)
         return self._result()
 
     def resume(
@@ -218,7 +218,7 @@ class LatentFit:
             gain = rival.run().value - plain.candidate.value
         except NumericalError:
             return
-        self._found.append(rival)
+        self._tried.append((rival, found.penalty))
         if gain > found.penalty:
             self._leader, self._structured = rival, (starts, gain, found.penalty)
 
@@ -240,8 +240,8 @@ class LatentFit:
             at_limits=starts.at_limits(candidate.point),
             tied=tied_inputs(candidate, starts),
             tried=[
-                (each.candidate.kernel, each.candidate.value)
-                for each in self._found
+                (each.candidate.kernel, each.candidate.value - penalty)
+                for each, penalty in self._tried
                 if math.isfinite(each.candidate.value)
             ],
             structure=None if structured is None else structured[1:],

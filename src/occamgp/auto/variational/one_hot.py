@@ -132,10 +132,8 @@ class OneHotFit:
             return
         # The rows that calibrate are never inducing points, as new rows are not.
         reserved, gains = min(_MOST_LEFT_OUT, size // 3), sizes.Gains()
-        rows, generator = (
-            np.arange(reserved, reserved + _FIRST_COUNT),
-            np.random.default_rng(settings.seed),
-        )
+        rows = np.arange(reserved, reserved + _FIRST_COUNT)
+        generator = np.random.default_rng(settings.seed)
         while True:
             budget.report(f"solving with {len(rows):,} inducing points")
             budget.spend(costs.low_rank(model, len(rows)))
@@ -171,6 +169,7 @@ class OneHotFit:
             raise InputError(INVALID_KERNEL) from error
         assert self._best is not None
         (solution, found), leader, starts = self._best, self._leader, self._starts[0]
+        tried = self._tried if len(self._data) <= _SEARCHED else []  # or else values of a sample
         learned = Learned(
             kernel=leader.kernel,
             evidence=replace(solution.evidence, method=f"{ONE_HOT} {solution.evidence.method}"),
@@ -182,7 +181,6 @@ class OneHotFit:
             cut_short=self._cut_short,
             at_limits=starts.at_limits(leader.point),
             tied=tied_inputs(leader, starts),
-            tried=[(each.kernel, each.value) for each in self._tried if math.isfinite(each.value)]
-            * (len(self._data) <= _SEARCHED),
+            tried=[(each.kernel, each.value) for each in tried if math.isfinite(each.value)],
         )
         return learned, found

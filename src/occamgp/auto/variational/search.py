@@ -167,10 +167,8 @@ class Search:
             candidate.curvature = best.curvature
             return self._climb(candidate, _EVALUATIONS // 2)
 
-        starts, tails = (
-            self._starts,
-            Tails(self._sample, self._scales, climb, self._caution * MARGIN),
-        )
+        starts = self._starts
+        tails = Tails(self._sample, self._scales, climb, self._caution * MARGIN)
         relevant_first = np.argsort((best.point - starts.usual)[starts.is_length])
         columns = starts.columns[starts.is_length][relevant_first].tolist()
         found = tails.all_or_none(best)

@@ -1,0 +1,52 @@
+"""What is known of the evidence, and why the fit stopped, in plain words."""
+
+import math
+from collections.abc import Iterator
+
+from occamgp.auto import budget
+from occamgp.auto.inference import VARIATIONAL
+from occamgp.evidence import Evidence
+from occamgp.likelihoods.named import ONE_HOT
+from occamgp.storage.model import Target
+
+STOPS = {
+    budget.TOLERANCE: "the lower bound is within the tolerance",
+    budget.BOUNDED_EFFORT: "the bound on effort was reached",
+    budget.TIME_LIMIT: "the time limit was reached",
+    budget.INTERRUPTED: "interrupted; this is the best state so far",
+}
+OF_CODES = "a density of the one-hot codes, not a probability of the labels"
+
+
+def is_variational(evidence: Evidence) -> bool:
+    """Whether the fit knows the evidence only from below."""
+    return evidence.method in (*VARIATIONAL, f"{ONE_HOT} sgpr")
+
+
+def stop_in_words(target: Target) -> str:
+    if target.account.stop_reason == budget.TOLERANCE and is_variational(target.evidence):
+        return "more inducing points would gain less than the tolerance"
+    return STOPS[target.account.stop_reason]
+
+
+def evidence_from_below(evidence: Evidence) -> str:
+    if not evidence.elbo > evidence.lower + 0.005:
+        return f"proven to be at least {evidence.lower:,.2f} nats"
+    error = f" +/- {evidence.elbo_stderr:,.2f}" * (evidence.elbo_stderr >= 0.005)
+    proven = f"at least {evidence.lower:,.2f}" if evidence.lower > -math.inf else "nothing"
+    return f"ELBO {evidence.elbo:,.2f}{error} nats, with {proven} proven"
+
+
+def evidence_lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
+    if is_variational(evidence):
+        yield "Evidence", evidence_from_below(evidence)
+        return
+    yield "Evidence", f"proven between {evidence.lower:,.2f} and {evidence.upper:,.2f} nats"
+    if math.isnan(evidence.estimate):
+        yield "", "no estimate"
+    elif evidence.stderr == 0:
+        yield "", f"exactly {evidence.estimate:,.2f}"
+    else:
+        gap = (evidence.estimate - evidence.lower) / evidence.rows
+        estimate = f"estimate {evidence.estimate:,.2f} +/- {evidence.stderr:,.2f}"
+        yield "", f"{estimate}, {gap:.2g} per row above the lower bound"
