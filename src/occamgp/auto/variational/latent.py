@@ -38,6 +38,8 @@ from occamgp.parameters import Vector
 
 _FARTHEST_OFFSET = 10.0  # in the likelihood's spreads
 _STRUCTURE_ROWS = 20_000
+# A structure has paid its penalty on the stand-ins. The bound need only confirm it, by this share.
+_CONFIRMING = 1 / 3
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -218,9 +220,9 @@ class LatentFit:
             gain = rival.run().value - plain.candidate.value
         except NumericalError:
             return
-        self._tried.append((rival, found.penalty))
-        if gain > found.penalty:
-            self._leader, self._structured = rival, (starts, gain, found.penalty)
+        self._tried.append((rival, penalty := _CONFIRMING * found.penalty))
+        if gain > penalty:
+            self._leader, self._structured = rival, (starts, gain, penalty)
 
     def _result(self) -> tuple[Learned, Latent]:
         assert self._leader is not None
