@@ -44,7 +44,7 @@ PARTS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="holds regression/NAME.csv.gz")
+    parser.add_argument("data", type=Path, help="the folder that docs/benchmarks.md describes")
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
     parser.add_argument("--reuse", action="store_true", help="keep measurements already made")
     parser.add_argument("--results", type=Path, default=Path("build/benchmarks"))
