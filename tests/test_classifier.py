@@ -2,6 +2,7 @@
 
 import datetime
 import enum
+import io
 import json
 import pickle
 
@@ -268,3 +269,11 @@ def test_numbers_are_classes_only_if_asked(table, words, expected, capsys):
 def test_the_command_line_refuses_what_does_not_suit_classes(table, words, message, capsys):
     assert run([*table, *words]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_label_that_the_console_cannot_show(table, monkeypatch):
+    pl.DataFrame({"a": X[:, 0], "kind": np.array(["да", "нет"])[y]}).write_csv("t.csv")
+    monkeypatch.setattr("sys.stdout", console := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert run(["fit", "t.csv", "--target", "kind", "--kernel", "se"]) == 0
+    console.flush()
+    assert rb"\u0434\u0430 (" in console.buffer.getvalue()

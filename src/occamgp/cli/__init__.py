@@ -1,5 +1,6 @@
 """The `occamgp` command. Heavy imports wait until a command runs, so that help is instant."""
 
+import io
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -216,6 +217,8 @@ def _refuse(message: str) -> int:
 
 def run(arguments: list[str]) -> int:
     """The exit status: 0, 2 for bad input, or 130 after Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may lie outside the console's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = app(arguments or ["--help"], prog_name="occamgp", standalone_mode=False)
     except InputError as error:

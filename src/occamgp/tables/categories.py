@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 import polars as pl
 
-from occamgp.tables.cells import TRUTH
-from occamgp.tables.table import Floats, folded, tidied
+from occamgp.tables.cells import TRUTH, Cells
+from occamgp.tables.table import Floats, folded, listed, quoted, tidied
 
 _FEW_VALUES, _SENTENCE_WORDS, _MANY_SENTENCES = 10, 5, 50
 _SHORT_TRUTH = TRUTH | {"y": True, "t": True, "n": False, "f": False}
@@ -41,6 +41,21 @@ def look_alikes(categories: list[str]) -> list[str]:
     known = set(categories)
     pairs = ([each.rstrip(".,;:"), each] for each in categories if each.endswith(tuple(".,;:")))
     return next((pair for pair in pairs if pair[0] in known), [])
+
+
+def found_in(cells: Cells, position: int, text: pl.Series) -> dict[str, list[str]]:
+    """The `spellings` of a column's `text`, with notices of those that merge or may be slips."""
+    table, name = cells.table, quoted(cells.table.name(position))
+    # Levels that a frame declares, such as the genotypes AA and Aa, are meant as they are.
+    found = spellings(text, keep_case=table.columns[position].dtype in (pl.Categorical, pl.Enum))
+    for ways in [ways for ways in found.values() if len(ways) > 1][:1]:
+        table.notices.append(
+            f"In column {name}, spellings such as {listed(ways, 3)} are one category."
+        )
+    cells.mention_missing_words(position, text)
+    if alike := look_alikes(list(found)):
+        table.notices.append(f"In column {name}, {listed(alike)} are two categories.")
+    return found
 
 
 def why_no_category(text: pl.Series) -> str | None:

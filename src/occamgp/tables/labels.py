@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from occamgp.errors import InputError
 from occamgp.tables import categories
 from occamgp.tables.cells import Cells
-from occamgp.tables.table import Floats, as_text, counted, listed, quoted
+from occamgp.tables.table import Floats, as_text, counted, quoted
 
 MOST_CLASSES = 1000
 _FEW_CLASSES = 20  # which may well have one row each
@@ -152,19 +152,8 @@ def holds_classes(cells: Cells, position: int) -> bool:
 
 def labels_in(cells: Cells, position: int) -> Labels:
     """A file's column. Spellings merge as those of a category do, and the commonest is kept."""
-    table, text = cells.table, as_text(cells.plain(position))
-    name, declared = (
-        table.name(position),
-        table.columns[position].dtype in (pl.Categorical, pl.Enum),
-    )
-    found = categories.spellings(text, keep_case=declared)
-    for ways in [ways for ways in found.values() if len(ways) > 1][:1]:
-        table.notices.append(
-            f"In {quoted(name)}, spellings such as {listed(ways, 3)} are one class."
-        )
-    cells.mention_missing_words(position, text)
-    if alike := categories.look_alikes(list(found)):
-        table.notices.append(f"In {quoted(name)}, {listed(alike)} are two classes.")
+    name, text = cells.table.name(position), as_text(cells.plain(position))
+    found = categories.found_in(cells, position, text)
     uses = Counter(text)
     whole = all(re.fullmatch(r"0|-?[1-9]\d{0,14}", key) for key in found)
     keys = sorted(found, key=int) if whole else list(found)

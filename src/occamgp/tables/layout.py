@@ -140,17 +140,7 @@ def _category(cells: Cells, position: int, values: pl.Series) -> Column:
             f"Column {quoted(name)} of {table.source} has {text.n_unique():,} categories and the "
             f"limit is {MOST_CATEGORIES:,}; group them, or leave the column out."
         )
-    # Levels that a frame declares, such as the genotypes AA and Aa, are meant as they are.
-    declared = table.columns[position].dtype in (pl.Categorical, pl.Enum)
-    found = categories.spellings(text, keep_case=declared)
-    for ways in [ways for ways in found.values() if len(ways) > 1][:1]:
-        table.notices.append(
-            f"In column {quoted(name)}, spellings such as {listed(ways, 3)} are one category."
-        )
-    cells.mention_missing_words(position, text)
-    if alike := categories.look_alikes(list(found)):
-        table.notices.append(f"In column {quoted(name)}, {listed(alike)} are two categories.")
-    return Column(name, CATEGORY, categories=list(found))
+    return Column(name, CATEGORY, categories=list(categories.found_in(cells, position, text)))
 
 
 def _infer(cells: Cells, position: int, *, categorical: bool, wanted: bool) -> Column:
