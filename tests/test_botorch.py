@@ -71,3 +71,13 @@ def test_categories_in_a_tensor_must_be_numbers():
     named = GPRegressor(kernel="se").fit(pd.DataFrame({"x": X[:, 0], "c": [*"abcde"] * 5}), y)
     with pytest.raises(ValueError, match="a tensor cannot hold"):
         BoTorchModel(named).posterior(GROUPS)
+
+
+def test_student_t_noise_is_served_and_counts_are_refused():
+    inputs, targets = wavy(30, 1)
+    gp = GPRegressor(likelihood="student_t", kernel="se").fit(inputs, targets)
+    found = BoTorchModel(gp).posterior(torch.tensor(inputs[:3]), observation_noise=True)
+    mean, std = gp.predict(inputs[:3], return_std=True)
+    np.testing.assert_allclose([found.mean[:, 0], found.variance[:, 0]], [mean, std**2], rtol=1e-6)
+    with pytest.raises(ValueError, match="Gaussian or Student-t"):
+        BoTorchModel(GPRegressor(likelihood="poisson", kernel="se").fit(inputs, np.arange(30)))

@@ -277,3 +277,9 @@ def test_a_label_that_the_console_cannot_show(table, monkeypatch):
     assert run(["fit", "t.csv", "--target", "kind", "--kernel", "se"]) == 0
     console.flush()
     assert rb"\u0434\u0430 (" in console.buffer.getvalue()
+
+
+def test_amounts_with_units_are_not_taken_for_classes(table, capsys):
+    pl.DataFrame({"a": X[:, 0], "mass": [f"{i % 14} kg" for i in range(40)]}).write_csv("t.csv")
+    assert run(["fit", "t.csv", "--target", "mass"]) == 2
+    assert "'0 kg' is not a number" in capsys.readouterr().err

@@ -187,13 +187,13 @@ def test_every_output_format_keeps_the_users_cells_as_text(fit, predict):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        (["--target", "soil"], "row 2, column 'soil'"),
+        (["--target", "soil"], "'soil' is read as classes"),
         (["--features", "yield"], "two roles"),
         (["--ignore", "doze"], "the closest is 'dose'"),
         (["--noise-variance", "dose"], "row 5, column 'dose'"),
         (["--dates", "british"], "--dates dmy"),
         (["--ignore", "sown,soil,watered,dose,seeds"], "no column to use"),
-        (["--target", "watered", "--warp"], "row 2, column 'watered'"),
+        (["--target", "watered", "--warp"], "'watered' is read as classes"),
     ],
 )
 def test_bad_options_get_one_line(options, words, capsys):

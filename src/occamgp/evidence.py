@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Evidence:
     """Total nats for the targets in their own units, at one setting of the hyperparameters.
 
@@ -37,6 +37,13 @@ class Evidence:
     rows: int = 0
     targets: str = ""
     measure: str = "density"
+
+    def __eq__(self, other: object) -> bool:
+        """A number that neither knows is no difference, though NaN does not equal itself."""
+        return isinstance(other, Evidence) and as_json(self) == as_json(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(as_json(self).values()))
 
 
 def of_targets(evidence: Evidence, targets: Any, log_jacobian: float = 0.0) -> Evidence:

@@ -83,7 +83,11 @@ def _classifies(cells: Cells, aims: list[int], roles: Roles, options: dict[str, 
     if task == _REGRESSION:
         return False
     if len(aims) > 1:
-        raise InputError("Classes are fitted one target at a time; give one --target.")
+        text = next((aim for aim in aims if holds_classes(cells, aim)), aims[0])
+        raise InputError(
+            f"Target {quoted(cells.table.name(text))} is read as classes, which are fitted one "
+            "target at a time; give one --target."
+        )
     for name in [
         *filter(options.get, _OF_REGRESSION),
         *["noise-variance"] * bool(roles.noise_variance),

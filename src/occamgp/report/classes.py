@@ -130,7 +130,7 @@ def plane(found: ClassFindings, ax: Axes) -> None:
     )
     for number, colour in colours.items():
         own = found.encoded[found.labels == number]
-        ax.scatter(*own[:, found.varying].T, 14, color=colour, **_RINGED)
+        ax.scatter(own[:, first], own[:, second], 14, color=colour, **_RINGED)
     ax.set(xlim=ends[0], ylim=ends[1])
     _legend(found, ax)
     label_axes(ax, input_label(found, first), input_label(found, second))

@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 from occamgp.errors import InputError
 from occamgp.tables import categories
 from occamgp.tables.cells import Cells
+from occamgp.tables.layout import mostly_measurements
 from occamgp.tables.table import Floats, as_text, counted, quoted
 
 MOST_CLASSES = 1000
+_FEW_AMOUNTS = 10  # such as 1st and 2nd, or 5 mg and 10 mg, which may well be classes
 _FEW_CLASSES = 20  # which may well have one row each
 
 
@@ -100,7 +102,8 @@ def has_other_order(y: Any, classes: NDArray[Any]) -> bool:
     if not (getattr(kind, "ordered", False) or isinstance(kind, pl.Enum)):
         return False
     present = set(classes.tolist())
-    return [each for each in getattr(kind, "categories", ()) if each in present] != classes.tolist()
+    declared = [each for each in getattr(kind, "categories", ()) if each in present]
+    return declared != list(classes.tolist())
 
 
 def label_array(y: Any, rows: int) -> tuple[NDArray[Any], NDArray[np.bool_]]:
@@ -122,7 +125,7 @@ def label_array(y: Any, rows: int) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     if len(values) != rows:
         raise InputError(f"X has {rows} rows but y has {len(values)}; give one label per row.")
     if values.dtype.kind != "O":
-        return values, values == values
+        return values, np.asarray(values == values)
     if not all(isinstance(value, Hashable) for value in values):
         raise InputError("Each label must be one value, such as a text or a number.")
     return values, ~np.array([_is_missing(value) for value in values])
@@ -142,12 +145,14 @@ def as_labels(y: Any, rows: int) -> Labels:
 
 
 def holds_classes(cells: Cells, position: int) -> bool:
-    """Whether a file's column is text or truth values, and not mostly numbers or dates."""
+    """Whether a column is text or truth values, and not mostly numbers, dates or amounts."""
     try:
-        kind = cells.guess(position).values.dtype
+        values = cells.guess(position).values
     except InputError:  # numbers or dates with a fault, which reading them as such will name
         return False
-    return bool(kind in (pl.String, pl.Categorical, pl.Enum, pl.Boolean))
+    if values.dtype == pl.String and values.n_unique() > _FEW_AMOUNTS:
+        return not mostly_measurements(values)
+    return bool(values.dtype in (pl.String, pl.Categorical, pl.Enum, pl.Boolean))
 
 
 def labels_in(cells: Cells, position: int) -> Labels:

@@ -143,6 +143,11 @@ def _category(cells: Cells, position: int, values: pl.Series) -> Column:
     return Column(name, CATEGORY, categories=list(categories.found_in(cells, position, text)))
 
 
+def mostly_measurements(text: pl.Series) -> bool:
+    """Whether most cells are numbers with something more, as in 5 kg or <0.1."""
+    return bool(2 * text.str.contains(_MEASUREMENT).sum() > text.count())
+
+
 def _infer(cells: Cells, position: int, *, categorical: bool, wanted: bool) -> Column:
     table, name, given = cells.table, cells.table.name(position), cells.table.columns[position]
     if not table.names[position] and not (wanted or categorical):
@@ -163,9 +168,8 @@ def _infer(cells: Cells, position: int, *, categorical: bool, wanted: bool) -> C
         return Column(name, kind, reading.convention)
     if values.dtype == pl.Boolean:
         return _category(cells, position, values)
-    measurements = values.filter(values.str.contains(_MEASUREMENT))
-    if given.dtype == pl.String and 2 * len(measurements) > values.count():
-        example = quoted(measurements[0])
+    if given.dtype == pl.String and mostly_measurements(values):
+        example = quoted(values.filter(values.str.contains(_MEASUREMENT))[0])
         table.notices.append(
             f"Column {quoted(name)} holds values such as {example}, which are not plain numbers "
             "or dates, so it is read as text, without their order."

@@ -125,7 +125,8 @@ class Search:
             signals = (targets[:, None] == np.unique(targets)).astype(np.float32)
         else:
             signals = rankdata(targets).astype(np.float32)[:, None]
-        return np.sum([(signals.T @ wave) ** 2 for wave in rank_waves(self._sample)], axis=(0, 1))
+        squares = np.array([(signals.T @ wave) ** 2 for wave in rank_waves(self._sample)])
+        return np.asarray(squares.sum(axis=(0, 1)))
 
     def _freed(self, best: Candidate, own: list[int], values: dict[int, float]) -> Candidate:
         """With the lengthscales at some more places in the point set free, from these values."""
