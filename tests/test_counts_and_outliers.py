@@ -8,6 +8,7 @@ from oracles import dense_evidence, mixed_table, wavy
 
 from occamgp import GPRegressor, compare, kernels, load
 from occamgp.likelihoods import Likelihood
+from occamgp.report.findings import Findings
 
 generator = np.random.default_rng(0)
 X = generator.uniform(0, 6, (120, 1))
@@ -226,3 +227,10 @@ def test_counts_with_a_ceiling_that_none_reached():
 def test_a_lone_spike_in_counts_is_warned_of():
     gp = GPRegressor(likelihood="poisson", kernel="se").fit(X[:40], [1000, *[0] * 39])
     assert "Predicted mean counts are far above" in gp.summary()
+
+
+def test_relevance_is_a_share_for_a_skewed_target_too():
+    gp = GPRegressor(likelihood="student_t", kernel="se").fit(
+        np.c_[X, X[::-1]][:60], np.exp(X[:60, 0])
+    )
+    assert 0.7 < Findings(gp._model, 0).relevance[0] < 1.3

@@ -64,9 +64,10 @@ class Findings(InputFindings):
 
     @cached_property
     def spread(self) -> float:
-        """The targets' standard deviation, as the GP sees them."""
+        """The targets' standard deviation, as the GP sees them; or else the function's."""
         if self.target.likelihood is not None:
-            return self.target.likelihood._seen.spread
+            fitted = float(self._predictor.mean(self._sample).std())  # outliers do not swell it
+            return max(fitted, self.target.likelihood._seen.spread)
         return float(self.rows.centred.std()) or 1.0
 
     def mean_of(self, kernel: Kernel, encoded: Floats) -> Floats:

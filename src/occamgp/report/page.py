@@ -68,7 +68,9 @@ def _effects(found: Findings) -> Iterator[Html]:
         note = "The data, and the model across their range and a little beyond."
         yield section("The fit", note, picture(partial(pictures.effect, found, main[0]), WIDE, 3.8))
     elif main:
-        yield sections.relevance(found, "the target's standard deviation")
+        gaussian = found.target.likelihood is None
+        whole = "the target's standard deviation" if gaussian else "the function's usual spread"
+        yield sections.relevance(found, whole)
         note = (
             "The function and its 95% band, with the other inputs at their medians or commonest "
             "categories. The marks below show where the data lie. Each picture has its own scale."
