@@ -54,23 +54,25 @@ def _evidence(model: Model, quadratic: float, logdet: float, outputs: int) -> fl
     return outputs * model.evidence(quadratic / outputs, logdet)
 
 
-def objective(model: Model, targets: Tensor) -> Evaluation:
-    """The exact evidence of targets (N, R), and its gradient."""
-    factor, outputs = exact.factorise(model.tiles, model.points, model.noise), targets.shape[1]
-    weights = dense.cholesky_solve(factor, targets)
-    quadratic, logdet = float((weights * targets).sum()), dense.log_determinant(factor)
-    by_covariance = dense.inverse_lower(factor, threaded=True).mul_(outputs)
-    by_covariance.addmm_(weights, weights.T, alpha=-1)
-    gradient = -0.5 * exact.covariance_gradient(model, by_covariance)
-    return Evaluation(_evidence(model, quadratic, logdet, outputs), gradient)
-
-
-def solve_exactly(model: Model, targets: Tensor) -> Solution:
+def _solve(model: Model, targets: Tensor) -> tuple[float, Tensor, Tensor]:
+    """The exact evidence, Kh^-1 targets, and the lower triangle of Kh^-1."""
     factor = exact.factorise(model.tiles, model.points, model.noise)
     weights = dense.cholesky_solve(factor, targets)
     quadratic, logdet = float((weights * targets).sum()), dense.log_determinant(factor)
     value = _evidence(model, quadratic, logdet, targets.shape[1])
-    errors = weights / dense.inverse_lower(factor, threaded=True).diagonal()[:, None]
+    return value, weights, dense.inverse_lower(factor, threaded=True)
+
+
+def objective(model: Model, targets: Tensor) -> Evaluation:
+    """The exact evidence of targets (N, R), and its gradient."""
+    value, weights, inverse = _solve(model, targets)
+    by_covariance = inverse.mul_(targets.shape[1]).addmm_(weights, weights.T, alpha=-1)
+    return Evaluation(value, -0.5 * exact.covariance_gradient(model, by_covariance))
+
+
+def solve_exactly(model: Model, targets: Tensor) -> Solution:
+    value, weights, inverse = _solve(model, targets)
+    errors = weights / inverse.diagonal()[:, None]
     evidence = Evidence(lower=value, upper=value, estimate=value, stderr=0.0, method="exact")
     return Solution(evidence, weights, errors.square().sum(dim=1), targets - errors)
 
