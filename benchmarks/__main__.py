@@ -4,13 +4,16 @@ import argparse
 from pathlib import Path
 
 from benchmarks import (
+    augmenting,
     classifiers,
     curves,
     growth,
+    invariances,
     inverse_free,
     likelihoods,
     loops,
     optimisation,
+    range_search,
     spoiled,
     stochastic,
     stress,
@@ -37,6 +40,11 @@ PARTS = {
     "classes": classifiers.report,
     "mnist": classifiers.report_mnist,
     "likelihoods": likelihoods.report,
+    "invariant_mnist": invariances.report_mnist,
+    "rotated": invariances.report_rotated,
+    "invariant_others": invariances.report_others,
+    "range_search": range_search.report,
+    "augmenting": augmenting.report,
     "spoiled": spoiled.report,
     "stress": stress.report,
 }
@@ -49,12 +57,19 @@ def main() -> None:
     parser.add_argument("--reuse", action="store_true", help="keep measurements already made")
     parser.add_argument("--results", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--figures", type=Path, default=Path("docs/images"))
+    parser.add_argument("--device", default="cpu", help="for the parts about invariances")
     arguments = parser.parse_args()
     if not (arguments.data / "regression").is_dir():
         parser.error(f"{arguments.data} has no folder 'regression'; see docs/benchmarks.md")
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"unknown part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
-    bench = Bench(arguments.data, arguments.results, arguments.figures, reuse=arguments.reuse)
+    bench = Bench(
+        arguments.data,
+        arguments.results,
+        arguments.figures,
+        reuse=arguments.reuse,
+        device=arguments.device,
+    )
     for part in arguments.parts or PARTS:
         print(f"\n## {part}\n", flush=True)
         PARTS[part](bench)

@@ -70,8 +70,10 @@ def print_table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None
 
 
 class Bench:
-    def __init__(self, data: Path, results: Path, figures: Path, *, reuse: bool) -> None:
-        self.data, self.results, self.figures = str(data), results, figures
+    def __init__(
+        self, data: Path, results: Path, figures: Path, *, reuse: bool, device: str = "cpu"
+    ) -> None:
+        self.data, self.results, self.figures, self.device = str(data), results, figures, device
         for folder in (results, figures):
             folder.mkdir(parents=True, exist_ok=True)
         self._reuse = reuse

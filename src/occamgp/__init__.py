@@ -4,10 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from occamgp import kernels, likelihoods, plots
+    from occamgp import kernels, likelihoods, plots, transforms
     from occamgp.comparison import compare
     from occamgp.estimators.classifier import GPClassifier
     from occamgp.estimators.fixed import log_evidence
+    from occamgp.estimators.invariant import InvariantGPClassifier, InvariantGPRegressor
     from occamgp.estimators.loading import load
     from occamgp.estimators.regressor import GPRegressor
     from occamgp.evidence import Evidence
@@ -18,6 +19,8 @@ __all__ = [
     "Evidence",
     "GPClassifier",
     "GPRegressor",
+    "InvariantGPClassifier",
+    "InvariantGPRegressor",
     "compare",
     "kernels",
     "likelihoods",
@@ -25,6 +28,7 @@ __all__ = [
     "log_evidence",
     "plots",
     "read_table",
+    "transforms",
 ]
 
 # Imported on first use, so that `occamgp --help` need not wait for torch.
@@ -32,6 +36,8 @@ _HOMES = {
     "Evidence": "occamgp.evidence",
     "GPClassifier": "occamgp.estimators.classifier",
     "GPRegressor": "occamgp.estimators.regressor",
+    "InvariantGPClassifier": "occamgp.estimators.invariant",
+    "InvariantGPRegressor": "occamgp.estimators.invariant",
     "compare": "occamgp.comparison",
     "load": "occamgp.estimators.loading",
     "log_evidence": "occamgp.estimators.fixed",
@@ -40,7 +46,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("kernels", "likelihoods", "plots"):
+    if name in ("kernels", "likelihoods", "plots", "transforms"):
         return import_module(f"occamgp.{name}")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)

@@ -21,6 +21,13 @@ app = typer.Typer(
 )
 
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Report = Annotated[Path | None, typer.Option(help="Also write an HTML page about the fit.")]
+TimeLimit = Annotated[
+    float | None, typer.Option(help="Seconds after which to keep the best model so far.")
+]
+Device = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
+Seed = Annotated[int, typer.Option(help="The same seed gives the same model.")]
 Data = Annotated[
     Path,
     typer.Argument(help="A CSV, TSV, Parquet or xlsx file, maybe gzipped; - for standard input."),
@@ -80,9 +87,7 @@ def fit(
         list[str], typer.Option(help="The column to predict; repeat it for several.")
     ],
     output: Annotated[Path, typer.Option(help="The model file to write.")] = Path("model.occam"),
-    report: Annotated[
-        Path | None, typer.Option(help="Also write an HTML page about the fit.")
-    ] = None,
+    report: Report = None,
     features: Annotated[
         list[str] | None,
         typer.Option(help="The only inputs, as a,b; by default all other columns."),
@@ -121,12 +126,10 @@ def fit(
     tolerance: Annotated[
         float, typer.Option(help="Nats per row that the lower bound may sit below the estimate.")
     ] = 0.05,
-    time_limit: Annotated[
-        float | None, typer.Option(help="Seconds after which to keep the best model so far.")
-    ] = None,
-    device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
-    seed: Annotated[int, typer.Option(help="The same seed gives the same model.")] = 0,
-    json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    time_limit: TimeLimit = None,
+    device: Device = "auto",
+    seed: Seed = 0,
+    json: Json = False,
     quiet: Quiet = False,
     sheet: Sheet = None,
     header_row: HeaderRow = None,
@@ -194,12 +197,54 @@ def predict(
 @app.command()
 def compare(
     models: Annotated[list[Path], typer.Argument(help="Model files fitted to the same targets.")],
-    json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    json: Json = False,
 ) -> None:
     """Rank models by their evidence, and say how sure that order is."""
     from occamgp.cli.compare import compare_files
 
     compare_files(models, as_json=json)
+
+
+@app.command()
+def invariances(
+    path: Annotated[
+        Path, typer.Argument(help="An .npz file, or a folder with a subfolder for each class.")
+    ],
+    transforms: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Any of affine (the default), rotation, shift, scale, shear, deformation, "
+            "brightness and contrast, as a,b; or none."
+        ),
+    ] = None,
+    symmetry: Annotated[
+        list[str] | None,
+        typer.Option(help="auto to rank flips and turns, or a name such as horizontal_flip."),
+    ] = None,
+    report: Report = None,
+    output: Annotated[
+        Path | None, typer.Option(help="Also fit a model to all the images, and write it here.")
+    ] = None,
+    inputs: Annotated[str | None, typer.Option(help="The .npz file's array of images.")] = None,
+    labels: Annotated[str | None, typer.Option(help="The .npz file's array of labels.")] = None,
+    task: Annotated[
+        str,
+        typer.Option(help="regression, classification, or auto: numbers if labels have fractions."),
+    ] = "auto",
+    time_limit: TimeLimit = None,
+    device: Device = "auto",
+    seed: Seed = 0,
+    json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Learn how much rotation, shift and the like the labels ignore, as a data augmentation."""
+    path.stat()  # so that a wrong path is refused without waiting for torch
+    from occamgp.cli.invariances import learn_from
+
+    options: dict[str, Any] = {"transforms": transforms or [], "symmetry": symmetry or []}
+    options |= {"time_limit": time_limit, "device": device, "random_state": seed}
+    options["verbose"] = not quiet
+    learn_from(path, (inputs, labels), task, output, report, options, as_json=json)
 
 
 @app.command()

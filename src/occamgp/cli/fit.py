@@ -2,7 +2,6 @@
 
 import json
 import sys
-import tempfile
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 
 from occamgp import evidence
 from occamgp.cli.columns import known_noise, names_in, possible_names, tell
-from occamgp.cli.outputs import check_output
+from occamgp.cli.outputs import check_outputs, save_model
 from occamgp.errors import InputError
 from occamgp.tables.cells import Cells
 from occamgp.tables.files import read_file
@@ -132,13 +131,7 @@ def fit_file(
     *,
     as_json: bool,
 ) -> None:
-    check_output(output, path)
-    if report is not None:
-        check_output(report, path, option="--report")
-        if report.resolve() == output.resolve():
-            raise InputError(
-                f"The model and the report would both go to {output}; change --report."
-            )
+    check_outputs(output, report, path)
     table = read_file(path, hints, possible_names(roles.target + roles.features))
     cells = Cells(table, hints)
     if not (aims := _positions(cells, "--target", roles.target)):
@@ -183,7 +176,7 @@ def fit_file(
         fit()
     finally:
         if hasattr(gp, "evidence_"):  # also after Ctrl-C
-            _save(gp, output)
+            save_model(gp, output)
             facts = _facts(gp) | {"rows": int(np.sum(~np.isnan(targets).all(axis=1)))}
             facts |= {"notes": notices, "output": str(output)}
             print(json.dumps(facts) if as_json else f"{gp.summary()}\n{'Saved':<14}{output}")
@@ -191,18 +184,6 @@ def fit_file(
         sys.stdout.flush()
         gp.report(report)
         print(f"{'Report':<14}{report}", file=sys.stderr if as_json else sys.stdout)
-
-
-def _save(gp: "Estimator", output: Path) -> None:
-    try:
-        gp.save(output)
-    except OSError as error:
-        spare = Path(tempfile.mkdtemp(prefix="occamgp-")) / "model.occam"
-        print(gp.summary(), file=sys.stderr)
-        gp.save(spare)
-        raise InputError(
-            f"Cannot write {output}: {error.strerror}. The model is in {spare}; move it from there."
-        ) from None
 
 
 def _facts(gp: "Estimator") -> dict[str, Any]:

@@ -1,7 +1,10 @@
-"""Checks on an output path, made before the work that would be lost."""
+"""Writing outputs so that no work is lost: checks before it, and a spare place after."""
 
 import os
+import sys
+import tempfile
 from pathlib import Path
+from typing import Any
 
 from occamgp.errors import InputError
 
@@ -17,3 +20,23 @@ def check_output(output: Path, *inputs: Path, option: str = "--output") -> None:
         raise InputError(f"No permission to write {output}. {remedy}")
     if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
         raise InputError(f"Writing {output} would overwrite a file that is being read. {remedy}")
+
+
+def check_outputs(model: Path | None, report: Path | None, source: Path) -> None:
+    for path, option in ((model, "--output"), (report, "--report")):
+        if path is not None:
+            check_output(path, source, option=option)
+    if model and report and report.resolve() == model.resolve():
+        raise InputError(f"The model and the report would both go to {model}; change --report.")
+
+
+def save_model(gp: Any, output: Path) -> None:
+    try:
+        gp.save(output)
+    except OSError as error:
+        spare = Path(tempfile.mkdtemp(prefix="occamgp-")) / "model.occam"
+        print(gp.summary(), file=sys.stderr)
+        gp.save(spare)
+        raise InputError(
+            f"Cannot write {output}: {error.strerror}. The model is in {spare}; move it from there."
+        ) from None

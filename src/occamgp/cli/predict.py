@@ -16,6 +16,7 @@ from occamgp.errors import InputError
 from occamgp.estimators import options, progress
 from occamgp.fitted.classes import ClassPredictor
 from occamgp.fitted.prediction import TAIL_DRIVEN, Predictor, typical_known_noise
+from occamgp.invariance.model import InvariantModel
 from occamgp.rows import chunks
 from occamgp.storage import files
 from occamgp.storage.atomic import write_atomically
@@ -172,6 +173,11 @@ def predict_file(
     if output is not None:
         check_output(output, model_path, path)
     model, _ = files.load(model_path, Templates())
+    if isinstance(model, InvariantModel):
+        raise InputError(
+            f"{model_path} is an invariant GP, which takes arrays, not tables; predict with it in "
+            "Python, after occamgp.load."
+        )
     count = (2 + len(probabilities)) * len(model.targets)
     if isinstance(model, Classification):
         count = 1 + len(model.targets[0].classes)

@@ -55,15 +55,12 @@ class Described(Generic[Model]):
         """One self-contained HTML page about the fit, which is also written to `path` if given."""
         from occamgp.report.page import page  # Matplotlib is slow to import
 
-        found = page(self._fitted())
-        if path is not None:
-            write_atomically(Path(path), found.encode(errors="replace"))
-        return found
+        return write_page(page(self._fitted()), path)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained file, atomically. It holds training rows."""
         model, given = self._fitted(), self.get_params(deep=False)  # type: ignore[attr-defined]
-        files.save(Path(path), model, {name: _storable(value) for name, value in given.items()})
+        files.save(Path(path), model, {name: storable(value) for name, value in given.items()})
 
     def _repr_html_(self) -> str:
         if "_model" in self.__dict__:
@@ -78,7 +75,13 @@ class HoldsModel(Described[Regression]):
     _predictors: list[Predictor]
 
 
-def _storable(option: Any) -> Any:
+def write_page(page: str, path: str | os.PathLike[str] | None) -> str:
+    if path is not None:
+        write_atomically(Path(path), page.encode(errors="replace"))
+    return page
+
+
+def storable(option: Any) -> Any:
     if isinstance(option, np.random.RandomState | np.random.Generator):
         return None
     if isinstance(option, torch.device):
@@ -86,7 +89,7 @@ def _storable(option: Any) -> Any:
     if isinstance(option, np.generic | np.ndarray | torch.Tensor):
         return option.tolist()
     several = isinstance(option, Iterable) and not isinstance(option, str | Kernel)
-    return [_storable(each) for each in option] if several else option
+    return [storable(each) for each in option] if several else option
 
 
 def column_of(values: Floats | None, index: int) -> Floats | None:

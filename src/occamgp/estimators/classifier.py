@@ -169,11 +169,14 @@ class GPClassifier(Described[Classification], ClassifierMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: ArrayLike | None = None) -> float:
         """The accuracy, over the rows that have a label."""
-        found = self.predict(X)
-        truth, present = label_array(y, len(found))
-        weights = np.ones(len(found)) if sample_weight is None else np.asarray(sample_weight)
-        if set(truth[present].tolist()).isdisjoint(self.classes_.tolist()):
-            known = ", ".join(map(repr, self.classes_[:3].tolist()))
-            warnings.warn(f"y holds none of the classes, which are such as {known}.", stacklevel=2)
-            return 0.0
-        return float(np.average(found[present] == truth[present], weights=weights[present]))
+        return accuracy(self.predict(X), y, self.classes_, sample_weight)
+
+
+def accuracy(found: Any, y: Any, classes: Any, sample_weight: ArrayLike | None) -> float:
+    truth, present = label_array(y, len(found))
+    weights = np.ones(len(found)) if sample_weight is None else np.asarray(sample_weight)
+    if set(truth[present].tolist()).isdisjoint(classes.tolist()):
+        known = ", ".join(map(repr, classes[:3].tolist()))
+        warnings.warn(f"y holds none of the classes, which are such as {known}.", stacklevel=3)
+        return 0.0
+    return float(np.average(found[present] == truth[present], weights=weights[present]))

@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from occamgp.estimators.classifier import GPClassifier
+from occamgp.estimators.invariant import InvariantGPClassifier, InvariantGPRegressor, Transforms
+from occamgp.estimators.invariant_options import as_list
 from occamgp.estimators.regressor import GPRegressor
+from occamgp.invariance.model import InvariantModel
 from occamgp.kernels import Kernel
 from occamgp.likelihoods import Likelihood
 from occamgp.storage import files
@@ -18,12 +21,17 @@ def load(
     *,
     kernel: Kernel | None = None,
     likelihood: Likelihood | None = None,
+    transforms: Transforms = None,
 ) -> Any:
     """The estimator that `save` wrote, on the CPU. No code in the file is run.
 
-    For a model with a `kernel` or `likelihood` class of your own, pass it as you did for the fit.
+    If its `kernel`, `likelihood` or `transforms` have a class of your own, pass them as you did for
+    the fit.
     """
-    model, arguments = files.load(Path(path), Templates(kernel, likelihood))
-    estimator: Any = (GPRegressor if isinstance(model, Regression) else GPClassifier)(**arguments)
+    model, arguments = files.load(Path(path), Templates(kernel, likelihood, as_list(transforms)))
+    kind: Any = GPRegressor if isinstance(model, Regression) else GPClassifier
+    if isinstance(model, InvariantModel):
+        kind = InvariantGPRegressor if model.classes is None else InvariantGPClassifier
+    estimator = kind(**arguments)
     estimator._adopt(model)
     return estimator

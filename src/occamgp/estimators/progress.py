@@ -22,12 +22,13 @@ def _words(progress: Progress) -> str:
 class Display:
     """While entered: a live line on a terminal; elsewhere one line per stage, if asked for."""
 
-    def __init__(self, verbose: bool | str) -> None:
+    def __init__(self, verbose: bool | str, *, compiles: bool = True) -> None:
         if verbose not in ("auto", True, False):
             raise InputError(f"verbose must be 'auto', True or False; got {verbose!r}.")
         on_terminal = sys.stderr is not None and sys.stderr.isatty()
         self._logs, self._stage = bool(verbose) and verbose != "auto" and not on_terminal, ""
         self._line: LiveLine | None = None
+        self._first = _STARTING if compiles else "starting"
         if verbose and on_terminal:
             columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
             console = Console(stderr=True)
@@ -35,7 +36,7 @@ class Display:
             self._task = self._line.add_task("", total=None)
 
     def __enter__(self) -> Self:
-        self.show(Progress(_STARTING))
+        self.show(Progress(self._first))
         if self._line is not None:
             self._line.start()
         return self

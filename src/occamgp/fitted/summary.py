@@ -1,6 +1,6 @@
 """What was chosen, why the fit stopped, and what to worry about, in plain words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -230,8 +230,10 @@ def target_lines(model: AnyModel, target: Target, *, first: bool) -> Lines:
         yield "Warning", warning
 
 
+def aligned(lines: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"{label:<{_LABEL - 1}} {words}" for label, words in lines)
+
+
 def summarise(model: AnyModel) -> str:
     blocks = (target_lines(model, target, first=i == 0) for i, target in enumerate(model.targets))
-    return "\n\n".join(
-        "\n".join(f"{label:<{_LABEL - 1}} {words}" for label, words in lines) for lines in blocks
-    )
+    return "\n\n".join(map(aligned, blocks))

@@ -14,7 +14,7 @@ from torch import Tensor
 from occamgp.gp.model import Model
 from occamgp.gp.observed import Observed
 from occamgp.gp.posterior import InducingPosterior
-from occamgp.gp.projection import CHUNK, JITTERS, KEPT_ENTRIES, Projection
+from occamgp.gp.projection import CHUNK, JITTERS, KEPT_ENTRIES, Projection, inducing_among
 from occamgp.linalg import dense
 from occamgp.linalg.pivoted import greedy_pivots
 from occamgp.parameters import Vector
@@ -122,7 +122,7 @@ class LowRank:
         data = self.model.data
         return InducingPosterior(
             centre=data.centre,
-            inducing=(inducing := data.inputs[self.rows]),
+            inducing=(inducing := inducing_among(data.inputs, self.rows)),
             inputs=data.inputs if on_all_rows else inducing,
             weights=weights,
             factor=self._projection.factor,

@@ -16,7 +16,7 @@ from torch import Tensor
 from occamgp.errors import NumericalError
 from occamgp.gp.observed import Observed, Sites
 from occamgp.gp.posterior import InducingPosterior, Posterior
-from occamgp.gp.projection import Projection
+from occamgp.gp.projection import Projection, inducing_among
 from occamgp.linalg import dense
 from occamgp.parameters import Vector
 
@@ -144,7 +144,7 @@ class Sweep:
     def posteriors(self, rows: Tensor) -> list[Posterior]:
         """Of each function less its offset. `rows` are the inducing ones."""
         data, projection = self.observed.data, self.projection
-        inputs, weights = data.inputs[rows], projection.unwhitened(self.q.means).T
+        inputs, weights = inducing_among(data.inputs, rows), projection.unwhitened(self.q.means).T
         shared = {"centre": data.centre, "inputs": inputs, "inducing": inputs}
         return [
             InducingPosterior(**shared, weights=own, factor=projection.factor, inner_factor=inner)

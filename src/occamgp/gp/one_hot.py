@@ -15,7 +15,8 @@ from occamgp.evidence import Evidence
 from occamgp.gp import exact
 from occamgp.gp.calibration import Calibration
 from occamgp.gp.inducing import LowRank
-from occamgp.gp.model import Model
+from occamgp.gp.model import Model, with_rounding
+from occamgp.gp.posterior import ExactPosterior, Posterior
 from occamgp.linalg import dense
 from occamgp.optimise import Evaluation
 
@@ -41,17 +42,27 @@ class Solution(NamedTuple):
     weights: (M, R) of the inducing rows.
     misfit: (N,) each row's squared residual.
     left_out: (n, R) the first rows' means, each predicted from the other rows.
+    quadratic: The sum of y'Kh^-1 y over the targets, or the bound on it that `evidence` has.
+    posterior: That of the first target, whose covariance they all have.
     """
 
     evidence: Evidence
     weights: Tensor
     misfit: Tensor
     left_out: Tensor
+    quadratic: float
+    posterior: Posterior
     jitter: float = 0.0
 
 
 def _evidence(model: Model, quadratic: float, logdet: float, outputs: int) -> float:
     return outputs * model.evidence(quadratic / outputs, logdet)
+
+
+def _with_rounding(model: Model, evidence: Evidence, solved: Tensor) -> Evidence:
+    """As `Model.with_rounding`, for Kh^-1 targets (N, R)."""
+    sensitivity = solved.shape[1] / model.noise + 2 * solved.square().sum(dim=1)
+    return with_rounding(evidence, model.tiles.diag(model.points), sensitivity, len(model))
 
 
 def _solve(model: Model, targets: Tensor) -> tuple[float, Tensor, Tensor]:
@@ -74,7 +85,17 @@ def solve_exactly(model: Model, targets: Tensor) -> Solution:
     value, weights, inverse = _solve(model, targets)
     errors = weights / inverse.diagonal()[:, None]
     evidence = Evidence(lower=value, upper=value, estimate=value, stderr=0.0, method="exact")
-    return Solution(evidence, weights, errors.square().sum(dim=1), targets - errors)
+    first = weights[:, 0].contiguous()
+    return Solution(
+        evidence=_with_rounding(model, evidence, weights),
+        weights=weights,
+        misfit=errors.square().sum(dim=1),
+        left_out=targets - errors,
+        quadratic=float((weights * targets).sum()),
+        posterior=ExactPosterior(
+            centre=model.data.centre, inputs=model.data.inputs, weights=first, noise=model.noise
+        ),
+    )
 
 
 def solve_sparsely(model: Model, targets: Tensor, rows: Tensor, left_out: int) -> Solution:
@@ -82,12 +103,19 @@ def solve_sparsely(model: Model, targets: Tensor, rows: Tensor, left_out: int) -
     low_rank = LowRank(model, rows, targets)
     weights, residuals, quadratic = low_rank.fitted()
     value = _evidence(model, quadratic, low_rank.logdet_above(), targets.shape[1])
-    first = slice(left_out)
-    spread = low_rank.posterior(weights[:, 0]).responsive(model.tiles, model.points[first])
+    first, posterior = slice(left_out), low_rank.posterior(weights[:, 0].contiguous())
+    spread = posterior.responsive(model.tiles, model.points[first])
     errors = residuals[first] / (1 - spread / model.noise[first]).clamp(min=1e-6)[:, None]
     evidence = Evidence(lower=value, method="sgpr")
-    misfit = residuals.square().sum(dim=1)
-    return Solution(evidence, weights, misfit, targets[first] - errors, low_rank.jitter)
+    return Solution(
+        evidence=_with_rounding(model, evidence, residuals / model.noise[:, None]),
+        weights=weights,
+        misfit=residuals.square().sum(dim=1),
+        left_out=targets[first] - errors,
+        quadratic=quadratic,
+        posterior=posterior,
+        jitter=low_rank.jitter,
+    )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

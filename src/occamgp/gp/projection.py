@@ -28,6 +28,11 @@ def spans_of(count: int) -> list[slice]:
     return chunks(count, min(CHUNK, max(320, (count + 1) // 2)))
 
 
+def inducing_among(points: Tensor, rows: Tensor) -> Tensor:
+    """`rows` are row numbers, or else the inducing points themselves."""
+    return rows if rows.is_floating_point() else points[rows]
+
+
 def _factorise(tiles: Tiles, inducing: Tensor) -> tuple[Tensor, float]:
     covariance = tiles.block(inducing, inducing)
     for jitter in JITTERS:
@@ -41,7 +46,7 @@ def _factorise(tiles: Tiles, inducing: Tensor) -> tuple[Tensor, float]:
 
 
 class Projection:
-    """Of `points` (N, D), through those at `rows`. Each chunk's rows are times `scale` (N, 1).
+    """Of `points` (N, D), through `inducing_among` them. Each chunk is times `scale` (N, 1).
 
     Attributes:
         factor: (M, M) the Cholesky factor L.
@@ -51,7 +56,7 @@ class Projection:
         self, tiles: Tiles, points: Tensor, rows: Tensor, scale: Tensor | None = None
     ) -> None:
         self._tiles, self._points, self._scale = tiles, points, scale
-        self.inducing = points[rows]
+        self.inducing = inducing_among(points, rows)
         self.factor, self.jitter = _factorise(tiles, self.inducing)
         self._kept: dict[int, Tensor] = {}
 

@@ -58,9 +58,9 @@ def model_in_words(model: AnyModel, target: Target) -> str:
     return words
 
 
-def warnings(target: Target) -> list[Html]:
+def warnings(texts: list[str]) -> list[Html]:
     style = "border-left:4px solid #d9730d;padding:4px 10px;background:rgba(217,115,13,.1)"
-    return [tag("p", warning, style=style) for warning in target.account.warnings]
+    return [tag("p", warning, style=style) for warning in texts]
 
 
 def details(model: AnyModel, target: Target) -> Html:
@@ -80,7 +80,7 @@ def card(model: AnyModel) -> str:
         tag(
             "div",
             tag("p", model_in_words(model, target), " ", evidence_in_words(target)),
-            *warnings(target),
+            *warnings(target.account.warnings),
             details(model, target),
         )
         for target in model.targets

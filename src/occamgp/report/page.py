@@ -9,7 +9,8 @@ import numpy as np
 from occamgp import rows
 from occamgp.fitted.error_bars import ErrorBar, error_bars
 from occamgp.fitted.summary import length_in_words, printable, units_of
-from occamgp.report import class_page, pictures, sections
+from occamgp.invariance.model import Invariances, InvariantModel
+from occamgp.report import class_page, invariances, pictures, sections
 from occamgp.report.display import Html, table, tag
 from occamgp.report.drawing import MOST_BARS
 from occamgp.report.findings import Findings
@@ -164,11 +165,20 @@ def page(model: AnyModel) -> Page:
             articles = [_of_target(model, index) for index in range(len(model.targets))]
         else:
             articles = [class_page.article(model)]
+    return _page(", ".join(printable(target.name) for target in model.targets), articles)
+
+
+def invariance_page(learned: Invariances, model: InvariantModel | None) -> Page:
+    with rows.team():
+        return _page("invariances", [invariances.article(learned, model)])
+
+
+def _page(title: str, articles: list[Html]) -> Page:
     head = tag(
         "head",
         Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width">'),
         Html(f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'),
-        tag("title", f"occamgp: {', '.join(printable(target.name) for target in model.targets)}"),
+        tag("title", f"occamgp: {title}"),
         tag("style", Html(_STYLE)),
     )
     body = tag("body", *articles, tag("footer", "Made by occamgp."))

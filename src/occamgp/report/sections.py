@@ -99,7 +99,7 @@ def article(model: AnyModel, found: InputFindings, sentences: Iterator[str], *ow
         tag("h1", printable(target.name)),
         tag("p", display.model_in_words(model, target), " ", *dependence(found), *sentences),
         tag("p", display.evidence_in_words(target), calm),
-        *display.warnings(target),
+        *display.warnings(target.account.warnings),
         *own,
         tag("section", tag("h2", "Summary"), display.details(model, target)),
     )

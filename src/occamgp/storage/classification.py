@@ -40,19 +40,19 @@ def _written(label: Any) -> Any:
     )
 
 
-def _describe_classes(classes: NDArray[Any]) -> Description:
+def describe_classes(classes: NDArray[Any]) -> Description:
     values = classes.view(np.int64) if classes.dtype.kind in "Mm" else classes
     return {"dtype": classes.dtype.str, "values": [_written(each) for each in values]}
 
 
-def _restore_classes(stored: Description) -> NDArray[Any]:
+def restore_classes(stored: Description) -> NDArray[Any]:
     values = [_KINDS[v[0]][2](v[1]) if isinstance(v, list) else v for v in stored["values"]]
     return np.array(values, dtype=stored["dtype"])
 
 
 def describe_target(target: ClassModel) -> tuple[Description, Tensors]:
     description, tensors = parts.describe_target(target, target.inputs)
-    description |= {"classes": _describe_classes(target.classes), "power": target.power}
+    description |= {"classes": describe_classes(target.classes), "power": target.power}
     names = ("counts", "offsets", "left_out", "left_out_labels")
     tensors |= {f"classes.{name}": torch.as_tensor(getattr(target, name)) for name in names}
     if target.coded is not None:
@@ -73,7 +73,7 @@ def _restore_target(stored: Description, tensors: Tensors, templates: Templates)
         )
         for i, kind in enumerate(stored["posterior_kinds"])
     ]
-    classes, coded = _restore_classes(stored["classes"]), None
+    classes, coded = restore_classes(stored["classes"]), None
     if not posteriors:
         calibration = Calibration(**stored["coded"]["calibration"])
         coded = Coded(**stored["coded"] | {"calibration": calibration} | under("coded", tensors))

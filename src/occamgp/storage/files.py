@@ -1,4 +1,4 @@
-"""Saving and opening a model of either kind."""
+"""Saving and opening a model."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -8,10 +8,11 @@ import torch
 
 from occamgp import evidence
 from occamgp.errors import InputError
+from occamgp.invariance.model import InvariantModel
 from occamgp.kernels import Kernel
 from occamgp.likelihoods import Likelihood
 from occamgp.likelihoods.named import name_of
-from occamgp.storage import classification, container, kernels, likelihoods, regression
+from occamgp.storage import classification, container, invariant, kernels, likelihoods, regression
 from occamgp.storage.model import AnyModel, Regression
 from occamgp.storage.parts import Templates, Tensors, prefixed, under
 from occamgp.tables.layout import Column, Layout
@@ -45,10 +46,12 @@ def save(path: Path, model: AnyModel, options: dict[str, Any]) -> None:
     container.write(path, description | {"targets": [each for each, _ in described]}, tensors)
 
 
-def load(path: Path, templates: Templates) -> tuple[AnyModel, dict[str, Any]]:
+def load(path: Path, templates: Templates) -> tuple[AnyModel | InvariantModel, dict[str, Any]]:
     """The model, on the CPU, and the estimator's arguments."""
     stored, tensors = container.read(path)
     try:
+        if stored["model"] in invariant.KINDS:
+            return invariant.restore(stored, tensors, templates.transforms)
         options, layout = stored["options"], stored["layout"]
         if isinstance(start := options["kernel"], dict):
             options["kernel"] = kernels.restore(start, under("start", tensors), templates.kernel)

@@ -1,5 +1,6 @@
 """The parts that the files of every kind of model have (docs/reference.md)."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from occamgp.likelihoods import Likelihood
 from occamgp.storage import kernels, likelihoods
 from occamgp.storage.model import Account, Target, Training
 from occamgp.tables.features import Features
+from occamgp.transforms import Transform
 
 Tensors = dict[str, Tensor]
 Description = dict[str, Any]
@@ -25,6 +27,7 @@ class Templates:
 
     kernel: Kernel | None = None
     likelihood: Likelihood | None = None
+    transforms: Sequence[Transform] = ()
 
 
 def prefixed(prefix: str, tensors: Tensors) -> Tensors:

@@ -1,0 +1,159 @@
+"""Invariances in degrees, pixels and percent, and as torchvision's arguments."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from occamgp.auto import budget
+from occamgp.fitted.evidence_words import OF_CODES, STOPS, evidence_lines
+from occamgp.fitted.summary import aligned, printable
+from occamgp.invariance.model import Invariances, InvariantModel
+from occamgp.tables.table import counted
+from occamgp.transforms.base import BuiltIn
+
+DEGREES, PIXELS, SAMPLES, PERCENT = "degrees", "pixels", "samples", "percent"
+_FLIPS = {
+    "horizontal_flip": ["RandomHorizontalFlip()"],
+    "vertical_flip": ["RandomVerticalFlip()"],
+    "flips": ["RandomHorizontalFlip()", "RandomVerticalFlip()"],
+    "flips_and_turns": ["RandomHorizontalFlip()"],
+}
+_TURNS = {"half_turn": 180, "quarter_turns": 90, "flips_and_turns": 90}
+
+
+class Measure(NamedTuple):
+    """How a range is shown. A percentage is how much more the largest factor gives."""
+
+    unit: str
+    factor: float = 1.0
+
+    def of(self, value: float) -> float:
+        return 100 * math.expm1(value) if self.unit == PERCENT else self.factor * value
+
+    def words(self, value: float) -> str:
+        if value == 0:
+            return "none"
+        if self.unit == PERCENT:
+            return f"{self.of(-value):+.1f}% to {self.of(value):+.1f}%"
+        return f"+/- {self.of(value):.3g} {self.unit}".rstrip()
+
+
+def measures(invariances: Invariances) -> dict[str, Measure]:
+    height, width = invariances.form.size
+    length = SAMPLES if invariances.form.is_flat else PIXELS
+    known = dict.fromkeys(("rotation", "shear"), Measure(DEGREES, 180 / math.pi))
+    known |= dict.fromkeys(("shift", "shift_x"), Measure(length, width))
+    known |= dict.fromkeys(("scale_x", "scale_y", "brightness", "contrast"), Measure(PERCENT))
+    known |= dict.fromkeys(
+        ("deformation", "deformation_width"), Measure(length, max(height, width))
+    )
+    known["shift_y"] = Measure(length, height)
+    return {
+        name: known[name] if isinstance(part, BuiltIn) else Measure("")
+        for part in invariances.found.subset.orbits.chain.parts
+        for name in part.limits
+    }
+
+
+def range_lines(invariances: Invariances) -> Iterator[tuple[str, str]]:
+    ranges, shown = invariances.ranges, measures(invariances)
+    for each in invariances.found.subset.orbits.chain.ranges:
+        measure, value = shown[each.name], ranges[each.name]
+        words = measure.words(value)
+        if each.name == "deformation" and measure.unit and value:
+            blur = f"{measure.of(ranges['deformation_width']):.3g}"
+            words = f"{measure.of(value):.3g} {measure.unit} (std), smooth over {blur}"
+        if not each.least and (value or not each.fixed):
+            yield printable(each.name), words + " (held fixed)" * each.fixed
+
+
+def _factors(logarithm: float) -> str:
+    return f"({math.exp(-logarithm):.3f}, {math.exp(logarithm):.3f})"
+
+
+def torchvision_calls(invariances: Invariances) -> list[str]:
+    """The nearest that torchvision has: it scales both axes alike, and fills edges with black."""
+    if invariances.form.is_flat:
+        return []
+    shown = measures(invariances)
+    own = {name: value for name, value in invariances.ranges.items() if shown[name].unit and value}
+    calls, symmetry = list(_FLIPS.get(invariances.symmetry or "", [])), invariances.symmetry
+    if symmetry in _TURNS:
+        angles = tuple(range(0, 360, _TURNS[symmetry]))
+        calls.append(f"RandomChoice([RandomRotation((a, a)) for a in {angles}])")
+    shifts = own.get("shift_x", 0) + own.get("shift", 0), own.get("shift_y", 0)
+    scale = min(own.get("scale_x", 0), own.get("scale_y", 0))
+    affine = [f"translate=({shifts[0]:.3f}, {shifts[1]:.3f})"] * any(shifts)
+    affine += [f"scale={_factors(scale)}"] * bool(scale)
+    affine += [f"shear={math.degrees(own.get('shear', 0)):.1f}"] * ("shear" in own)
+    if affine or "rotation" in own:
+        parts = ", ".join([f"degrees={math.degrees(own.get('rotation', 0)):.1f}", *affine])
+        calls.append(f"RandomAffine({parts}, interpolation=InterpolationMode.BILINEAR)")
+    if "deformation" in own:
+        # It blurs noise that is uniform in (-1, 1), and moves pixels by alpha / 2 times that.
+        move, sigma = (shown[name].of(own[name]) for name in ("deformation", "deformation_width"))
+        alpha = 4 * math.sqrt(3 * math.pi) * sigma * move
+        calls.append(f"ElasticTransform(alpha={alpha:.1f}, sigma={sigma:.2f})")
+    if tones := [f"{n}={_factors(own[n])}" for n in ("brightness", "contrast") if n in own]:
+        calls.append(f"ColorJitter({', '.join(tones)})")
+    return calls
+
+
+def inputs_in_words(invariances: Invariances) -> str:
+    form = invariances.form
+    size = f"{form.size[1]} by {form.size[0]} pixels"
+    size += "".join(f" and {counted(count, 'channel')}" for count in form.shape[2:])
+    size = counted(form.shape[0], "value") if form.is_flat else size
+    return f"{counted(invariances.rows, form.noun)} of {size}"
+
+
+def gain_in_words(invariances: Invariances) -> str:
+    found = invariances.found
+    rows = counted(len(found.subset), invariances.form.noun)
+    return f"{found.gain:,.1f} nats over the plain GP, on {rows}"
+
+
+def symmetry_lines(invariances: Invariances) -> Iterator[tuple[str, str]]:
+    values = invariances.found.symmetries
+    for name, value in values.items():
+        yield name, f"{value - values.get('none', value):+,.1f} nats"
+
+
+def _model_lines(model: InvariantModel) -> Iterator[tuple[str, str]]:
+    solved, evidence = model.solved, model.solved.evidence
+    how = "exact" if evidence.method == "exact" else f"{len(solved.weights):,} inducing points"
+    copies = f", with {len(solved.orbits)} copies of each {model.invariances.form.noun}"
+    yield "Inference", how + copies * (len(solved.orbits) > 1)
+    yield from evidence_lines(evidence)
+    if model.calibration is not None:
+        yield "", OF_CODES
+    if model.classes is None:
+        yield "Noise", f"standard deviation {solved.noise_variance**0.5:.3g}"
+        scores = f"RMSE {model.checks['rmse']:.3g}"
+    else:
+        scores = f"accuracy {model.checks['accuracy']:.1%}, log loss {model.checks['log_loss']:.3g}"
+    yield "Check", f"{scores}, on {model.checked:,} that are each predicted from the others"
+
+
+def lines(invariances: Invariances, model: InvariantModel | None) -> Iterator[tuple[str, str]]:
+    yield "Inputs", inputs_in_words(invariances)
+    if invariances.symmetry or invariances.found.symmetries:
+        yield "Symmetry", invariances.symmetry or "none"
+        yield from (("", f"{name}: {words}") for name, words in symmetry_lines(invariances))
+    ranges = list(range_lines(invariances))
+    width = max((len(name) for name, _ in ranges), default=0)
+    for number, (name, words) in enumerate(ranges):
+        yield "" if number else "Ranges", f"{name:<{width}}  {words}"
+    if ranges or invariances.symmetry:
+        yield "Gain", gain_in_words(invariances)
+    for number, call in enumerate(torchvision_calls(invariances)):
+        yield "" if number else "torchvision", call
+    if model is not None:
+        yield from _model_lines(model)
+    if invariances.stop_reason != budget.TOLERANCE:
+        yield "Stopped", STOPS[invariances.stop_reason]
+    yield from (("Warning", warning) for warning in invariances.warnings)
+
+
+def summarise(invariances: Invariances, model: InvariantModel | None = None) -> str:
+    return aligned(lines(invariances, model))
