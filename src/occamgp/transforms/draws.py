@@ -1,30 +1,35 @@
-"""A few fixed draws of a chain's noise, spread far more evenly than random ones."""
+"""A few fixed draws of a chain's noise, spread far more evenly than random ones.
+
+They form a mirrored Latin hypercube with nearly orthogonal columns (Ye 1998). Sobol points will
+not do: sixteen of them in six dimensions correlate by 0.75, which ties one range to another.
+"""
 
 import numpy as np
-from scipy.stats import qmc
 
 from occamgp.parameters import Vector
 
-_TRIES = 32
+_TRIES = 2000
 
 
-def _mirrored_midpoints(half: Vector) -> Vector:
-    """Each column becomes a midpoint grid on (-1, 1), in the order that `half` suggests."""
+def _columns(count: int, size: int, generator: np.random.Generator) -> Vector:
+    """(count, size) midpoint grids on (-1, 1), in random orders with mirrored halves."""
+    half = generator.uniform(-1, 1, (count // 2, size))
     ranks = np.vstack([half, -half]).argsort(axis=0).argsort(axis=0)
-    return np.asarray((2 * ranks + 1) / len(ranks) - 1)
+    return np.asarray((2 * ranks + 1) / count - 1)
 
 
 def even_draws(count: int, main: list[bool]) -> Vector:
-    """(count, Q) noise. `count` is 1 or a power of 2, and line i + count / 2 is minus line i.
+    """(count, Q) noise. `count` is 1 or even, and line i + count / 2 is minus line i.
 
-    The `main` columns are the least correlated of several scrambled Sobol sets.
+    Each of the `main` columns is the least like those before it, and so are its squares.
     """
     if count == 1:
         return np.zeros((1, len(main)))
     generator = np.random.default_rng(0)
-    draws = _mirrored_midpoints(generator.uniform(-1, 1, (count // 2, len(main))))
-    if any(main):
-        sets = (qmc.Sobol(sum(main), seed=seed).random(count // 2) for seed in range(_TRIES))
-        candidates = (_mirrored_midpoints(2 * each - 1) for each in sets)
-        draws[:, main] = min(candidates, key=lambda each: float(np.sum((each.T @ each) ** 4)))
+    draws, tried = _columns(count, len(main), generator), _columns(count, _TRIES, generator)
+    likeness, squares = np.zeros(_TRIES), tried**2 - np.mean(tried**2)
+    for column in np.flatnonzero(main):
+        best = int(likeness.argmin())
+        draws[:, column] = tried[:, best]
+        likeness += (tried[:, best] @ tried) ** 2 + (squares[:, best] @ squares) ** 2
     return draws
