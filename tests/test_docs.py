@@ -11,6 +11,7 @@ import occamgp
 from occamgp.cli import run
 from occamgp.estimators.base import Described
 from occamgp.estimators.explaining import Explaining
+from occamgp.estimators.invariant import InvariantGP
 from occamgp.estimators.predicting import Predicting
 
 ROOT = Path(__file__).parents[1]
@@ -42,13 +43,15 @@ def test_links_lead_somewhere(page):
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs" / "reference.md").read_text()
     public = [*occamgp.__all__, *occamgp.kernels.__all__, *occamgp.plots.__all__]
-    public += occamgp.likelihoods.__all__
+    public += [*occamgp.likelihoods.__all__, *occamgp.transforms.__all__]
     groups = (Described, Predicting, Explaining, occamgp.GPClassifier, occamgp.GPRegressor)
+    groups += (InvariantGP, occamgp.InvariantGPClassifier)
     methods = {n: m for g in groups for n, m in vars(g).items() if not n.startswith(("_", "set_"))}
     public += methods
     for function in (
         occamgp.GPRegressor,
         occamgp.GPClassifier,
+        occamgp.InvariantGPClassifier,
         occamgp.log_evidence,
         occamgp.load,
         occamgp.read_table,
