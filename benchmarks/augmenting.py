@@ -70,7 +70,8 @@ def report(bench: Bench) -> None:
     lines = []
     for name in (*_DEGREES, "cifar10_subset"):
         given = {"data": bench.data, "name": name, "device": bench.device}
-        runs = [bench.measure("augmenting.train", **given, seed=seed) for seed in SEEDS]
+        seeds = SEEDS if name in _DEGREES else SEEDS[:1]
+        runs = [bench.measure("augmenting.train", **given, seed=seed) for seed in seeds]
         print(*(run["augmenter"] for run in runs), sep="\n", end="\n\n")
         cells = (
             ", ".join(f"{run[how]:.1%}" for run in runs if how in run) or "-"

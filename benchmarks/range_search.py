@@ -8,23 +8,23 @@ from benchmarks.harness import Bench, Result, print_table
 from benchmarks.images import rotated
 from benchmarks.invariances import ROWS, fit_and_test, learn_ranges, warm_up
 
-_DEGREES, _SEED, _TRIALS, _VALIDATED, _FEW = 90, 0, 30, 2000, 1000
+_DEGREES, _SEED, _TRIALS, _FEW = 90, 0, 30, 1000
 
 
-def _whole_fits(X: Any, y: Any, device: str) -> Any:
-    """Each trial is an ordinary fit with its ranges held."""
+def _ordinary_fits(X: Any, y: Any, device: str) -> Any:
+    """Each trial is an ordinary fit with its ranges held, to as many images as our subset has."""
     from occamgp import InvariantGPClassifier
     from occamgp.transforms import Affine
 
     def error(ranges: dict[str, float], trial: Any) -> float:
         gp = InvariantGPClassifier(transforms=Affine(**ranges, fixed=True), device=device)
-        return 1 - gp.fit(X[_VALIDATED:], y[_VALIDATED:]).score(X[:_VALIDATED], y[:_VALIDATED])
+        return 1 - gp.fit(X[:_FEW], y[:_FEW]).score(X[_FEW : 2 * _FEW], y[_FEW : 2 * _FEW])
 
     return error
 
 
 def _single_solves(X: Any, y: Any, device: str) -> Any:
-    """The cheapest trial that there is: one solve on our own subset's size, in single precision.
+    """The cheapest trial that there is: one solve of that size, in single precision.
 
     Optuna also seeks the lengthscale, and the noise is given the value that the evidence picks.
     """
@@ -81,7 +81,7 @@ def find_ranges(data: str, how: str, device: str) -> Result:
         ranges = learn_ranges(images.X, images.y, device=device).ranges
     else:
         with rows.team():
-            trials = _whole_fits if how == "whole fits" else _single_solves
+            trials = _ordinary_fits if how == "ordinary fits" else _single_solves
             ranges = _searched(trials(images.X, images.y, device))
     seconds = time.perf_counter() - start
     held = Affine(**ranges, fixed=True)
@@ -93,7 +93,7 @@ def report(bench: Bench) -> None:
         how: bench.measure(
             "range_search.find_ranges", data=bench.data, how=how, device=bench.device
         )
-        for how in ("evidence", "single solves", "whole fits")
+        for how in ("evidence", "single solves", "ordinary fits")
     }
     print_table(
         ["ranges from", "seconds", "times ours", "rotation", "test error"],

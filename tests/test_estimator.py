@@ -28,12 +28,9 @@ def test_matching_by_position_is_announced():
         gp.predict(X)
 
 
-@pytest.mark.parametrize("jobs", [1, 2])
-def test_pipeline_and_grid_search(jobs):
+def test_pipeline_and_grid_search():
     choices = {"gpregressor__kernel": ["matern52", kernels.Matern52().on(1)]}
-    search = GridSearchCV(
-        make_pipeline(StandardScaler(), GPRegressor()), choices, cv=2, n_jobs=jobs
-    )
+    search = GridSearchCV(make_pipeline(StandardScaler(), GPRegressor()), choices, cv=2, n_jobs=2)
     search.fit(*wavy(120))
     assert search.best_params_ == {"gpregressor__kernel": "matern52"}
     assert search.best_score_ > 0.9

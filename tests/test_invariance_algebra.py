@@ -39,7 +39,7 @@ def test_tiles_and_their_gradients_match_the_definition(two_threads):
     weights, lower = normal(2, 70, 90), normal(3, 70, 70).tril()
     with rows.team():
         found, own = tiles.differentiable_cross(a, b), tiles.cross(c := a.detach(), c, lower=True)
-        by_own = torch.add(*tiles.cross_gradients(c, c, lower, lower=True))
+        by_own = tiles.own_gradient(c, lower)
         gradients = torch.autograd.grad(found, (a, b), weights)
     torch.testing.assert_close(found, KERNEL(a, b))
     torch.testing.assert_close(gradients, torch.autograd.grad(KERNEL(a, b), (a, b), weights))
@@ -111,6 +111,14 @@ def test_the_collapsed_bound_holds_and_is_exact_through_all_the_orbits(
     )
     few, truth = solve(normal(seed + 2, count, 1, 4))
     assert few.evidence.lower < truth and math.isnan(few.evidence.estimate)
+
+
+def test_the_bounds_allow_for_rounding_far_from_the_centre():
+    points, targets = normal(0, 30, 2, 2) + 1e6, normal(1, 30, 1)
+    found = solving.gaussian(None, points, targets, None, noise=0.01, variance=1.0, left_out=1)[0]
+    truth = dense_evidence(KERNEL(points, points) + 0.01 * torch.eye(30), targets)
+    assert abs(found.evidence.estimate - truth) > 1e-3
+    assert found.evidence.lower < truth < found.evidence.upper
 
 
 def test_placing_points_descends_to_the_exact_quadratic_term_and_never_below():

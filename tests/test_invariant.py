@@ -10,7 +10,7 @@ from sklearn.base import clone
 from occamgp import InvariantGPClassifier, InvariantGPRegressor, compare, load
 from occamgp.auto.budget import Budget
 from occamgp.invariance import search, stochastic
-from occamgp.transforms import Affine, Permutations, Transform
+from occamgp.transforms import Affine, Permutations, Shift, Transform
 
 
 def degrees(gp):
@@ -100,6 +100,26 @@ def test_the_right_permutation_of_columns_is_chosen():
     np.testing.assert_allclose(gp.predict(X + 0.1), gp.predict(X[:, [1, 0, 2]] + 0.1), atol=1e-6)
 
 
+@pytest.mark.parametrize("columns", [3, 130])
+def test_a_tables_units_and_constants_change_nothing(columns):
+    generator = np.random.default_rng(0)
+    X = generator.normal(size=(40, columns))
+    y, X[:, 1] = X[:, 0] + X[:, 2] + 0.1 * generator.normal(size=40), 0.1
+    other = X * np.geomspace(1, 1e4, columns) + 1e7 * (np.arange(columns) == 2)
+    gp, scaled = (InvariantGPRegressor(transforms=None).fit(each, y) for each in (X, other))
+    other[:, 1] += 1e-6
+    with torch.inference_mode():
+        np.testing.assert_allclose(scaled.predict(other), gp.predict(X), atol=1e-3)
+    assert gp.predict(1e12 * X, return_std=True, latent=True)[1].min() > 0.5 * y.std()
+
+
+def test_minibatches_reach_a_low_noise():
+    X = np.random.default_rng(0).uniform(-3, 3, (80, 1))
+    y = np.sin(X[:, 0]) + 0.02 * np.random.default_rng(1).normal(size=80)
+    gp = InvariantGPRegressor(transforms=None, method="stochastic").fit(X, y)
+    assert gp.noise_variance_**0.5 == pytest.approx(0.02, rel=0.4)
+
+
 @pytest.mark.parametrize("inducing", ["auto", 30])
 def test_signals_learn_a_shift_with_honest_intervals(inducing):
     (X, y), (new_X, new_y) = pulses(80), pulses(300, seed=1)
@@ -144,7 +164,7 @@ def test_large_colour_bytes_with_text_labels_and_gaps():
     assert gp.evidence_.rows == 23 and gp.score(torch.from_numpy(X), labels) == 1
     assert gp.predict(X[:0]).shape == (0,)
     with pytest.warns(UserWarning, match="scale both alike"):
-        gp.predict(X / 255)
+        gp.predict(X / 4)
 
 
 def test_labels_that_are_noise_give_no_ranges_and_a_warning():
@@ -155,15 +175,19 @@ def test_labels_that_are_noise_give_no_ranges_and_a_warning():
     assert degrees(gp) == 0 and "no better than noise" in gp.summary()
 
 
-@pytest.mark.parametrize("stage", ["fitting", "learning", "placing"])
-def test_ctrl_c_keeps_a_model(stage, monkeypatch):
+@pytest.mark.parametrize(
+    ("stage", "likelihood"),
+    [(stage, "one_hot") for stage in ("fitting", "learning", "placing")]
+    + [(stage, "polya_gamma") for stage in ("learning", "training")],
+)
+def test_ctrl_c_keeps_a_model(stage, likelihood, monkeypatch):
     def report(self, words, value=None):
         if words.startswith(stage) and self.refusal is None:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Budget, "report", report)
-    X, y = blobs(30, 20, side=8)
-    gp = InvariantGPClassifier(transforms="rotation", inducing_points=12)
+    X, y = blobs(30, 20, side=8, mirrored=True)
+    gp = InvariantGPClassifier(transforms="rotation", likelihood=likelihood, inducing_points=12)
     with pytest.raises(KeyboardInterrupt):
         gp.fit(X, y)
     assert gp.stop_reason_ == "interrupted" and gp.score(X, y) > 0.9
@@ -172,6 +196,7 @@ def test_ctrl_c_keeps_a_model(stage, monkeypatch):
 def test_a_time_limit_that_allows_nothing_still_gives_a_model():
     gp = InvariantGPClassifier(time_limit=1e-6).fit(*blobs(30, 20))
     assert gp.stop_reason_ == "time_limit" and gp.score(*blobs(30, 20)) > 0.9
+    assert "little more than their starts" in gp.summary()
 
 
 def own(forward):
@@ -191,6 +216,9 @@ X, Y = blobs(12, 10, side=6)
         ({}, X[:5], "5 rows but y has 12"),
         ({}, 0 * X, "is the same"),
         ({"transforms": "rotate"}, X, "Did you mean 'rotation'"),
+        ({"transforms": "none"}, X, "give None"),
+        ({"transforms": Shift()}, X[..., :2], r"as \(N, channels, L\)"),
+        ({"transforms": own(lambda _, x, b: x)}, X, r"forward\(self, images, a\)"),
         ({"transforms": Affine}, X, r"give Affine\(\)"),
         ({"transforms": "flips"}, X, "is a symmetry"),
         ({"transforms": torch.nn.Identity()}, X, "got Identity"),

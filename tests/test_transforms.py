@@ -107,6 +107,10 @@ def augmenter(fitted, group="none"):
         ((6, 8), (5, 1, 6, 8), 5),
         ((6, 8), (5, 6, 8), 5),
         ((6, 8), (6, 8), 1),
+        ((6, 8), (3, 6, 8), 3),
+        ((6, 8), (3, 20, 20), 1),
+        ((6, 8), (20, 20, 3), 1),
+        ((6, 8), (2, 20, 20, 3), 2),
         ((6, 8), (5, 3, 20, 20), 5),
         ((6, 8, 3), (5, 3, 6, 8), 5),
         ((6, 8, 3), (5, 6, 8, 3), 5),
@@ -129,9 +133,10 @@ def test_the_augmenter_covers_its_range_and_suits_a_training_loop():
     factors = found.sum(dim=(1, 2, 3)).log()
     assert (factors.min(), factors.max()) == pytest.approx((-0.5, 0.5), abs=0.01)
     assert (found[:, 0, 0, 1] > 0).float().mean() == pytest.approx(0.5, abs=0.04)
-    assert not list(module.parameters())
+    assert not list(module.parameters()) and not module.state_dict()
     assert module(torch.full((99, 1, 2, 2), 250, dtype=torch.uint8)).min() > 150  # no wrapping
     assert module(batch.half()).dtype == torch.float16
     assert module.eval()(batch) is batch
-    with pytest.raises(ValueError, match="takes a tensor"):
-        module(batch.numpy())
+    for wrong in (batch.numpy(), batch.flatten(1)):
+        with pytest.raises(ValueError, match="takes a tensor"):
+            module(wrong)

@@ -17,12 +17,14 @@ from occamgp.estimators.base import write_page
 from occamgp.estimators.invariant import InvariantGPClassifier, InvariantGPRegressor
 from occamgp.estimators.options import device_for, one_of
 from occamgp.fitted import invariance_words as words
-from occamgp.invariance.inputs import Form, as_array
+from occamgp.invariance.inputs import Form, as_array, spread_in
 from occamgp.tables.files.images import read_archive, read_folder
 from occamgp.tables.layout import missing_target_notices
 
 if TYPE_CHECKING:
     from occamgp.invariance.model import Invariances, InvariantModel
+
+_FEW_CLASSES = 10
 
 
 def _read(
@@ -39,8 +41,7 @@ def _read(
         raise InputError("--inputs and --labels name the arrays of an .npz file; leave them out.")
     read = read_folder(path, lambda image: Form(image.shape).planes(image[None]))
     images = torch.cat(read.images)
-    spread = float(images.max()) - float(images.min())
-    return Form(read.shape, spread), images, read.labels, read.notices
+    return Form(read.shape, spread_in(images.numpy())), images, read.labels, read.notices
 
 
 def _names(values: list[str]) -> list[str]:
@@ -51,6 +52,7 @@ def _facts(learned: "Invariances", model: "InvariantModel | None") -> dict[str, 
     shown, found = words.measures(learned), learned.found
     return {
         "rows": learned.rows,
+        "task": "classification" if learned.classes else "regression",
         "shape": learned.form.shape,
         "invariances": learned.ranges,
         "readable": {
@@ -82,13 +84,27 @@ def learn_from(
     one_of("--task", task, ("auto", "regression", "classification"))
     form, images, labels, notices = _read(path, keys)
     transforms, symmetry = _names(options["transforms"]), _names(options["symmetry"])
+    if form.is_flat and not transforms:
+        notices.append(
+            f"Each input is a row of {form.shape[0]:,} values, and is taken for a signal; if they "
+            "are flattened images, save them as (N, H, W)."
+        )
     transforms = transforms or ["shift" if form.is_flat else "affine"]
     options["transforms"] = [name for name in transforms if name != "none"]
     options["symmetry"] = symmetry[0] if len(symmetry) == 1 else symmetry or None
     fractional = labels.dtype.kind == "f" and np.any(labels % 1 > 0, where=np.isfinite(labels))
     regression = task == "regression" or (task == "auto" and fractional)
     gp = (InvariantGPRegressor if regression else InvariantGPClassifier)(**options)
-    values, classes = gp._targets(labels, len(images))
+    try:
+        values, classes = gp._targets(labels, len(images))
+    except InputError as error:
+        raise InputError(f"{error} (y is the labels; --task says if they are classes.)") from None
+    numbers = task == "auto" and labels.dtype.kind in "iuf"
+    if numbers and classes is not None and len(classes) > _FEW_CLASSES:
+        notices.append(
+            f"The labels are taken for {len(classes):,} classes; if they are amounts, use "
+            "--task regression."
+        )
     tell(notices := notices + missing_target_notices(values[:, None], ["y"]))
     arguments, model = (form, images, values, classes, device_for(options["device"], None)), None
     if output is None:

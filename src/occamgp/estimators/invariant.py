@@ -224,7 +224,14 @@ class InvariantGPRegressor(RegressorMixin, InvariantGP):
     """
 
     def _targets(self, y: Any, count: int) -> tuple[Floats, NDArray[Any] | None]:
-        targets, _ = as_targets(y, count)
+        try:
+            targets, _ = as_targets(y, count)
+        except InputError:
+            if np.asarray(y, dtype=object).ndim and any(isinstance(each, str) for each in y):
+                raise InputError(
+                    "y holds text; give numbers, or use InvariantGPClassifier for classes."
+                ) from None
+            raise
         if targets.shape[1] > 1:
             raise InputError(f"y has {targets.shape[1]} columns; fit one target at a time.")
         return targets[:, 0], None

@@ -10,12 +10,12 @@ from occamgp.errors import InputError
 from occamgp.estimators import options
 from occamgp.invariance.fit import Plan
 from occamgp.invariance.inputs import Form
-from occamgp.transforms import Affine, Permutations, Transform, groups, named
+from occamgp.transforms import Affine, Permutations, Shift, Transform, groups, named
 from occamgp.transforms.base import Chain
 from occamgp.transforms.groups import NO_SYMMETRY, Group
 
 _STOCHASTIC, _POLYA_GAMMA = "stochastic", "polya_gamma"
-_MOST_INDUCING = 8192
+_MOST_INDUCING, _MOST_CHANNELS = 8192, 4
 
 
 def as_list(given: Any) -> list[Any]:
@@ -27,6 +27,8 @@ def _chain(given: Any, form: Form) -> Chain:
     for each in as_list(given):
         if isinstance(each, type) and issubclass(each, Transform):
             raise InputError(f"transforms takes an object, not its class; give {each.__name__}().")
+        if isinstance(each, str) and (each == "none" or "," in each):
+            raise InputError(f"transforms cannot be {each!r}; give None, or a list of names.")
         if isinstance(each, Permutations) or (isinstance(each, str) and each in groups.BY_NAME):
             raise InputError(f"{each!r} is a symmetry, not one of the transforms; give it as such.")
         if not isinstance(each, str | Transform):
@@ -43,6 +45,12 @@ def _chain(given: Any, form: Form) -> Chain:
         raise InputError(
             f"The inputs are rows of {form.shape[0]:,} values, and affine transforms need images; "
             "reshape them to (N, H, W), or set transforms to 'shift' for signals or to None."
+        )
+    narrow = form.size[1] <= _MOST_CHANNELS < form.size[0]
+    if narrow and any(isinstance(part, Shift) for part in chain.parts):
+        raise InputError(
+            f"Shift moves the last axis, which has just {form.size[1]} values; give signals as "
+            "(N, channels, L)."
         )
     return chain
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from occamgp.auto import budget
-from occamgp.fitted.evidence_words import OF_CODES, STOPS, evidence_lines
+from occamgp.fitted.evidence_words import OF_CODES, STOPS, evidence_from_below
 from occamgp.fitted.summary import aligned, printable
 from occamgp.invariance.model import Invariances, InvariantModel
 from occamgp.tables.table import counted
@@ -104,7 +104,8 @@ def inputs_in_words(invariances: Invariances) -> str:
     size = f"{form.size[1]} by {form.size[0]} pixels"
     size += "".join(f" and {counted(count, 'channel')}" for count in form.shape[2:])
     size = counted(form.shape[0], "value") if form.is_flat else size
-    return f"{counted(invariances.rows, form.noun)} of {size}"
+    target = f"in {invariances.classes:,} classes" if invariances.classes else "each with a number"
+    return f"{counted(invariances.rows, form.noun)} of {size}, {target}"
 
 
 def gain_in_words(invariances: Invariances) -> str:
@@ -124,7 +125,8 @@ def _model_lines(model: InvariantModel) -> Iterator[tuple[str, str]]:
     how = "exact" if evidence.method == "exact" else f"{len(solved.weights):,} inducing points"
     copies = f", with {len(solved.orbits)} copies of each {model.invariances.form.noun}"
     yield "Inference", how + copies * (len(solved.orbits) > 1)
-    yield from evidence_lines(evidence)
+    exact = f"exactly {evidence.estimate:,.2f} nats"
+    yield "Evidence", exact if evidence.stderr == 0 else evidence_from_below(evidence)
     if model.calibration is not None:
         yield "", OF_CODES
     if model.classes is None:

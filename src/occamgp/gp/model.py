@@ -101,7 +101,9 @@ class Model:
     def with_rounding(self, evidence: Evidence, weights: Tensor) -> Evidence:
         """K moves logdet through Kh^-1 <= S^-1, and the quadratic term through its Kh^-1 y."""
         sensitivity = 1 / self.noise + 2 * weights.square()
-        return with_rounding(evidence, self.tiles.diag(self.points), sensitivity, self.data.rows)
+        return with_rounding(
+            evidence, self.tiles.rounding(self.points), sensitivity, self.data.rows
+        )
 
     def evidence_gradient(self, of_terms: Vector) -> Vector:
         """The gradient of `evidence`, from that of quadratic + logdet."""

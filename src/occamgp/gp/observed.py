@@ -84,7 +84,7 @@ class Observed(ABC):
         sites = self.sites_at(mean, variance)
         slopes = sites.shifts - sites.precisions * mean
         sensitivity = (sites.precisions.abs() + 2 * slopes.square()).sum(dim=1)
-        return with_rounding(found, self.tiles.diag(self.points), sensitivity, self.data.rows)
+        return with_rounding(found, self.tiles.rounding(self.points), sensitivity, self.data.rows)
 
 
 class GaussianRows(Observed):

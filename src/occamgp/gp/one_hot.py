@@ -62,7 +62,7 @@ def _evidence(model: Model, quadratic: float, logdet: float, outputs: int) -> fl
 def _with_rounding(model: Model, evidence: Evidence, solved: Tensor) -> Evidence:
     """As `Model.with_rounding`, for Kh^-1 targets (N, R)."""
     sensitivity = solved.shape[1] / model.noise + 2 * solved.square().sum(dim=1)
-    return with_rounding(evidence, model.tiles.diag(model.points), sensitivity, len(model))
+    return with_rounding(evidence, model.tiles.rounding(model.points), sensitivity, len(model))
 
 
 def _solve(model: Model, targets: Tensor) -> tuple[float, Tensor, Tensor]:

@@ -20,6 +20,10 @@ def exact(orbits: Orbits, count: int) -> float:
     return copies(orbits, count) + pairs(orbits, (count * len(orbits)) ** 2 / 2) + count**3
 
 
-def through_inducing(orbits: Orbits, count: int, members: int, inducing: int) -> float:
-    """Of one pass over `count` orbits, of so many members each."""
-    return pairs(orbits, 2.0 * count * members * inducing) + 3.0 * (count + inducing) * inducing**2
+def through_inducing(orbits: Orbits, count: int, inducing: int) -> float:
+    """Of two visits to each pair, which a solve or a gradient needs, and of the algebra."""
+    return pairs(orbits, 2.0 * count * len(orbits) * inducing) + sweep(count, inducing)
+
+
+def sweep(count: int, inducing: int) -> float:
+    return 2.0 * (count + inducing) * inducing**2

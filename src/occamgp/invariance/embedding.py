@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 COMPONENTS = 62  # with the tiles' two columns of padding, a whole number of registers
-_SAMPLE, _SPARE, _PASSES = 4000, 32, 4
+SAMPLE, _SPARE, _PASSES = 4000, 32, 4
 _DOUBLE_UP_TO = 128
+_FARTHEST = 1000.0  # in lengthscales; the tiles' rounding grows with its square
 
 
 def precision_for(size: int) -> torch.dtype:
@@ -26,7 +27,7 @@ class Embedding:
     basis: Tensor
 
     def __call__(self, images: Tensor) -> Tensor:
-        return (images.flatten(1) - self.centre) @ self.basis
+        return ((images.flatten(1) - self.centre) @ self.basis).clamp(-_FARTHEST, _FARTHEST)
 
     def scaled(self, factors: Tensor) -> "Embedding":
         return replace(self, basis=self.basis * factors.to(self.basis))
@@ -47,16 +48,18 @@ def _leading_directions(centred: Tensor, count: int) -> Tensor:
 def embedding_for(images: Tensor, *, columns: bool) -> Embedding:
     """Under which the leading images (n, C, H, W) have a total variance of 1.
 
-    Inputs of up to `COMPONENTS` values keep them all: standardised one by one if they are a table's
-    `columns`. Larger ones keep their leading principal components.
+    A table's `columns` are first standardised one by one. Inputs of more than `COMPONENTS` values
+    keep only their leading principal components.
     """
-    flat = images[:_SAMPLE].flatten(1).double()
-    centred = flat - (centre := flat.mean(dim=0))
+    flat = images[:SAMPLE].flatten(1).double()
+    centred, weights = flat - (centre := flat.mean(dim=0)), torch.ones_like(centre)
+    if columns:
+        varies = flat.amax(dim=0) > flat.amin(dim=0)  # a constant's mean can round
+        weights = torch.where(varies, centred.square().mean(dim=0).rsqrt(), 0.0)
     if flat.shape[1] > COMPONENTS:
-        basis = _leading_directions(centred, COMPONENTS)
+        basis = weights[:, None] * _leading_directions(centred * weights, COMPONENTS)
     else:
-        spread = centred.square().mean(dim=0).sqrt()
-        basis = torch.diag(torch.where((spread > 0) & columns, 1 / spread, 1.0))
+        basis = torch.diag(weights)
     total = float((centred @ basis).square().sum()) / len(flat)
-    kind = precision_for(flat.shape[1])
+    kind = torch.float64 if columns else precision_for(flat.shape[1])
     return Embedding(centre.to(kind), (basis / (total or 1.0) ** 0.5).to(kind).contiguous())

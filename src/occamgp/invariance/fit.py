@@ -33,8 +33,9 @@ _EXACT_ROWS, _EXACT_POINTS = 4000, 2**15  # the second of all the orbits togethe
 _MOST_COORDINATES = 2**29  # of those orbits
 _ENOUGH_DRAWS, _WIDEST_GAP = 16, 0.8  # the second between draws, in a range's steps
 _FEW_INDUCING, _INDUCING, _MANY_ROWS, _STOCHASTIC_INDUCING = 256, 1024, 30000, 512
-_PASSES, _STEPS = 6, (30, 60)  # over the rows while placing points, and the limits on the steps
-_MOST_LEFT_OUT, _FEWEST_ROWS = 2000, 4
+_PASSES, _STEPS = 12, (30, 90)  # over the rows while placing points, and the limits on the steps
+_FEW_LEFT_OUT, _MOST_LEFT_OUT, _FEWEST_ROWS = 200, 2000, 4
+_LEAST_SPREAD = 1e-100  # whose square a variance can hold
 # Noise as a share of the prior variance. Codes have none, and would take it to the floor.
 _LEAST_RATIO, _LEAST_RATIO_FOR_CODES = 1e-5, 1e-3
 
@@ -65,8 +66,10 @@ class InvariantFit:
     ) -> None:
         if len(values) < _FEWEST_ROWS:
             raise InputError(f"There are just {len(values)} {form.noun}s with a target; add more.")
-        if np.ptp(values) == 0:
-            raise InputError("y has one and the same value throughout; give targets that differ.")
+        if np.ptp(values) < _LEAST_SPREAD:
+            raise InputError(
+                f"y varies by just {np.ptp(values):g}; give targets that differ, or rescale them."
+            )
         self._plan, self._form, self._classes = plan, form, classes
         self._generator = np.random.default_rng(seed)
         order = self._generator.permutation(len(values))
@@ -91,24 +94,30 @@ class InvariantFit:
         )
         self._found: Found | None = None
         self._trainer: Trainer | None = None
+        self._cut_short = False
 
     def _learn(self, budget: Budget) -> None:
-        search, plan, size = self._search, self._plan, len(self._images)
-        search.start(budget)
-        if not plan.stochastic:
+        """After an interrupt, only what a solve cannot do without."""
+        search, plan, going = self._search, self._plan, budget.refusal != INTERRUPTED
+        if going:
+            search.start(budget)
+        if going and not plan.stochastic:
             search.finish(budget)
+        if not plan.stochastic or self._trainer is not None or not (going or plan.logistic):
             return
         self._trainer = trainer = Trainer(
             search.subset(search.group).orbits,
             search.setting,
-            self._images,
-            self._signs if plan.logistic else self._targets,
-            inducing=plan.inducing or min(_STOCHASTIC_INDUCING, size),
+            self._images[self._left_out :],
+            (self._signs if plan.logistic else self._targets)[self._left_out :],
+            inducing=plan.inducing or min(_STOCHASTIC_INDUCING, len(self._images)),
             logistic=plan.logistic,
+            rows=len(self._images),
             generator=self._generator,
         )
         try:
-            trainer.run(budget)
+            if going:
+                trainer.run(budget)
         finally:
             search.adopt(trainer.setting.ranges)
 
@@ -121,6 +130,8 @@ class InvariantFit:
         ended = [r.name for r, v in ranges if is_searched(r) and v > 0.99 * r.limit]
         if ended := [name for name in ended if name not in ("rotation", "shift")]:
             yield f"These ranges are at their limits, and may be wider: {', '.join(ended)}."
+        if self._cut_short and any(map(is_searched, self._plan.chain.ranges)):
+            yield "The search was cut short, so the ranges may be little more than their starts."
         if not found.explains:
             yield (
                 "The model does little or no better than noise: these inputs may say nothing of "
@@ -137,6 +148,7 @@ class InvariantFit:
         return Invariances(
             form=self._form,
             rows=len(self._images),
+            classes=0 if self._classes is None else len(self._classes),
             found=found,
             stop_reason=budget.stop_reason(finished=budget.refusal is None),
             warnings=list(self._warnings(found, used or len(self._images))),
@@ -144,8 +156,9 @@ class InvariantFit:
 
     def invariances(self, settings: Settings) -> Invariances:
         """Without the solve."""
-        if settings.budget.refusal != INTERRUPTED:
-            self._learn(settings.budget)
+        self._learn(settings.budget)
+        if self._found is None:
+            self._cut_short = settings.budget.refusal is not None
         return self._invariances(settings.budget)
 
     def _orbits(self, found: Found, setting: Setting, draws: int) -> Orbits:
@@ -168,25 +181,26 @@ class InvariantFit:
             orbits = twice
         count = given or _INDUCING * (2 if size > _MANY_ROWS else 1)
         fewest = min(count, _FEW_INDUCING)
-        while count >= fewest and not self._plan.logistic:
-            cost = costs.through_inducing(orbits, size, len(orbits), count)
+        if self._trainer is not None:
+            count = fewest = len(self._trainer.inducing)
+        while count >= fewest:
+            cost = costs.through_inducing(orbits, size, count)
             if budget.allows(2 * cost + costs.copies(orbits, size), final=True):
                 return size, len(orbits.noise), count
             count //= 2
-        if self._plan.logistic and budget.allows(costs.copies(orbits, size), final=True):
-            return size, len(orbits.noise), count
         return len(found.subset), draws, None
 
     def _placed(
         self, orbits: Orbits, points: Tensor, count: int, noise: float, budget: Budget
     ) -> Tensor:
-        """The rows that are to be left out play no part, as new rows do not."""
         held = self._left_out
         start = placement.starting_points(points[held:], count, self._generator)
         batch = min(len(points) - held, placement.ROWS_PER_POINT * len(start))
         steps = int(np.clip(_PASSES * len(points) / batch, *_STEPS))
-        cost = 1.5 * costs.through_inducing(orbits, batch, len(orbits), len(start))
-        solve = 2 * costs.through_inducing(orbits, len(points), len(orbits), len(start))
+        cost = costs.through_inducing(orbits, batch, len(start))
+        solve = 2 * costs.through_inducing(orbits, len(points), len(start))
+        while steps and not budget.allows(steps * cost + solve, final=True):
+            steps = int(0.8 * steps)  # now, as the steps shorten towards the last
 
         def proceed(step: int) -> bool:
             budget.report(f"placing {len(start):,} inducing points, step {step + 1} of {steps}")
@@ -204,7 +218,9 @@ class InvariantFit:
 
     @property
     def _left_out(self) -> int:
-        return max(1, min(_MOST_LEFT_OUT, len(self._images) // 8))
+        """How many rows place no inducing point, and so can check the model as new rows would."""
+        size = len(self._images)
+        return int(np.clip(size // 8, min(size // 4, _FEW_LEFT_OUT), _MOST_LEFT_OUT))
 
     def _solve(self, budget: Budget) -> InvariantModel:
         found, trainer = self._invariances(budget).found, self._trainer
@@ -226,7 +242,7 @@ class InvariantFit:
         invariances, left_out = self._invariances(budget, size), min(size, self._left_out)
         if self._plan.logistic:
             assert inducing is not None and variance is not None
-            cost = costs.through_inducing(orbits, size, 1, len(inducing))
+            cost = costs.sweep(size, len(inducing))
             solved, marginals = solving.logistic(
                 orbits,
                 points,

@@ -18,7 +18,8 @@ from occamgp.rows import chunks
 _MOST_PIXELS, _SHORTEST_SHRUNK = 48 * 48, 32
 _LARGEST = 1e15  # whose square single precision can hold
 _FORMS = "images (N, H, W) or (N, H, W, C), or signals or rows (N, L)"
-_OTHER_UNITS = 30.0  # how many times wider or narrower new values may spread without a warning
+# How many times wider or narrower the values of many new images, and of few, may spread unwarned.
+_OTHER_UNITS, _FEW = (2.5, 30.0), 16
 
 
 def as_array(X: Any) -> NDArray[Any]:
@@ -27,7 +28,7 @@ def as_array(X: Any) -> NDArray[Any]:
         X = X.detach().cpu()
         X = (X.float() if X.dtype == torch.bfloat16 else X).numpy()
     if isinstance(X, np.ma.MaskedArray):
-        X = X.astype(np.float64).filled(np.nan)
+        X = np.ma.filled(X.astype(np.float64), np.nan)
     try:
         array = np.asarray(X)
         array = array.astype(np.float64) if array.dtype.kind == "O" and array.ndim else array
@@ -59,8 +60,14 @@ def _sizes(X: Any) -> str:
     return f", but X[0] has shape {shapes[0]} and X[{other}] has {shapes[other]}"
 
 
-def _spread(array: NDArray[Any]) -> float:
-    return float(array[:256].max()) - float(array[:256].min()) if len(array) else 0.0
+def spread_in(array: NDArray[Any]) -> float:
+    """The range of the values that most of the inputs stay within."""
+    some = array[:: 1 + len(array) // 256].reshape(-1, math.prod(array.shape[1:]))
+    if not len(some):
+        return 0.0
+    return float(
+        np.quantile(some.max(axis=1) * 1.0, 0.9) - np.quantile(some.min(axis=1) * 1.0, 0.1)
+    )
 
 
 @dataclass(frozen=True)
@@ -81,7 +88,7 @@ class Form:
                 f"X has shape {array.shape}, which looks like (N, C, H, W); put the channels last, "
                 "as with np.moveaxis(X, 1, -1) or X.permute(0, 2, 3, 1)."
             )
-        return Form(array.shape[1:], _spread(array))
+        return Form(array.shape[1:], spread_in(array))
 
     @property
     def is_flat(self) -> bool:
@@ -105,8 +112,8 @@ class Form:
     def planes(self, array: NDArray[Any]) -> Tensor:
         """(N, C, H, W) at the working size, as a copy. Bytes stay bytes unless they are shrunk."""
         channels, shrunk = math.prod(self.shape[2:]), self.working_size != self.size
-        stays = array.dtype == np.uint8 and not shrunk
-        kind = torch.uint8 if stays else precision_for(math.prod(self.shape))
+        kind = torch.float64 if self.is_flat else precision_for(math.prod(self.shape))
+        kind = torch.uint8 if array.dtype == np.uint8 and not shrunk else kind
         found = torch.empty(len(array), channels, *self.working_size, dtype=kind)
         for rows in chunks(len(array), 1 + 2**22 // math.prod(self.shape)):
             part = torch.from_numpy(array[rows].astype(found.numpy().dtype, order="C"))
@@ -123,13 +130,14 @@ class Form:
         if self.shape not in (array.shape[1:], (*array.shape[1:], 1)) and (
             array.shape[1:] != (*self.shape, 1)
         ):
-            one = "; for a single one, use X[None]" * (array.shape == self.shape)
+            if array.shape == self.shape:
+                raise InputError(f"X is a single {self.noun}, not a batch of them; use X[None].")
             raise InputError(
                 f"The model was fitted to {self.noun}s of shape {self.shape}, but X has shape "
-                f"{array.shape}; give (N, {', '.join(map(str, self.shape))}){one}."
+                f"{array.shape}; give (N, {', '.join(map(str, self.shape))})."
             )
-        spreads = _spread(array), self.spread
-        if not self.is_flat and 0 < _OTHER_UNITS * min(spreads) < max(spreads):
+        spreads = spread_in(array), self.spread
+        if not self.is_flat and 0 < _OTHER_UNITS[len(array) < _FEW] * min(spreads) < max(spreads):
             warnings.warn(
                 f"The values in X span {spreads[0]:.3g}, and those that were fitted about "
                 f"{spreads[1]:.3g}; scale both alike.",

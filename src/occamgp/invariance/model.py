@@ -19,10 +19,11 @@ from occamgp.transforms.augmenter import Augmenter
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Invariances:
-    """Of `rows` inputs. `stop_reason` is one of those in `auto.budget`."""
+    """Of `rows` inputs. `classes` is 0 for regression; `stop_reason` is one of `auto.budget`'s."""
 
     form: Form
     rows: int
+    classes: int
     found: Found
     stop_reason: str
     warnings: list[str]

@@ -44,8 +44,9 @@ def starting_points(points: Tensor, count: int, generator: np.random.Generator) 
 def quadratic(
     points: Tensor, targets: Tensor, inducing: Tensor, noise: float
 ) -> tuple[float, Callable[[], Tensor]]:
-    """The least |y - Kfu w|^2 + noise w'Kuu w, and a way to half its gradient by the points."""
-    cross, own = tiles.cross(points, inducing).double(), tiles.cross(*[inducing.double()] * 2)
+    """The least |y - Kfu w|^2 + noise w'Kuu w, and on call half its gradient by `inducing`."""
+    precise = inducing.double()
+    cross, own = tiles.cross(points, inducing).double(), tiles.cross(precise, precise)
     with threaded_blas():
         system = dense.gram_lower(cross, torch.empty_like(own)).add_(own, alpha=noise)
     system.diagonal().mul_(1 + 1e-10)  # these are normal equations, which is enough for a step
@@ -55,8 +56,8 @@ def quadratic(
 
     def gradient() -> Tensor:
         low = weights.to(points.dtype)
-        of_errors = tiles.cross_gradients(points, inducing, errors.to(low) @ low.T)[1]
-        return of_errors + noise * tiles.cross_gradients(inducing, inducing, low @ low.T)[1]
+        of_errors = tiles.gradient_by_right(points, inducing, errors.to(low) @ low.T)
+        return of_errors + noise * tiles.gradient_by_right(inducing, inducing, low @ low.T)
 
     return float(errors.square().sum() + noise * (weights * (own @ weights)).sum()), gradient
 

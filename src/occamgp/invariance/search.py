@@ -16,7 +16,7 @@ from torch import Tensor
 from occamgp.auto.budget import Budget
 from occamgp.errors import NumericalError
 from occamgp.invariance import costs
-from occamgp.invariance.embedding import COMPONENTS, embedding_for
+from occamgp.invariance.embedding import COMPONENTS, SAMPLE, Embedding, embedding_for
 from occamgp.invariance.orbits import Orbits, fixed_noise
 from occamgp.invariance.subset import Score, Setting, Subset
 from occamgp.optimise import Evaluation, maximise
@@ -90,7 +90,7 @@ class Search:
     ) -> None:
         self._images, self._targets, self._chain, self._groups = images, targets, chain, groups
         self._least_ratio, self._symmetries = least_ratio, dict[str, float]()
-        self._embedding = embedding_for(images, columns=columns)
+        self._embedding, self._columns = embedding_for(images, columns=columns), columns
         own = columns and images[0].numel() <= COMPONENTS
         lengthscales = np.zeros(images[0].numel() if own else 1)
         starts = np.array([start_of(each) for each in chain.ranges])
@@ -98,6 +98,14 @@ class Search:
         self.group, self.setting = groups[0], self._plain._replace(ranges=starts)
         self._curvature: Vector | None = None
         self._narrowed: Score | None = None
+
+    def _embedding_under(self, group: Group) -> Embedding:
+        """Columns that change places must share their units."""
+        if not self._columns or len(group) == 1:
+            return self._embedding
+        some = self._images[: SAMPLE // len(group)]
+        moved = torch.cat([group.apply(some, member) for member in range(len(group))])
+        return embedding_for(moved, columns=True)
 
     def subset(self, group: Group, *, plain: bool = False, share: float = 1.0) -> Subset:
         """`plain` leaves out the chain, but keeps the rows that would suit it."""
@@ -109,7 +117,7 @@ class Search:
             chain=self._chain,
             ranges=torch.from_numpy(self.setting.ranges),
             noise=noise,
-            embedding=self._embedding,
+            embedding=self._embedding_under(group),
         )
         head = slice(max(_FEWEST_ROWS, round(rows)))
         return Subset(orbits.strict() if plain else orbits, self._images[head], self._targets[head])
@@ -140,7 +148,7 @@ class Search:
         def objective(point: Vector) -> Evaluation:
             nonlocal best
             parts = np.split(point * units, [count, count + 1])
-            setting = Setting(*parts[:2], np.clip(parts[2], *limits_of(ranges)))
+            setting = Setting(parts[0], parts[1], np.clip(parts[2], *limits_of(ranges)))
             score, gradient = subset.differentiate(setting)
             if best[1] is None or score.value > best[1].value:
                 best = setting, score
@@ -265,7 +273,7 @@ class Search:
 
     def found(self, budget: Budget) -> Found:
         subset = self.subset(self.group)
-        plain = replace(subset, orbits=replace(subset.orbits.strict(), group=NO_SYMMETRY))
+        plain = replace(subset, orbits=self.subset(NO_SYMMETRY, plain=True).orbits)
         same = len(subset.orbits) == 1
         if not same and len(self.group) > 1:
             self._plain = self._fit_kernel(plain, budget, "fitting the plain GP")[0]

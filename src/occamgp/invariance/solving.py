@@ -43,13 +43,12 @@ class Solved:
     noise_variance: float
     evidence: Evidence
 
-    @torch.no_grad()
     def marginals(self, images: Tensor, *, variances: bool) -> tuple[Tensor, Tensor]:
         """Means (n, R) and, if asked for, their one variance (n, 1), on the CPU."""
         tiles, posterior = tiles_for(Averaged(), self.posterior.centre), self.posterior
-        means = torch.zeros(len(images), self.weights.shape[1], dtype=torch.float64)
-        spread = means.new_zeros(len(images), 1)
-        with team():
+        with team(), torch.no_grad():
+            means = torch.zeros(len(images), self.weights.shape[1], dtype=torch.float64)
+            spread = means.new_zeros(len(images), 1)
             for rows in chunks(len(images), _CHUNK):
                 points = self.orbits.points(images[rows].to(tiles.device))
                 means[rows] = tiles.cross_product(points, posterior.inputs, self.weights)

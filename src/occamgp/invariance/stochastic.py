@@ -20,14 +20,14 @@ from occamgp.invariance.search import limits_of
 from occamgp.invariance.subset import Setting, at
 
 _BATCH, _DRAWS, _WARM_UP = 256, 8, 8  # draws in each set; steps that move q alone
-_RATES = {"kernel": 0.03, "ranges": 0.03, "inducing": 0.08}
+_RATES = {"lengthscales": 0.03, "variances": 0.15, "ranges": 0.03, "inducing": 0.08}
 _PASSES, _STEPS = 8, (120, 600)  # over the rows, and the limits on the steps
 _MEMORY = 0.1  # the length of q's steps
 _LOGIT_VARIANCE, _FIRST_NOISE = 25.0, 0.2  # at the start; the second in the targets' variance
 
 
 class Trainer:
-    """`targets` (N, R) are signs if `logistic`. Its properties are the state so far."""
+    """`targets` (N, R) are signs if `logistic`. They stand for `rows` in all."""
 
     def __init__(
         self,
@@ -38,8 +38,10 @@ class Trainer:
         *,
         inducing: int,
         logistic: bool,
+        rows: int,
         generator: np.random.Generator,
     ) -> None:
+        self._rows = rows
         self._orbits, self._images, self._targets = at(orbits, start), images, targets
         self._start, self._logistic, self._generator = start, logistic, generator
         ranges, self._spread = orbits.chain.ranges, float(targets.square().mean())
@@ -77,7 +79,7 @@ class Trainer:
         """Leaves minus the gradient of the bound for each row, and then moves q."""
         generator, orbits, size = self._generator, self._orbits, len(self._images)
         rows = torch.from_numpy(generator.choice(size, min(_BATCH, size), replace=False))
-        targets, weight = self._targets[rows], size / len(rows)
+        targets, weight = self._targets[rows], self._rows / len(rows)
         draws, sets = min(_DRAWS, max(1, len(orbits.noise) // 2)), 3 if self._logistic else 2
         noise = [sampled.stratified(draws, orbits.chain.noise_size, generator) for _ in range(sets)]
         drawn = replace(orbits, noise=torch.cat(noise), ranges=self._ranges * self._steps)
@@ -109,15 +111,17 @@ class Trainer:
     @torch.enable_grad()
     def run(self, budget: Budget) -> None:
         groups = [
-            ([self._stretch, self._logarithms], _RATES["kernel"]),
+            ([self._stretch], _RATES["lengthscales"]),
+            ([self._logarithms], _RATES["variances"]),
             ([self._ranges], _RATES["ranges"]),
             ([self._inducing], _RATES["inducing"] / self._inducing.shape[2] ** 0.5),
         ]
         optimiser = torch.optim.Adam(
-            [{"params": [each.requires_grad_() for each in group]} for group, _ in groups]
+            [{"params": [each.requires_grad_() for each in group]} for group, _ in groups],
+            betas=(0.8, 0.95),  # the gradients shrink by orders of magnitude as the noise falls
         )
         orbits, batch = self._orbits, min(_BATCH, len(self._images))
-        cost = costs.through_inducing(orbits, batch, len(orbits), len(self._inducing))
+        cost = costs.through_inducing(orbits, batch, len(self._inducing))
         steps = int(np.clip(_PASSES * len(self._images) / batch, *_STEPS))
         for step in range(steps):
             if not budget.take(3 * (cost + costs.copies(orbits, batch))):

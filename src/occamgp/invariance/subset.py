@@ -96,7 +96,7 @@ class Subset:
         slopes.addmm_(weights.T, weights, alpha=1 / score.variance).tril_().diagonal().mul_(0.5)
         by_noise = float(slopes.trace())
         slopes.diagonal().add_(by_noise * setting.ratio / len(self))
-        by_points = torch.add(*tiles.cross_gradients(points, points, slopes, lower=True))
+        by_points = tiles.own_gradient(points, slopes)
         by_lengthscales = -(by_points * points).sum(dim=(0, 1), dtype=torch.float64).cpu().numpy()
         return score, Setting(
             by_lengthscales.reshape(len(setting.log_lengthscales), -1).sum(axis=1),

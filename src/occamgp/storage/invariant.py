@@ -148,6 +148,7 @@ def restore(
         invariances=Invariances(
             form=Form(tuple(stored["form"]["shape"]), stored["form"]["spread"]),
             found=found,
+            classes=len(stored["classes"]["values"]) if stored["classes"] else 0,
             **{name: stored[name] for name in ("rows", "stop_reason", "warnings")},
         ),
         solved=Solved(

@@ -132,6 +132,10 @@ class Tiles(ABC):
         """
         return points.new_zeros(len(points))
 
+    def rounding(self, points: Tensor) -> Tensor:
+        """(N,) the sizes in proportion to which each point's covariances are rounded."""
+        return self.diag(points)
+
     def _strips(self, a: Tensor, b: Tensor) -> list[slice]:
         return chunks(len(a), max(16, self._side(0) ** 2 // max(1, len(b))))
 

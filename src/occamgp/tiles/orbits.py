@@ -3,12 +3,13 @@
 The functions work in the precision of their arguments, which are orbits (n, S, D).
 """
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from occamgp.rows import chunks, run
+from occamgp.rows import Result, chunks, run
 from occamgp.tiles.portable import TorchTiles
 
 # Smaller exponentials change no sum, and products that underflow are very slow.
@@ -33,7 +34,7 @@ def _pairs(left: Tensor, right: Tensor) -> Tensor:
     return exponents.clamp_(_LEAST_EXPONENT, 0.0).exp_().view(*left.shape[:2], -1)
 
 
-def _each(work: Any, orbits: Tensor) -> Any:
+def _each(work: Callable[[slice], Result], orbits: Tensor) -> Iterable[Result]:
     return run(work, _spans(orbits), parallel=orbits.device.type == "cpu")
 
 
@@ -58,10 +59,9 @@ def paired(a: Tensor, b: Tensor) -> Tensor:
     return exponents.clamp(_LEAST_EXPONENT, 0.0).exp().mean(dim=(1, 2))
 
 
-def cross_gradients(
-    a: Tensor, b: Tensor, weights: Tensor, *, lower: bool = False
+def _gradients(
+    a: Tensor, b: Tensor, weights: Tensor, *, lower: bool, both: bool
 ) -> tuple[Tensor, Tensor]:
-    """Of sum(weights * k(a, b)), by a and by b. With `lower`, weights above the diagonal are 0."""
     right, spans, size = _padded(b, left=False), _spans(b), a.shape[2]
     weights = weights.to(a.dtype) / (a.shape[1] * b.shape[1])
 
@@ -69,24 +69,32 @@ def cross_gradients(
         left = _padded(a[rows], left=True)
         own, reach = torch.zeros_like(left).flatten(0, 1), rows.stop if lower else len(b)
         other = right.new_empty(reach, *right.shape[1:])
-        spread = weights[rows, :reach].repeat_interleave(b.shape[1], dim=1)
+        spread = weights[rows, :reach, None].expand(-1, -1, b.shape[1])
         for columns in (each for each in spans if each.start < reach):
-            shares = spread[:, None, columns.start * b.shape[1] : columns.stop * b.shape[1]]
+            shares = spread[:, columns].reshape(len(left), 1, -1)
             tile = _pairs(left, right[columns]).mul_(shares).flatten(0, 1)
-            own.addmm_(tile, right[columns].flatten(0, 1))
             torch.mm(tile.T, left.flatten(0, 1), out=other[columns].flatten(0, 1))
-        return own.view(left.shape), other
+            if both:
+                own.addmm_(tile, right[columns].flatten(0, 1))
+        # The padding's column of ones has summed each point's weighted kernel values.
+        own = own.view(left.shape)
+        return own[..., :size] - own[..., size, None] * a[rows], other
 
-    by_left, by_right = [], torch.zeros_like(right)
+    by_a, by_right = [], torch.zeros_like(right)
     for own, other in _each(strip, a):
-        by_left.append(own)
+        by_a.append(own)
         by_right[: len(other)] += other
-    # The padding's column of ones has summed each point's weighted kernel values.
-    by_a = torch.cat(by_left)
-    return (
-        by_a[..., :size] - by_a[..., size, None] * a,
-        by_right[..., :size] - by_right[..., size + 1, None] * b,
-    )
+    return torch.cat(by_a), by_right[..., :size] - by_right[..., size + 1, None] * b
+
+
+def gradient_by_right(a: Tensor, b: Tensor, weights: Tensor) -> Tensor:
+    """Of sum(weights * k(a, b)), by b."""
+    return _gradients(a, b, weights, lower=False, both=False)[1]
+
+
+def own_gradient(a: Tensor, weights: Tensor) -> Tensor:
+    """Of sum(weights * k(a, a)), for weights that are 0 above the diagonal."""
+    return torch.add(*_gradients(a, a, weights, lower=True, both=True))
 
 
 class _Cross(torch.autograd.Function):
@@ -98,7 +106,7 @@ class _Cross(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, weights: Tensor) -> tuple[Tensor, Tensor]:
         a, b = context.saved_tensors
-        return cross_gradients(a.detach(), b.detach(), weights)
+        return _gradients(a.detach(), b.detach(), weights, lower=False, both=True)
 
 
 def differentiable_cross(a: Tensor, b: Tensor) -> Tensor:
@@ -125,3 +133,7 @@ class OrbitTiles(TorchTiles):
             return paired(own := a[rows].double(), own)
 
         return torch.cat(list(self.run(work, chunks(len(a), 8 * _spans(a)[0].stop))))
+
+    def rounding(self, points: Tensor) -> Tensor:
+        """An exponent is what is left of terms as large as its points' squared lengths."""
+        return self.diag(points) * (1 + torch.linalg.vector_norm(points, dim=2).amax(dim=1) ** 2)

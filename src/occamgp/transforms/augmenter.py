@@ -9,12 +9,14 @@ from occamgp.errors import InputError
 from occamgp.transforms.base import Chain
 from occamgp.transforms.groups import Group
 
+_MOST_CHANNELS = 4  # where a shape must tell channels from pixels
+
 
 class Augmenter(nn.Module):
     """Transforms each image of a batch at random, with PyTorch's generator; in eval mode, none.
 
-    It has no parameters, as a training loss would only shrink the ranges. `shape` is that of one
-    input as it was fitted: (L,), (H, W) or (H, W, C).
+    It has no parameters or state, as a training loss would only shrink the ranges. `shape` is that
+    of one input as it was fitted: (L,), (H, W) or (H, W, C).
     """
 
     ranges: Tensor
@@ -22,19 +24,22 @@ class Augmenter(nn.Module):
     def __init__(self, chain: Chain, ranges: Tensor, group: Group, shape: tuple[int, ...]) -> None:
         super().__init__()
         self._chain, self._group, self._shape = copy.deepcopy(chain), group, shape
-        self.register_buffer("ranges", ranges.detach().cpu().float().clone())
+        self.register_buffer("ranges", ranges.detach().cpu().float().clone(), persistent=False)
 
     def _channels_last(self, shape: torch.Size) -> bool:
-        if len(self._shape) < 3 or len(shape) < 3 or shape[-1] != self._shape[2]:
+        if len(self._shape) == 1 or len(shape) < 3 or shape[-2:] == self._shape:
             return False
-        return shape[-3:] == self._shape or shape[-3] != self._shape[2]
+        return shape[-3:] == self._shape or shape[-1] <= _MOST_CHANNELS < shape[-3]
 
-    def _as_batch(self, inputs: Tensor) -> Tensor:
+    def _as_batch(self, planes: Tensor, *, last: bool) -> Tensor:
         if len(self._shape) == 1:
-            return inputs.reshape(len(inputs) if inputs.ndim > 1 else 1, -1, 1, inputs.shape[-1])
-        if inputs.ndim == 3 and self._shape[2:] not in ((), (1,)):
-            return inputs[None]  # one image with its channels
-        return inputs if inputs.ndim == 4 else inputs.reshape(-1, 1, *inputs.shape[-2:])
+            return planes.reshape(len(planes) if planes.ndim > 1 else 1, -1, 1, planes.shape[-1])
+        if planes.ndim == 4:
+            return planes
+        as_fitted = planes.shape[-2:] == self._shape or len(planes) > _MOST_CHANNELS
+        grey = self._shape[2:] in ((), (1,))
+        several = planes.ndim == 2 or (grey and as_fitted and not last)
+        return planes.reshape(-1, 1, *planes.shape[-2:]) if several else planes[None]
 
     def _changed(self, batch: Tensor) -> Tensor:
         if len(self._group) > 1:
@@ -50,7 +55,9 @@ class Augmenter(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Images (B, C, H, W) or (C, H, W) of any size, or as they were fitted; signals (B, L)."""
-        dimensions = (1, 2, 3) if len(self._shape) == 1 else (2, 3, 4)
+        dimensions = [1, 2, 3] if len(self._shape) == 1 else [3, 4]
+        # A matrix of another size is likelier a flattened batch than an image.
+        dimensions += [2] * (getattr(inputs, "shape", None) == self._shape)
         if not isinstance(inputs, Tensor) or inputs.ndim not in dimensions:
             wanted = "signals (B, L)" if len(self._shape) == 1 else "images (B, C, H, W)"
             given = tuple(inputs.shape) if isinstance(inputs, Tensor) else type(inputs).__name__
@@ -61,7 +68,7 @@ class Augmenter(nn.Module):
         planes = inputs.movedim(-1, -3) if last else inputs
         precise = planes if planes.dtype == torch.float64 else planes.float()
         with torch.autocast(inputs.device.type, enabled=False):
-            found = self._changed(self._as_batch(precise)).reshape(planes.shape)
+            found = self._changed(self._as_batch(precise, last=last)).reshape(planes.shape)
         if inputs.dtype == torch.bool:
             found = found > 0.5
         elif not inputs.is_floating_point():

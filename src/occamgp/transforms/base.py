@@ -1,10 +1,11 @@
 """A transformation is a differentiable function of its ranges and of noise that ignores them."""
 
+import inspect
+import math
 from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,7 +29,7 @@ class Range(NamedTuple):
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and bool(np.isfinite(value))
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
 class Transform:
@@ -109,6 +110,14 @@ class BuiltIn(Transform):
         return self.forward(images, **self._amounts(ranges, noise))
 
 
+def _takes(part: Transform, names: list[str]) -> bool:
+    try:
+        inspect.signature(part.forward).bind(None, **dict.fromkeys(names))
+    except TypeError:
+        return False
+    return type(part).forward is not Transform.forward
+
+
 class Chain:
     """Transformations in turn, with all their ranges in one vector and their noise in one line."""
 
@@ -122,8 +131,8 @@ class Chain:
                     f"{name}.limits must be a dict from the name of each amount to its widest "
                     "half-range, a positive number."
                 )
-            if type(part).forward is Transform.forward:
-                raise InputError(f"{name} must define forward(images, {', '.join(limits)}).")
+            if not _takes(part, list(limits)):
+                raise InputError(f"{name} must define forward(self, images, {', '.join(limits)}).")
         self.ranges = [each for part in self.parts for each in part._ranges()]
         self.names = [each.name for each in self.ranges]
         for name in (name for name in self.names if self.names.count(name) > 1):

@@ -24,7 +24,19 @@ _USUAL_KEYS = (
     ("data", "target"),
 )
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # none of which runs a program
-_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
+_SUFFIXES = {
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".ppm",
+    ".pgm",
+}
 _GREY, _DEEP = ("1", "L", "LA"), ("I", "F", "I;16", "I;16B", "I;16L")
 _MOST_UNREADABLE = 0.5
 _EXPECTED = "give an .npz file, or a folder with one subfolder of images for each class"
@@ -46,9 +58,12 @@ def _keys(path: Path, names: list[str], inputs: str | None, labels: str | None) 
     guess: list[Any] = usual[0] if usual else names if len(names) == 2 else [None, None]
     chosen = [inputs or guess[0], labels or guess[1]]
     if not set(chosen) <= set(names) or (not usual and bool(inputs) != bool(labels)):
+        absent = "".join(
+            f", not {quoted(key)}" for key in (inputs, labels) if key and key not in names
+        )
         raise InputError(
-            f"{path} holds the arrays {listed(names) or 'none'}; name the images with --inputs "
-            "and their labels with --labels."
+            f"{path} holds the arrays {listed(names) or 'none'}{absent}; name the images with "
+            "--inputs and their labels with --labels."
         )
     return chosen
 
@@ -132,6 +147,10 @@ def _by_class(folder: Path, notices: list[str]) -> dict[Path, str]:
     classes = [each for each in entries if each.is_dir()]
     files = {path: each.name for each in classes for path in _files(each)}
     found = {path: name for path, name in files.items() if path.suffix.lower() in _SUFFIXES}
+    if len(classes) == 1 and any(each.is_dir() for each in classes[0].iterdir()):
+        raise InputError(
+            f"{folder} has just one subfolder; if that holds the classes, give {classes[0]}."
+        )
     if len(set(found.values())) < 2:
         raise InputError(
             f"{folder} has {counted(len(set(found.values())), 'subfolder')} with images (PNG, "
@@ -166,7 +185,9 @@ def read_folder(folder: Path, reduce: Callable[[NDArray[Any]], Any]) -> Labelled
             f"{folder} mixes 8-bit images with deeper ones; convert or remove {named(fewer)}."
         )
     mode = "F" if deep else "L" if all(mode in _GREY for _, mode in headers.values()) else "RGB"
-    size = max(sizes := Counter(s for s, _ in headers.values()), key=sizes.__getitem__, default=())
+    size = max(
+        sizes := Counter(s for s, _ in headers.values()), key=sizes.__getitem__, default=(0, 0)
+    )
     images = {}
     for path in headers:
         if (found := _opened(path, lambda image: _pixels(image, size, mode))) is not None:
@@ -176,6 +197,10 @@ def read_folder(folder: Path, reduce: Callable[[NDArray[Any]], Any]) -> Labelled
         if len(unreadable) > _MOST_UNREADABLE * len(classes):
             raise InputError(f"{folder} has {what}; repair or remove them.")
         notices.append(f"Left out {what}.")
+        if lost := sorted(set(classes.values()) - {classes[path] for path in images}):
+            notices.append(f"That leaves no image of {listed(lost)}.")
+    if mode == "RGB" and (grey := [path for path in images if headers[path][1] in _GREY]):
+        notices.append(f"Some images are in colour, so {len(grey):,} grey ones are read as such.")
     if resized := [path for path in images if headers[path][0] != size]:
         notices.append(
             f"Scaled and cropped {counted(len(resized), 'image')} to the commonest size, "
