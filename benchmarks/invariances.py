@@ -2,11 +2,12 @@
 
 import math
 import time
+from itertools import product
 from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Bench, Result, print_table
+from benchmarks.harness import Bench, Result, print_table, scores
 from benchmarks.images import Images, rotated, stored
 
 SEEDS, ROWS = (0, 1, 2), 10000
@@ -64,6 +65,15 @@ def on_rotated(
 def odd_or_even(data: str, degrees: float, **options: Any) -> Result:
     X, y, new_X, new_y = rotated(data, degrees, ROWS, 0)
     return fit_and_test(Images(X, y % 2, new_X, new_y % 2), **options)
+
+
+def as_numbers(data: str, count: int, **options: Any) -> Result:
+    """Regression on the value of digits that are turned by up to 90 degrees."""
+    from occamgp import InvariantGPRegressor
+
+    X, y, new_X, new_y = rotated(data, 90, count, 0)
+    mean, std = InvariantGPRegressor(**options).fit(X, y).predict(new_X[:2000], return_std=True)
+    return scores(mean, std**2, new_y[:2000]) | {"std": float(std.mean())}
 
 
 def at_true_range(data: str, degrees: float, seed: int, device: str) -> Result:
@@ -133,7 +143,7 @@ def report_rotated(bench: Bench) -> None:
 
 
 def report_others(bench: Bench) -> None:
-    """The control, the other trainer, and photographs."""
+    """The control, the other trainer, photographs, and regression."""
     control = {"degrees": 15, "seed": 0, "digits": "69"}
     digits, stochastic = {"degrees": 180, "seed": 0}, {"method": "stochastic"}
     cifar, logistic = {"name": "cifar10_subset"}, {"likelihood": "polya_gamma"}
@@ -156,3 +166,9 @@ def report_others(bench: Bench) -> None:
             for name, (function, own) in cases.items()
         }
     )
+    given, lines = {"data": bench.data, "device": bench.device}, []
+    for count, transforms in product((1000, ROWS), ("affine", None)):
+        run = bench.measure("invariances.as_numbers", **given, count=count, transforms=transforms)
+        numbers = (f"{run[name]:.2f}" for name in ("rmse", "std", "nlpd"))
+        lines.append([f"{count:,}, {transforms}", *numbers, f"{run['coverage']:.1%}"])
+    print_table(["digits as numbers", "RMSE", "mean std", "NLPD", "coverage"], lines)

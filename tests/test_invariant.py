@@ -82,6 +82,13 @@ def test_groups_are_ranked_and_the_chosen_one_holds_strictly():
     np.testing.assert_allclose(*map(gp.predict_proba, (X, np.rot90(X, axes=(1, 2)))), atol=1e-4)
 
 
+def test_a_symmetry_that_leads_by_chance_is_not_taken():
+    generator = np.random.default_rng(0)
+    X, y = generator.normal(size=(40, 4, 4)), generator.normal(size=40)
+    gp = InvariantGPRegressor(transforms=None, symmetry="auto").fit(X, y)
+    assert next(iter(gp.symmetries_)) != "none" and gp.symmetry_ is None
+
+
 def test_a_group_holds_strictly_beside_weak_transforms_and_inducing_points():
     X, y = blobs(40, 20, side=8)
     held = Affine(rotation=0.3, shift_x=0.1, fixed=True)

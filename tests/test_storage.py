@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 from custom_kernels import Polynomial
 from oracles import METHODS, wavy
+from shapes import Offset
 
 from occamgp import GPRegressor, kernels, load
 from occamgp.storage import container
@@ -140,3 +141,16 @@ def test_format_3_still_opens(name):
     np.testing.assert_allclose(found, expected[name]["prediction"], rtol=1e-7)
     assert gp.evidence_.lower == expected[name]["lower"]
     assert "24 rows" in gp.summary()
+
+
+@pytest.mark.parametrize("name", ["classes", "inducing", "polya_gamma", "columns"])
+def test_format_4_still_opens(name):
+    expected = json.loads((FIXTURES / "format4" / "expected.json").read_text())[name]
+    gp, new = load(FIXTURES / "format4" / f"{name}.occam", transforms=Offset()), expected["inputs"]
+    if expected["labels"]:
+        assert gp.predict(new).tolist() == expected["labels"]
+    found = gp.predict_proba(new) if expected["labels"] else gp.predict(new, return_std=True)
+    np.testing.assert_allclose(found, expected["prediction"], rtol=1e-6, atol=1e-9)
+    assert (gp.invariances_, gp.symmetry_) == (expected["invariances"], expected["symmetry"])
+    assert gp.evidence_.lower == expected["lower"]
+    assert "Gain" in gp.summary()

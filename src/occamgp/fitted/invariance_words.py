@@ -145,7 +145,7 @@ def lines(invariances: Invariances, model: InvariantModel | None) -> Iterator[tu
     ranges = list(range_lines(invariances))
     width = max((len(name) for name, _ in ranges), default=0)
     for number, (name, words) in enumerate(ranges):
-        yield "" if number else "Ranges", f"{name:<{width}}  {words}"
+        yield "" if number else "Ranges", f"{name + ':':<{width + 1}} {words}"
     if ranges or invariances.symmetry:
         yield "Gain", gain_in_words(invariances)
     for number, call in enumerate(torchvision_calls(invariances)):

@@ -33,6 +33,7 @@ _SCANNED, _NARROWING = (0.25, 0.5, 1.0), 0.8  # shares of a limit; the factor of
 _LENGTHSCALES, _LENGTHSCALE_LIMITS = (0.25, 0.5, 1.0, 2.0), (0.01, 300.0)
 _RATIO, _MOST_RATIO = 0.02, 1000.0
 _CURVATURES = (2.5, 0.05, 0.15)  # typical of a `Setting`'s three parts, for each target value
+_Fitted = tuple[Setting, Score | None]  # no score where the budget allowed none
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -70,7 +71,7 @@ def limits_of(ranges: list[Range]) -> tuple[Vector, Vector]:
     return np.array(low), np.array([start_of(r) if r.fixed else r.limit for r in ranges])
 
 
-def active_in(chain: Chain, ranges: Vector) -> list[bool]:
+def _active_in(chain: Chain, ranges: Vector) -> list[bool]:
     """Which ranges are in use or may come into use."""
     return [value > 0 or not each.fixed for each, value in zip(chain.ranges, ranges, strict=True)]
 
@@ -110,7 +111,7 @@ class Search:
     def subset(self, group: Group, *, plain: bool = False, share: float = 1.0) -> Subset:
         """`plain` leaves out the chain, but keeps the rows that would suit it."""
         draws = _DRAWS if len(group) <= 2 else _DRAWS // 2 if len(group) <= 8 else _DRAWS // 4
-        noise = fixed_noise(self._chain, active_in(self._chain, self.setting.ranges), draws)
+        noise = fixed_noise(self._chain, _active_in(self._chain, self.setting.ranges), draws)
         rows = min(_MOST_ROWS, _POINTS // (len(group) * len(noise))) * share
         orbits = Orbits(
             group=group,
@@ -130,7 +131,7 @@ class Search:
 
     def _climb(
         self, subset: Subset, start: Setting, budget: Budget, stage: str, most: int
-    ) -> tuple[Setting, Score | None]:
+    ) -> _Fitted:
         ranges, count = subset.orbits.chain.ranges, len(start.log_lengthscales)
         units = np.array([1.0] * (count + 1) + [each.step for each in ranges])
         low, high = (
@@ -143,7 +144,7 @@ class Search:
             )
         )
         values, cost = subset.targets.numel(), 3 * costs.exact(subset.orbits, len(subset))
-        best: tuple[Setting, Score | None] = start, None
+        best: _Fitted = start, None
 
         def objective(point: Vector) -> Evaluation:
             nonlocal best
@@ -175,7 +176,7 @@ class Search:
             self._curvature = found.curvature / values
         return best
 
-    def _fit_kernel(self, subset: Subset, budget: Budget, stage: str) -> tuple[Setting, float]:
+    def _fit_kernel(self, subset: Subset, budget: Budget, stage: str) -> _Fitted:
         """With no ranges."""
         logarithms = self._plain.log_lengthscales
         starts = [
@@ -185,11 +186,10 @@ class Search:
         few = replace(subset, images=subset.images[:300], targets=subset.targets[:300])
         values = [getattr(self._score(few, each, budget), "value", -math.inf) for each in starts]
         start = starts[int(np.argmax(values))] if max(values) > -math.inf else self._plain
-        setting, score = self._climb(subset, start, budget, stage, 20 + 2 * len(logarithms))
-        return setting, -math.inf if score is None else score.value
+        return self._climb(subset, start, budget, stage, 20 + 2 * len(logarithms))
 
     def _choose_group(self, budget: Budget) -> Setting:
-        """Each candidate gets a kernel of its own, on the same rows."""
+        """The best that clearly beats no symmetry. Each has its own kernel, on the same rows."""
         rows = min(_MOST_ROWS, max(_FEWEST_ROWS, _POINTS // max(map(len, self._groups))))
         fitted = []
         for group in self._groups:
@@ -197,11 +197,16 @@ class Search:
             subset = Subset(orbits, self._images[:rows], self._targets[:rows])
             stage = "fitting the kernel" if len(self._groups) == 1 else f"trying {group.name}"
             fitted.append((group, *self._fit_kernel(subset, budget, stage)))
-        fitted.sort(key=lambda each: -each[2])
+        fitted.sort(key=lambda each: -each[2].value if each[2] else math.inf)
         if len(fitted) > 1:
-            self._symmetries = {group.name: v for group, _, v in fitted if v > -math.inf}
-        self.group = fitted[0][0]
-        return fitted[0][1]
+            self._symmetries = {group.name: score.value for group, _, score in fitted if score}
+        plain = next((score for group, _, score in fitted if len(group) == 1), None)
+        self.group, setting = next(
+            (group, setting)
+            for group, setting, score in fitted
+            if plain is None or score is plain or (score and score.clearly_beats(plain))
+        )
+        return setting
 
     def _wider(self, setting: Setting) -> Iterator[Setting]:
         for number, each in enumerate(self._chain.ranges):
@@ -274,8 +279,8 @@ class Search:
     def found(self, budget: Budget) -> Found:
         subset = self.subset(self.group)
         plain = replace(subset, orbits=self.subset(NO_SYMMETRY, plain=True).orbits)
-        same = len(subset.orbits) == 1
-        if not same and len(self.group) > 1:
+        same = len(self.group) == 1 and not self.setting.ranges.any()
+        if len(self.group) > 1:
             self._plain = self._fit_kernel(plain, budget, "fitting the plain GP")[0]
         score = self._narrowed or subset.score(self.setting)
         noise = plain.score(self._plain._replace(log_ratio=np.log([1e12])))

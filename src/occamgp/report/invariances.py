@@ -96,8 +96,9 @@ def _curve(invariances: Invariances, number: int, ax: Axes) -> None:
 
 
 def _symmetries(found: Found, ax: Axes) -> None:
+    taken = found.subset.orbits.group.name
     gains = [value - found.symmetries.get("none", value) for value in found.symmetries.values()]
-    colours = [ORANGE, *[BLUE] * (len(gains) - 1)]
+    colours = [ORANGE if name == taken else BLUE for name in found.symmetries]
     bars(ax, list(found.symmetries), gains, colours, "{:+,.0f}")
     label_axes(ax, "nats over the plain GP", "")
 
@@ -107,10 +108,15 @@ def _sections(invariances: Invariances) -> Iterator[Html]:
     if any(invariances.ranges.values()) or invariances.symmetry:
         yield _samples(invariances)
     if found.symmetries:
-        note = "The evidence under each strict symmetry alone. The first was taken."
+        note = (
+            "The evidence under each strict symmetry alone. The best that gains more than chance "
+            f"would is taken, which here is {invariances.symmetry or 'none'}."
+        )
         height = 0.7 + 0.28 * len(found.symmetries)
         yield section("Symmetries", note, picture(partial(_symmetries, found), WIDE, height))
-    if learned := [number for number, each in enumerate(ranges) if not each.fixed]:
+    # A deformation's width has no effect while it moves nothing.
+    idle = () if invariances.ranges.get("deformation", 1) else ("deformation_width",)
+    if learned := [n for n, each in enumerate(ranges) if not each.fixed and each.name not in idle]:
         note = (
             "One half-range varies, with the others and the kernel as fitted. The orange dot was "
             "taken. It can lie short of the top, as a wider range must gain more than chance "
