@@ -57,6 +57,23 @@ def ours(data: str, table: str, kernel: str = "matern32", **options: Any) -> Res
     }
 
 
+def defaults(data: str, table: str) -> Result:
+    from occamgp import GPRegressor
+    from occamgp.kernels.text import unparse
+
+    def run(X: Array, y: Array, new_X: Array, **options: Any) -> tuple[Array, Array, Any]:
+        gp = GPRegressor(**options).fit(X, y)
+        mean, std = gp.predict(new_X, return_std=True)
+        return mean, std**2, gp
+
+    result, gp = _timed(run, data, table, warm_up=partial(run, kernel="se", method="neighbours"))
+    return result | {
+        "evidence": dataclasses.asdict(gp.evidence_),
+        "kernel": unparse(gp.kernel_, []),
+        "stop_reason": gp.stop_reason_,
+    }
+
+
 def gpboost(data: str, table: str, stop: float | None = None) -> Result:
     from gpboost import GPModel
 

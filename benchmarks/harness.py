@@ -16,6 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.functions import generated
+
 Array = NDArray[np.float64]
 Result = dict[str, Any]
 
@@ -26,7 +28,12 @@ def split_rows(count: int) -> list[NDArray[np.int64]]:
 
 
 def split(data: str, table: str) -> tuple[Array, Array, Array, Array]:
-    """X, y, new X, new y: split by `split_rows`, and standardised by the training rows."""
+    """X, y, new X, new y: split by `split_rows`, and standardised by the training rows.
+
+    A name such as "rough 4 1000" is that of a generated table.
+    """
+    if table.count(" ") == 2:
+        return generated(*table.split())
     rows = np.loadtxt(Path(data) / "regression" / f"{table}.csv.gz", delimiter=",", skiprows=1)
     train, test = split_rows(len(rows))
     rows, cut = rows[np.append(train, test)], len(train)

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from occamgp.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from occamgp import kernels, likelihoods, plots, transforms
     from occamgp.comparison import compare
@@ -14,7 +16,6 @@ if TYPE_CHECKING:
     from occamgp.evidence import Evidence
     from occamgp.tables.reader import read_table
 
-__version__ = "0.1.0"
 __all__ = [
     "Evidence",
     "GPClassifier",

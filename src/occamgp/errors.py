@@ -11,3 +11,7 @@ class ModelFileError(InputError):
 
 class NumericalError(ArithmeticError):
     """A factorisation or solve broke down. Caught inside the package; users never see it."""
+
+
+class RankError(RuntimeError):
+    """A fit that several processes share cannot go on."""

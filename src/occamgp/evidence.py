@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+_MOST_SORTED = 50_000
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Evidence:
@@ -46,14 +48,32 @@ class Evidence:
         return hash(tuple(as_json(self).values()))
 
 
+def mixed_sum(targets: Any) -> int:
+    """Of the targets' scrambled bits, in 64 bits with a sign. Parts add up, modulo 2^64."""
+    bits = (np.asarray(targets, np.float64) + 0.0).view(np.uint64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)  # SplitMix64's finaliser
+    return int(bits.view(np.int64).sum())
+
+
+def in_hex(mixed: int) -> str:
+    return f"{mixed % 2**64:016x}"
+
+
+def _fingerprint(targets: Any) -> str:
+    """That of many targets can also be taken a block at a time."""
+    if len(targets) > _MOST_SORTED:
+        return in_hex(mixed_sum(targets))
+    return hashlib.sha256((np.sort(targets) + 0.0).astype("<f8").tobytes()).hexdigest()[:16]
+
+
 def of_targets(evidence: Evidence, targets: Any, log_jacobian: float = 0.0) -> Evidence:
     """Labelled with the `targets` (N,) that it is of, and moved by their warp's Jacobian."""
-    digest = hashlib.sha256((np.sort(targets) + 0.0).astype("<f8").tobytes()).hexdigest()
     moved = {
         name: getattr(evidence, name) + float(log_jacobian)
         for name in ("lower", "upper", "estimate", "elbo")
     }
-    return replace(evidence, **moved, rows=len(targets), targets=digest[:16])
+    return replace(evidence, **moved, rows=len(targets), targets=_fingerprint(targets))
 
 
 def best_known(evidence: Evidence) -> float:

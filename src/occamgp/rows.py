@@ -18,6 +18,8 @@ import scipy.linalg  # noqa: F401  (loads SciPy's BLAS, so that threadpoolctl fi
 import torch
 from threadpoolctl import ThreadpoolController
 
+from occamgp import ranks
+
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
@@ -116,10 +118,13 @@ def threaded_blas() -> Iterator[None]:
 def run(
     work: Callable[[Job], Result], jobs: Sequence[Job], *, parallel: bool = True
 ) -> Iterable[Result]:
-    """Yield work(job) in job order, on the enclosing `team` if there is one."""
+    """Yield work(job) in job order, on the enclosing `team` if there is one.
+
+    No job talks to other ranks, whose teams may take the jobs in another order.
+    """
     workers: _Team | None = getattr(_current, "team", None)
     if not parallel or workers is None or workers.pool is None or len(jobs) < 2:
-        yield from map(work, jobs)
+        yield from map(ranks.alone()(work) if ranks.current() else work, jobs)
         return
     # A short queue bounds the memory of finished results and lets Ctrl-C through promptly.
     pending: deque[Future[Result]] = deque()

@@ -2,10 +2,16 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from occamgp import ranks
 
 # Work for training, and as much again for the final solve: each about two minutes on two cores.
+# Every rank that shares a fit adds as much.
 EFFORT = 1.5e13
 _AFTER_INTERRUPT = 3e11
 _TRAINING_SHARE = 0.6  # of a time limit
@@ -26,19 +32,32 @@ class Progress:
     value: float | None = None
 
 
+Record = dict[str, NDArray[Any]]
+
+
+class Journal(Protocol):
+    def recalled(self, key: Sequence[object], compute: Callable[[], Record]) -> Record:
+        """The next record if it has this key, or else a new one. That may grow until the next."""
+
+
 class Budget:
     """Counts work, and refuses what would pass the effort bound or the time limit.
 
     Attributes:
+        journal: Where the long steps are recorded, if anywhere; see `occamgp.auto.journal`.
         refusal: Why work was last refused, or None.
         climbed, brackets: A record of (work spent, value) for training's steps, and of
             (work spent, lower, upper) for the evidence.
     """
 
     def __init__(
-        self, time_limit: float | None = None, listener: Callable[[Progress], None] | None = None
+        self,
+        time_limit: float | None = None,
+        listener: Callable[[Progress], None] | None = None,
+        journal: Journal | None = None,
+        effort: float | None = None,
     ) -> None:
-        self.spent = 0.0
+        self.spent, self.journal, self._effort = 0.0, journal, effort or EFFORT
         self.refusal: str | None = None
         self._time_limit = time_limit
         self._started = time.perf_counter() if time_limit is not None else math.nan
@@ -58,9 +77,10 @@ class Budget:
             elapsed = time.perf_counter() - self._started
             # The pace so far, leaning on a typical one until there is work to measure it by.
             expected = work * (min(elapsed, self.spent / 1e10) + 0.5) / (self.spent + 5e10)
-            if elapsed + expected > self._time_limit * (1.0 if final else _TRAINING_SHARE):
+            late = elapsed + expected > self._time_limit * (1.0 if final else _TRAINING_SHARE)
+            if ranks.agreed_number(late):
                 return self._refuse(TIME_LIMIT)
-        if self.spent + work > EFFORT * (2 if final else 1):
+        if self.spent + work > self._effort * ranks.count() * (2 if final else 1):
             return self._refuse(BOUNDED_EFFORT)
         return True
 
@@ -83,14 +103,14 @@ class Budget:
 
     def interrupt(self) -> None:
         """Leave only a few seconds' work, for turning the best state so far into a model."""
-        self.refusal, self._interrupted_at = INTERRUPTED, self.spent
+        self.refusal, self._interrupted_at, self.journal = INTERRUPTED, self.spent, None
 
-    def share(self, parts: int) -> "Budget":
+    def share(self, parts: int, effort: float | None = None) -> "Budget":
         """A fresh budget for one of the `parts` fits that are left, with its share of the time."""
         seconds = None
         if self._time_limit is not None:
             seconds = (self._time_limit - (time.perf_counter() - self._started)) / parts
-        return Budget(seconds, self._listener)
+        return Budget(seconds, self._listener, self.journal, effort)
 
     def report(self, stage: str, value: float | None = None) -> None:
         if value is not None and math.isfinite(value):

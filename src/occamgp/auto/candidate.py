@@ -1,15 +1,17 @@
 """A kernel with hyperparameters on their way to an optimum."""
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import torch
 
-from occamgp import parameters
-from occamgp.auto import costs
+from occamgp import parameters, ranks
+from occamgp.auto import costs, journal
 from occamgp.auto.budget import Budget
 from occamgp.auto.restraints import Ties, penalised
 from occamgp.gp.data import Data
@@ -18,6 +20,12 @@ from occamgp.kernels import Kernel, Stationary
 from occamgp.kernels.geometry import Compression
 from occamgp.optimise import Evaluation, Optimum, maximise
 from occamgp.parameters import Vector
+
+
+def _agreed(found: Evaluation) -> Evaluation:
+    """So that every rank's optimiser takes the same steps."""
+    numbers = ranks.agreed(torch.from_numpy(np.append(found.gradient, found.value))).numpy()
+    return replace(found, value=float(numbers[-1]), gradient=numbers[:-1])
 
 
 @dataclass
@@ -69,13 +77,25 @@ class Candidate:
         return Model(data, self.kernel, math.exp(point[-1]), shape)
 
     def climb(
-        self, data: Data, objective: Callable[[Model], Evaluation], budget: Budget, **options: Any
+        self,
+        data: Data,
+        objective: Callable[[Model], Evaluation],
+        budget: Budget,
+        *,
+        warm: journal.WarmStart | None = None,
+        curvatures: float = math.inf,
+        **options: Any,
     ) -> Optimum | None:
-        """`ascend` an objective of the model of these data."""
+        """`ascend` an objective of the model of these data, with only its first `curvatures`.
+
+        It may be replayed from a journal, so it must change nothing but the budget and `warm`.
+        """
+        calls = itertools.count()
 
         def at(point: Vector) -> Evaluation:
             model = self.model(data, point)
-            return penalised(objective(model), point, model)
+            found = penalised(journal.evaluation(budget, objective, model, warm), point, model)
+            return found if next(calls) < curvatures else replace(found, curvature=None)
 
         return self.ascend(at, budget, **options)
 
@@ -103,10 +123,11 @@ class Candidate:
 
         def evaluate(free: Vector) -> Evaluation:
             nonlocal last_cost, last_gradient
+            ranks.agreed(torch.from_numpy(free))
             before, point = budget.spent, free if ties is None else ties.expand(free)
             budget.spend(cost)
             try:
-                found = objective(point)
+                found = _agreed(objective(point))
                 last_gradient = found.gradient
             finally:
                 last_cost = budget.spent - before

@@ -6,6 +6,7 @@ The figures need only rank the options and bound the total. Two cores do about 1
 from occamgp.gp.data import Data
 from occamgp.gp.model import Model
 from occamgp.tiles import Tiles
+from occamgp.tiles.finders import TREES_ABOVE, most_compared
 
 _OVERHEAD = 3e7  # of the Python around one pass
 
@@ -28,8 +29,16 @@ def whitening(tiles: Tiles, data: Data, rows: int, inducing: int) -> float:
 
 
 def product(model: Model, columns: int = 1) -> float:
-    """One product with K; a neighbour search over all rows costs about the same."""
+    """One product with K."""
     return _OVERHEAD + len(model) ** 2 / 2 * (_entry(model) + (24 if columns > 1 else 0))
+
+
+def search(model: Model, rows: int, neighbours: int) -> float:
+    """For that many rows' neighbours. By brute force, all of them cost about one product."""
+    brute = product(model) * rows / len(model)
+    if not model.tiles.has_trees or len(model) <= TREES_ABOVE:
+        return brute
+    return min(brute, (1000 * len(model) + rows * most_compared(neighbours)) * _entry(model))
 
 
 def conditionals(model: Model, rows: int, neighbours: int) -> float:

@@ -8,13 +8,13 @@ import numpy as np
 
 from occamgp.auto import inference
 from occamgp.auto.candidate import Candidate
+from occamgp.auto.large import search, searched_rows
 from occamgp.auto.methods import Conclusion, Method, Settings
-from occamgp.auto.pilot import search
 from occamgp.auto.problem import Scales
 from occamgp.auto.resumption import Earlier
 from occamgp.auto.starts import Starts
 from occamgp.auto.structure import Structure, StructureSearch
-from occamgp.auto.variational.bounds import INVERSE_FREE
+from occamgp.auto.variational.bounds import INVERSE_FREE, SVGP
 from occamgp.auto.variational.choice import choose
 from occamgp.auto.variational.gaussian import Variational, bound_for
 from occamgp.auto.variational.schedule import Schedule
@@ -44,6 +44,7 @@ class Fitted:
         brackets: Those of `Budget.brackets` that are its own.
     """
 
+    candidate: Candidate
     kernel: Kernel
     noise_variance: float
     noise_shape: Vector
@@ -89,7 +90,7 @@ class Fit:
         adapt: bool,
         flags: int = 0,
     ) -> None:
-        self._data, self._name, self._settings = data, method, settings
+        self._data, self._name, self._settings = replace(data, room=settings.room), method, settings
         self._scales, self._adapt, self._flags = scales, adapt, flags
         self._starts = [Starts(kernel, scales, data) for kernel in kernels]
         self._leader = self._starts[0].first
@@ -98,9 +99,9 @@ class Fit:
         self.results: dict[int, Fitted] = {}
 
     def _structured(self, plain: Candidate) -> Structure | None:
-        if len(self._starts) == 1 or is_wide(self._data, self._scales):
+        if len(self._starts) == 1 or is_wide(data := searched_rows(self._data), self._scales):
             return None
-        finder = StructureSearch(self._data, self._scales, self._settings.budget, self._flags)
+        finder = StructureSearch(data, self._scales, self._settings.budget, self._flags)
         return finder.search(self._starts[0], plain)
 
     def _run_variationally(self) -> Fitted:
@@ -124,6 +125,10 @@ class Fit:
         return self.best()
 
     def run(self) -> Fitted:
+        if inference.is_large(self._data) and inference.needs_svgp(
+            self._name, self._leader.model(self._data)
+        ):
+            self._name = SVGP
         if self._name in inference.VARIATIONAL:
             return self._run_variationally()
         data, budget = self._data, self._settings.budget
@@ -226,6 +231,7 @@ class Fit:
                 for conclusion in inference.conclusions(self._name, self._method, model):
                     budget.record_bracket(conclusion.evidence.lower, conclusion.evidence.upper)
                     self.results[number] = Fitted(
+                        candidate=candidate,
                         kernel=copy.deepcopy(candidate.kernel),
                         noise_variance=model.noise_variance,
                         noise_shape=model.noise_shape.copy(),

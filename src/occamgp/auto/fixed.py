@@ -15,7 +15,7 @@ def evidence_at(
     data: Data, kernel: Kernel, noise_variance: float, method: str, settings: Settings
 ) -> Evidence:
     """If rounding defeats the algebra: a warning, no bounds, and an estimate with more noise."""
-    inference.check_memory(method, data)
+    inference.check_feasible(method, data, kernel)
     model = Model(data, kernel, noise_variance)
     try:
         return conclude(model, method, settings)

@@ -4,16 +4,21 @@ The prior is flat between each parameter's limits, and enters as a Gaussian of t
 It matters only where the data say next to nothing.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from occamgp.auto import costs
 from occamgp.auto.candidate import Candidate
+from occamgp.auto.inference import is_large
 from occamgp.auto.restraints import Ties, penalised
 from occamgp.auto.solvers import solver_for
-from occamgp.gp import exact
+from occamgp.gp import exact, neighbours
 from occamgp.gp.data import Data
+from occamgp.gp.model import Model
 from occamgp.gp.posterior import Posterior
 from occamgp.linalg import cg
 from occamgp.optimise import Evaluation
@@ -21,14 +26,17 @@ from occamgp.parameters import Vector
 
 _STEP, _NEAR_LIMIT = 0.005, 0.01
 _MOST_WORK = 3e11  # for the Hessian itself
+_SAMPLE, _NEIGHBOURS = 16_000, 63  # of Vecchia's likelihood, which stands in on large tables
 
 
-def _hessian(candidate: Candidate, data: Data, directions: Vector) -> Vector:
-    """Minus the exact evidence's, by central differences of its gradient."""
+def _hessian(
+    candidate: Candidate, data: Data, directions: Vector, objective: Callable[[Model], Evaluation]
+) -> Vector:
+    """Minus the objective's, by central differences of its gradient."""
 
     def gradient(point: Vector) -> Vector:
         model = candidate.model(data, point)
-        return directions @ penalised(exact.objective(model), point, model).gradient
+        return directions @ penalised(objective(model), point, model).gradient
 
     point = candidate.point
     changes = [gradient(point - step) - gradient(point + step) for step in _STEP * directions]
@@ -76,8 +84,13 @@ def deviations(candidate: Candidate, data: Data, posterior: Posterior) -> Vector
     directions = np.array([ties.expand(unit) - ties.offset for unit in np.eye(len(here))[free]])
     variances = np.zeros(len(point))
     if free.any():
-        if 6 * len(directions) * costs.cholesky(candidate.model(data)) <= _MOST_WORK:
-            precision = _hessian(candidate, data, directions)
+        model = candidate.model(data)
+        if 6 * len(directions) * costs.cholesky(model) <= _MOST_WORK:
+            precision = _hessian(candidate, data, directions, exact.objective)
+        elif is_large(data):
+            index = neighbours.find_neighbours(model.tiles, model.points, _NEIGHBOURS, _SAMPLE)
+            objective = partial(neighbours.likelihood, index=index)
+            precision = _hessian(candidate, data, directions, objective)
         else:
             precision = _information(candidate, data, directions, posterior)
         # A fit that stopped short, or on a plateau, can leave directions that curve the wrong way.

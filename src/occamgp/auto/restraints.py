@@ -57,17 +57,18 @@ class Ties:
         )
 
 
-def penalised(evaluation: Evaluation, point: Vector, model: Model) -> Evaluation:
+def penalised(evaluation: Evaluation, point: Vector, model: Model, rows: int = 0) -> Evaluation:
     """Less the Occam factor of each input's noise curve, so that only a clear one leaves zero.
 
     That is about (k / 2) log(1 + |b|^2 / its sampling variance) for k coefficients b. Exact copies
     of a row also lose their say, or a curve would dive to the floor wherever there are some.
+    `rows` is how many were evaluated, if the model holds only a sample of them.
     """
     data = model.data
     if not any(counts := data.noise_form.curves):
         return evaluation
     span, owner = slice(-1 - sum(counts), -1), np.repeat(np.arange(len(counts)), counts)
-    information = data.rows / 2
+    information = (rows or data.rows) / 2
     squared = information * np.bincount(owner, point[span] ** 2)
     stiffness = np.zeros(len(point))
     stiffness[span] = 2 * _CURVE_PENALTY * information / (1 + squared[owner])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from occamgp.auto import sizes
 from occamgp.auto.candidate import Candidate
-from occamgp.auto.inference import VARIATIONAL, is_exact
+from occamgp.auto.inference import VARIATIONAL, affords_products, is_exact, is_large
 from occamgp.auto.methods import Exact, Inducing, Method, Neighbours, Settings
 from occamgp.auto.restraints import Ties
 from occamgp.auto.starts import Starts
@@ -103,6 +103,7 @@ class Earlier:
             name not in ("auto", self.method_name)
             or self.method_name in ("exact", *VARIATIONAL)
             or len(model) > 1.5 * self.distinct_rows
+            or (is_large(model) if name == "auto" else not affords_products(model))
         ):
             return None
         weights = weights_for(self.posterior, model.data)

@@ -7,14 +7,18 @@ of the tolerance. That share is small while a size is cheap.
 import math
 from collections.abc import Iterator
 
-from occamgp.auto import costs
+import torch
+
+from occamgp.auto import costs, memory
 from occamgp.auto.budget import Budget
 from occamgp.gp import inducing, neighbours
 from occamgp.gp.model import Model
 
 FEWEST_NEIGHBOURS, CHEAP_NEIGHBOURS, MOST_NEIGHBOURS = 15, 127, 511
+MOST_FOR_PREDICTION = 255  # neighbours; a new row costs their cube
 FEWEST_INDUCING, _CHEAP_INDUCING, MOST_INDUCING = 64, 1024, 4096
 _SAMPLE = 512  # rows on which neighbour counts are compared
+_RIVAL_ROWS = 2048
 
 
 class Gains:
@@ -31,8 +35,13 @@ class Gains:
         return max(gain, 0.0) * ratio / (1 - ratio)
 
 
-def neighbour_count(model: Model, allowed: float, budget: Budget, most: int) -> int:
-    """Neighbours per row for a bound that is `allowed` nats from the evidence, up to `most`."""
+def neighbour_count(
+    model: Model, allowed: float, budget: Budget, most: int, *, sampled: bool = False
+) -> int:
+    """Neighbours per row for a bound that is `allowed` nats from the evidence, up to `most`.
+
+    The count must be affordable for every row, unless only `sampled` ones will be given it.
+    """
     count, gains = FEWEST_NEIGHBOURS, Gains()
     while count < min(most, len(model) - 1):
         budget.spend(costs.conditionals(model, _SAMPLE, count))
@@ -44,7 +53,9 @@ def neighbour_count(model: Model, allowed: float, budget: Budget, most: int) -> 
             break
         last = count > CHEAP_NEIGHBOURS  # sampling a still larger size would cost too much
         larger = more_neighbours(count, left / allowed if last else math.inf)
-        if not budget.allows(3 * costs.conditionals(model, len(model), larger), final=True):
+        cost = 3 * costs.conditionals(model, _SAMPLE if sampled else len(model), larger)
+        held = sampled or larger <= memory.most_neighbours(model.data)
+        if not (held and budget.allows(cost, final=True)):
             break
         count = larger
         if last:
@@ -59,10 +70,14 @@ def more_neighbours(count: int, excess: float) -> int:
     return min(16 * math.ceil(wanted / 16) - 1, MOST_NEIGHBOURS)
 
 
+def most_inducing(model: Model) -> int:
+    return int(min(MOST_INDUCING, len(model), memory.most_inducing(model.data)))
+
+
 def free_inducing_count(model: Model) -> int:
     """As many inducing points as cost less than one of CG's products, which they also save."""
-    count = FEWEST_INDUCING
-    while count < _CHEAP_INDUCING and costs.low_rank(model, 2 * count) < costs.product(model):
+    count, most = FEWEST_INDUCING, min(_CHEAP_INDUCING, memory.most_inducing(model.data))
+    while count < most and costs.low_rank(model, 2 * count) < costs.product(model):
         count *= 2
     return count
 
@@ -80,7 +95,7 @@ def _ladder(model: Model, budget: Budget, *, whole: bool) -> Iterator[tuple[int,
         logdet = low_rank.logdet_above()
         above = logdet + (low_rank.quadratic(model.targets) if whole else 0.0)
         below = low_rank.logdet + (low_rank.quadratic_below() if whole else 0.0)
-        last = len(low_rank.rows) < count or count >= min(len(model), MOST_INDUCING)
+        last = len(low_rank.rows) < count or count >= most_inducing(model)
         del low_rank
         yield count, logdet, min(0.5 * (above - below), gains.still_to_gain(-0.5 * above))
         count *= 2
@@ -105,4 +120,32 @@ def inducing_count_to_beat(
             return count
         if logdet - 2 * left > rival_logdet or costs.low_rank(model, 2 * count) > rival_cost:
             break
+    return None
+
+
+def inducing_count_on_a_sample(model: Model, budget: Budget) -> int | None:
+    """As `inducing_count_to_beat` with `CHEAP_NEIGHBOURS` as the rival, in a time independent of N.
+
+    Both sides are measured above the noise's own log-determinant, per row.
+    """
+    if not budget.take(costs.search(model, _RIVAL_ROWS, CHEAP_NEIGHBOURS), final=True):
+        return None
+    index = neighbours.find_neighbours(model.tiles, model.points, CHEAP_NEIGHBOURS, _RIVAL_ROWS)
+    rows = model.tiles.condition(model.points, model.noise, model.targets, index).rows
+    rival = neighbours.logdet_from(rows, 1) - float(model.noise[index[:, -1]].log().mean())
+    count, gains = 2 * FEWEST_INDUCING, Gains()
+    while count <= min(_CHEAP_INDUCING, most_inducing(model)):
+        sample = model.data.sample(max(4096, 16 * count))
+        batch = model.of(sample.weighted(torch.full_like(sample.targets, len(model) / len(sample))))
+        if not budget.take(2 * costs.low_rank(batch, count), final=True):
+            break
+        chosen = inducing.select_points(model.of(sample.sample(8 * count)), count)
+        logdet = inducing.LowRank(batch, chosen).logdet_above(per_point=False)
+        own = (logdet - float(batch.noise.log().sum())) / len(model)
+        if own <= rival:
+            return count
+        # While they leave much of the variance, each doubling gains more than the last suggests.
+        if gains.still_to_gain(-math.log(own)) * 3 < math.log(own / max(rival, 1e-300)):
+            break
+        count *= 2
     return None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from occamgp import __version__
-from occamgp.errors import InputError
+from occamgp.errors import InputError, RankError
 
 if TYPE_CHECKING:
     from occamgp.tables.table import Hints
@@ -127,6 +127,12 @@ def fit(
         float, typer.Option(help="Nats per row that the lower bound may sit below the estimate.")
     ] = 0.05,
     time_limit: TimeLimit = None,
+    memory_limit: Annotated[
+        str | None, typer.Option(help="As 4GB. A Parquet file that needs more is streamed.")
+    ] = None,
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="A file from which this command resumes if it is killed.")
+    ] = None,
     device: Device = "auto",
     seed: Seed = 0,
     json: Json = False,
@@ -154,7 +160,10 @@ def fit(
     options = {"kernel": kernel, "method": method, "tolerance": tolerance, "device": device}
     options |= {"time_limit": time_limit, "random_state": seed, "verbose": not quiet}
     options |= {"heteroscedastic": heteroscedastic, "warp": warp, "likelihood": likelihood}
-    fit_file(data, _hints(context), roles, output, report, options, as_json=json)
+    options["memory_limit"] = memory_limit
+    fit_file(
+        data, _hints(context), roles, output, report, options, checkpoint=checkpoint, as_json=json
+    )
 
 
 @app.command()
@@ -255,19 +264,21 @@ def demo(quiet: Quiet = False) -> None:
     run_demo(quiet=quiet)
 
 
-def _refuse(message: str) -> int:
+def _refuse(message: str, status: int = 2) -> int:
     print("occamgp: " + " ".join(message.split()), file=sys.stderr)
-    return 2
+    return status
 
 
 def run(arguments: list[str]) -> int:
-    """The exit status: 0, 2 for bad input, or 130 after Ctrl-C."""
+    """The exit status: 0, 1 if another rank failed, 2 for bad input, or 130 after Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may lie outside the console's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = app(arguments or ["--help"], prog_name="occamgp", standalone_mode=False)
     except InputError as error:
         return _refuse(str(error))
+    except RankError as error:
+        return _refuse(str(error), 1)
     except OSError as error:
         return _refuse(
             f"Cannot use {error.filename}: {error.strerror}. Check the path and the disk."

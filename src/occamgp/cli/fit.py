@@ -13,11 +13,13 @@ from occamgp import evidence
 from occamgp.cli.columns import known_noise, names_in, possible_names, tell
 from occamgp.cli.outputs import check_outputs, save_model
 from occamgp.errors import InputError
+from occamgp.machine import Memory, launched
 from occamgp.tables.cells import Cells
-from occamgp.tables.files import read_file
+from occamgp.tables.files import lazy_file, read_file
 from occamgp.tables.labels import holds_classes, labels_in
-from occamgp.tables.layout import UNUSED, finite_numbers, infer_layout, target_notices
-from occamgp.tables.table import Floats, Hints, quoted
+from occamgp.tables.layout import UNUSED, Layout, finite_numbers, infer_layout, target_notices
+from occamgp.tables.lazy import Lazy, Source, random_rows
+from occamgp.tables.table import Floats, Hints, Table, quoted
 
 if TYPE_CHECKING:
     from occamgp.estimators.classifier import GPClassifier
@@ -121,6 +123,36 @@ def _perhaps_classes(targets: Floats, names: list[str]) -> list[str]:
     ]
 
 
+def _check_classes(name: str, asked: dict[str, bool]) -> None:
+    for what in filter(asked.get, asked):
+        raise InputError(
+            f"Target {quoted(name)} is read as classes, and {what} is only for regression; do "
+            "without, or use --task regression."
+        )
+
+
+def _table_or_sample(
+    path: Path, hints: Hints, roles: Roles, memory: Memory, seed: int
+) -> tuple[Table, Lazy | None]:
+    """All of the file; or a sample of one that is to be streamed, and that file."""
+    if (lazy := lazy_file(path, hints)) is None:
+        return read_file(path, hints, possible_names(roles.target + roles.features), memory), None
+    shape = lazy.rows, max(1, lazy.columns - len(roles.target)), len(roles.target)
+    if memory.holds(*shape) and not lazy.is_over_the_limit:
+        return lazy.block(slice(0, lazy.rows)), None
+    return lazy.take(
+        random_rows(lazy.rows, memory.sample_size(*shape), abs(seed)), lazy.spans
+    ), lazy
+
+
+def _source(lazy: Lazy, hints: Hints, layout: Layout, inputs: list[int], aims: list[int]) -> Source:
+    def read(span: slice) -> tuple[Floats, Floats]:
+        cells = Cells(lazy.block(span), hints)
+        return layout.encode(cells, inputs), np.column_stack([_numbers(cells, i) for i in aims])
+
+    return Source(lazy.spans, read)
+
+
 def fit_file(
     path: Path,
     hints: Hints,
@@ -129,15 +161,32 @@ def fit_file(
     report: Path | None,
     options: dict[str, Any],
     *,
+    checkpoint: Path | None,
     as_json: bool,
 ) -> None:
-    check_outputs(output, report, path)
-    table = read_file(path, hints, possible_names(roles.target + roles.features))
+    (rank, ranks), memory = launched(), Memory.of(options["memory_limit"])
+    if rank == 0:
+        check_outputs(output, report, path, checkpoint)
+    table, lazy = _table_or_sample(path, hints, roles, memory, options["random_state"])
+    if lazy is not None and report is not None:
+        raise InputError(
+            f"{path} is too large for memory, and a model that is streamed keeps no rows to draw; "
+            "leave out --report."
+        )
     cells = Cells(table, hints)
     if not (aims := _positions(cells, "--target", roles.target)):
         raise InputError("Name the column to predict with --target.")
     names, labels = [table.name(position) for position in aims], None
     if _classifies(cells, aims, roles, options):
+        _check_classes(
+            names[0],
+            {
+                "a table too large for memory": lazy is not None,
+                "--memory-limit": options["memory_limit"] is not None,
+                "--checkpoint": checkpoint is not None,
+                "sharing a fit among ranks": ranks > 1,
+            },
+        )
         labels = labels_in(cells, aims[0])
         targets = labels.codes[:, None]
     else:
@@ -153,14 +202,19 @@ def fit_file(
     inputs, categorical = _inputs(cells, roles, aims + noise_positions)
     layout = infer_layout(cells, inputs, categorical, wanted=bool(roles.features))
     encoded = layout.encode(cells, inputs)
-    notices = list(dict.fromkeys(table.notices + target_notices(targets, names)))
+    notices = list(
+        dict.fromkeys(table.notices + target_notices(targets, names, sampled=lazy is not None))
+    )
     options["categorical"] = [table.name(i) for i in categorical if i in inputs] or None
+    source = None if lazy is None else _source(lazy, hints, layout, inputs, aims)
     del table, cells
 
     # Only now, so that a bad file is refused without waiting for torch.
     from occamgp.estimators.classifier import GPClassifier
     from occamgp.estimators.options import device_for
     from occamgp.estimators.regressor import GPRegressor
+    from occamgp.estimators.running import Running
+    from occamgp.ranks import disband
 
     device, accepted = device_for(options["device"], None), partial(tell, notices)
     gp: Estimator
@@ -168,19 +222,31 @@ def fit_file(
         named = options["likelihood"] != "auto"
         gp = GPRegressor(**{k: v for k, v in options.items() if k != "likelihood" or named})
         columns = noise_columns if noise_positions else []
-        fit = partial(gp._fit, layout, encoded, targets, names, device, known, columns, accepted)
+        if source is not None:
+            gp._check_streamed(known is not None)
+        how = accepted, Running(checkpoint, distributed=ranks > 1), source
+        fit = partial(gp._fit, layout, encoded, targets, names, device, known, columns, *how)
     else:
-        gp = GPClassifier(**{k: v for k, v in options.items() if k not in _OF_REGRESSION})
+        gp = GPClassifier(
+            **{k: v for k, v in options.items() if k not in (*_OF_REGRESSION, "memory_limit")}
+        )
         fit = partial(gp._fit, layout, encoded, labels, device, accepted)
     try:
         fit()
     finally:
-        if hasattr(gp, "evidence_"):  # also after Ctrl-C
+        if rank == 0 and hasattr(gp, "evidence_"):  # also after Ctrl-C
             save_model(gp, output)
-            facts = _facts(gp) | {"rows": int(np.sum(~np.isnan(targets).all(axis=1)))}
+            rows = int(np.sum(~np.isnan(targets).all(axis=1)))
+            if source is not None:
+                rows = max(target.evidence.rows for target in gp._model.targets)
+            facts = _facts(gp) | {"rows": rows}
             facts |= {"notes": notices, "output": str(output)}
             print(json.dumps(facts) if as_json else f"{gp.summary()}\n{'Saved':<14}{output}")
-    if report is not None:  # last, so that nothing here can cost the user the model
+    if ranks > 1:
+        disband()
+    if rank == 0 and checkpoint is not None:  # only now that the model is safe
+        checkpoint.unlink(missing_ok=True)
+    if rank == 0 and report is not None:  # last, so that nothing here can cost the user the model
         sys.stdout.flush()
         gp.report(report)
         print(f"{'Report':<14}{report}", file=sys.stderr if as_json else sys.stdout)

@@ -22,12 +22,18 @@ def check_output(output: Path, *inputs: Path, option: str = "--output") -> None:
         raise InputError(f"Writing {output} would overwrite a file that is being read. {remedy}")
 
 
-def check_outputs(model: Path | None, report: Path | None, source: Path) -> None:
-    for path, option in ((model, "--output"), (report, "--report")):
+def check_outputs(
+    model: Path | None, report: Path | None, source: Path, checkpoint: Path | None = None
+) -> None:
+    given = {"model": model, "report": report, "checkpoint": checkpoint}
+    taken: dict[Path, str] = {}
+    for name, path in given.items():
         if path is not None:
-            check_output(path, source, option=option)
-    if model and report and report.resolve() == model.resolve():
-        raise InputError(f"The model and the report would both go to {model}; change --report.")
+            check_output(path, source, option="--output" if name == "model" else f"--{name}")
+            if (other := taken.setdefault(path.resolve(), name)) != name:
+                raise InputError(
+                    f"The {other} and the {name} would both go to {path}; change --{name}."
+                )
 
 
 def save_model(gp: Any, output: Path) -> None:

@@ -1,10 +1,14 @@
 """`occamgp predict`."""
 
+import io
 import itertools
+import re
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import polars as pl
@@ -14,22 +18,24 @@ from occamgp.cli.columns import is_number, known_noise, names_in, tell
 from occamgp.cli.outputs import check_output
 from occamgp.errors import InputError
 from occamgp.estimators import options, progress
+from occamgp.estimators.base import column_of
 from occamgp.fitted.classes import ClassPredictor
 from occamgp.fitted.prediction import TAIL_DRIVEN, Predictor, typical_known_noise
 from occamgp.invariance.model import InvariantModel
 from occamgp.rows import chunks
 from occamgp.storage import files
-from occamgp.storage.atomic import write_atomically
-from occamgp.storage.model import AnyModel, Classification, Regression
+from occamgp.storage.atomic import atomically
+from occamgp.storage.model import AnyModel, Classification, ClassModel, Regression
 from occamgp.storage.parts import Templates
 from occamgp.tables.cells import Cells
-from occamgp.tables.files import check_fits, read_file, render
+from occamgp.tables.files import check_fits, read_pieces, write_pieces
 from occamgp.tables.layout import CATEGORY
 from occamgp.tables.table import Floats, Hints, Table, counted, folded, listed, quoted
 
 # In training ranges. The first is enough where the model has mostly fallen back on its prior.
 _BARELY_OUTSIDE, _FAR_OUTSIDE = 0.02, 0.5
 _IGNORANT = 0.8  # of the prior variance
+_LIKEWISE = " There is more of this further on."
 
 
 def _input_positions(model: AnyModel, cells: Cells) -> Sequence[int | None]:
@@ -68,26 +74,51 @@ def _seen(model: AnyModel) -> Floats:
     return nothing if model.training is None else model.training.encoded
 
 
-def _strange_rows(model: AnyModel, table: Table, encoded: Floats, far: np.ndarray) -> Iterator[str]:
-    def sentence(marked: np.ndarray, what: str) -> Iterator[str]:
-        if (found := np.flatnonzero(marked.any(axis=1))).size:
-            columns = listed(model.layout.names[i] for i in np.flatnonzero(marked.any(axis=0)))
-            first = table.row_number(int(found[0]))
-            yield what.format(
-                rows=f"{counted(len(found), 'row')} (the first is row {first})", columns=columns
-            )
+_STRANGE = (
+    "Far outside the training data, in {columns}: {rows}. These are extrapolations.",
+    "Categories not seen in training, in {columns}: {rows}.",
+    "Missing values, in {columns}: {rows}. The predictions allow for them.",
+)
 
-    yield from sentence(
-        far,
-        "Far outside the training data, in {columns}: {rows}. These are extrapolations.",
-    )
-    unseen = (encoded < 0) & [column.kind == CATEGORY for column in model.layout.columns]
-    for column in np.flatnonzero(unseen.any(axis=0)):  # an update may have brought some
-        unseen[:, column] &= ~np.isin(encoded[:, column], _seen(model)[:, column])
-    yield from sentence(unseen, "Categories not seen in training, in {columns}: {rows}.")
-    yield from sentence(
-        np.isnan(encoded), "Missing values, in {columns}: {rows}. The predictions allow for them."
-    )
+
+class _Notes:
+    """What the user should be told, gathered over the pieces of a file."""
+
+    def __init__(self, model: AnyModel) -> None:
+        self._model, self.tail_driven = model, 0
+        self._notices: dict[str, str] = {}
+        self._counts, self._firsts = [0] * len(_STRANGE), [""] * len(_STRANGE)
+        self._columns = np.zeros((len(_STRANGE), len(model.layout.columns)), bool)
+
+    def add(self, table: Table, encoded: Floats, far: np.ndarray) -> None:
+        model, earlier = self._model, set(self._notices)
+        for notice in table.notices:
+            # One of each kind: they differ from piece to piece only in their rows and cells.
+            kind = re.sub(r"row \d+|: '[^']*'|skipped [\d,]+|rows?", "", notice)
+            if kind not in earlier:
+                self._notices[notice if kind in self._notices else kind] = notice
+            elif not self._notices[kind].endswith((notice, _LIKEWISE)):
+                self._notices[kind] += _LIKEWISE
+        unseen = (encoded < 0) & [column.kind == CATEGORY for column in model.layout.columns]
+        for column in np.flatnonzero(unseen.any(axis=0)):  # an update may have brought some
+            unseen[:, column] &= ~np.isin(encoded[:, column], _seen(model)[:, column])
+        for i, marked in enumerate((far, unseen, np.isnan(encoded))):
+            if (found := np.flatnonzero(marked.any(axis=1))).size:
+                self._firsts[i] = self._firsts[i] or table.row_number(int(found[0]))
+                self._counts[i] += len(found)
+                self._columns[i] |= marked.any(axis=0)
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self._notices.values()
+        if self.tail_driven:
+            yield f"In {counted(self.tail_driven, 'row')} {TAIL_DRIVEN}."
+        for i, count in enumerate(self._counts):
+            if count:
+                names = listed(
+                    self._model.layout.names[j] for j in np.flatnonzero(self._columns[i])
+                )
+                rows = f"{counted(count, 'row')} (the first is row {self._firsts[i]})"
+                yield _STRANGE[i].format(rows=rows, columns=names)
 
 
 def _new_names(target: str, parts: list[str], taken: list[str]) -> list[str]:
@@ -115,46 +146,81 @@ class _Added:
     far: np.ndarray
 
 
-def _spans(count: int, display: progress.Display) -> Iterator[slice]:
-    for span in chunks(count, 16384):
-        display.show(Progress(f"predicting, row {span.start + 1:,} of {count:,}"))
-        yield span
+class _Predicting:
+    """Adds the predictions to each piece of a file in turn. `levels` name the quantiles wanted."""
+
+    def __init__(
+        self, model: AnyModel, levels: dict[str, float], noise: list[str], shown: progress.Display
+    ) -> None:
+        self._model, self._levels, self._noise, self._shown = model, levels, noise, shown
+        self.notes, self.done = _Notes(model), 0
+        seen = _seen(model)
+        self._ends = np.vstack([np.fmin.reduce(seen), np.fmax.reduce(seen)]) if len(seen) else seen
+        if isinstance(model, Classification):
+            self._classifier = ClassPredictor(model.targets[0])
+        else:
+            self._predictors = [Predictor(target) for target in model.targets]
+
+    def _spans(self, count: int) -> Iterator[slice]:
+        for span in chunks(count, 16384):
+            self._shown.show(Progress(f"predicting, row {self.done + span.start + 1:,}"))
+            yield span
+
+    def _of_numbers(self, predictor: Predictor, encoded: Floats, known: Floats | None) -> _Added:
+        parts, wanted = ["mean", "std", *self._levels], np.array(list(self._levels.values()))
+        added, far = np.empty((len(parts), len(encoded))), np.zeros(encoded.shape, bool)
+        for span in self._spans(len(encoded)):
+            given = None if known is None else known[span]
+            found = predictor.predictive(encoded[span], "variance", latent=False, known=given)
+            allowed = np.where(found.ignorance > _IGNORANT, _BARELY_OUTSIDE, _FAR_OUTSIDE)
+            beyond = predictor.target.features.overshoot(encoded[span], self._ends)
+            far[span] = beyond > allowed[:, None]
+            added[:, span] = [*found.moments(), *found.quantiles(wanted).T]
+            self.notes.tail_driven += int(found.tail_driven(added[0, span]).sum())
+        return _Added(dict(zip(parts, map(pl.Series, added), strict=True)), far)
+
+    def _of_classes(self, target: ClassModel, encoded: Floats) -> _Added:
+        spans = self._spans(len(encoded))
+        found = np.vstack([self._classifier.probabilities(encoded[span]) for span in spans])
+        names = [str(label) for label in target.classes]
+        labels = pl.Series(target.classes if target.classes.dtype.kind in "biuf" else names)
+        columns = {"class": labels.gather(found.argmax(axis=1))}
+        for number, name in enumerate(names):
+            repeated = f"probability_{name}" in columns  # as for the labels 1 and "1"
+            columns[f"probability_{name}" + f"_{number}" * repeated] = pl.Series(found[:, number])
+        return _Added(columns, target.features.overshoot(encoded, self._ends) > _FAR_OUTSIDE)
+
+    def extended(self, cells: Cells) -> Table:
+        model, table = self._model, cells.table
+        encoded = model.layout.encode(cells, _input_positions(model, cells))
+        if isinstance(model, Classification):
+            added = [self._of_classes(model.targets[0], encoded)]
+        else:
+            known = _noise(model, cells, self._noise)
+            added = [
+                self._of_numbers(predictor, encoded, column_of(known, index))
+                for index, predictor in enumerate(self._predictors)
+            ]
+        names, columns = list(table.names), list(table.columns)
+        for target, each in zip(model.targets, added, strict=True):
+            names += _new_names(target.name, list(each.columns), names)
+            columns += each.columns.values()
+        self.notes.add(table, encoded, np.any([each.far for each in added], axis=0))
+        self.done += len(table)
+        return replace(table, names=names, columns=columns)
 
 
-def _of_numbers(
-    model: Regression,
-    index: int,
-    table: Table,
-    encoded: Floats,
-    known: Floats | None,
-    probabilities: dict[str, float],
-    display: progress.Display,
-) -> _Added:
-    target, parts = model.targets[index], ["mean", "std", *probabilities]
-    predictor, wanted = Predictor(target), np.array(list(probabilities.values()))
-    added, far, driven = np.empty((len(parts), len(encoded))), np.zeros(encoded.shape, bool), 0
-    for span in _spans(len(encoded), display):
-        given = None if known is None else known[span, index]
-        found = predictor.predictive(encoded[span], "variance", latent=False, known=given)
-        allowed = np.where(found.ignorance > _IGNORANT, _BARELY_OUTSIDE, _FAR_OUTSIDE)
-        far[span] = target.features.overshoot(encoded[span], _seen(model)) > allowed[:, None]
-        added[:, span] = [*found.moments(), *found.quantiles(wanted).T]
-        driven += int(found.tail_driven(added[0, span]).sum())
-    if driven:
-        table.notices.append(f"In {counted(driven, 'row')} {TAIL_DRIVEN}.")
-    return _Added(dict(zip(parts, map(pl.Series, added), strict=True)), far)
-
-
-def _of_classes(model: Classification, encoded: Floats, display: progress.Display) -> _Added:
-    (target,), predictor = model.targets, ClassPredictor(model.targets[0])
-    found = np.vstack([predictor.probabilities(encoded[s]) for s in _spans(len(encoded), display)])
-    names = [str(label) for label in target.classes]
-    labels = pl.Series(target.classes if target.classes.dtype.kind in "biuf" else names)
-    columns = {"class": labels.gather(found.argmax(axis=1))}
-    for number, name in enumerate(names):
-        repeated = f"probability_{name}" in columns  # as for the labels 1 and "1"
-        columns[f"probability_{name}" + f"_{number}" * repeated] = pl.Series(found[:, number])
-    return _Added(columns, target.features.overshoot(encoded, _seen(model)) > _FAR_OUTSIDE)
+@contextmanager
+def _opened(output: Path | None) -> Iterator[IO[bytes]]:
+    if output is not None:
+        with atomically(output) as file:
+            yield file
+    elif hasattr(sys.stdout, "buffer"):  # UTF-8, whatever the console's own encoding
+        sys.stdout.flush()
+        yield sys.stdout.buffer
+    else:
+        yield (held := io.BytesIO())
+        sys.stdout.write(held.getvalue().decode())
 
 
 def predict_file(
@@ -185,31 +251,17 @@ def predict_file(
             raise InputError(
                 "This model is of classes; leave out --quantiles and --noise-variance."
             )
-    hints = model.layout.completing(hints)
-    table = read_file(path, hints, model.layout.names if model.layout.named else ())
-    cells, file_name = Cells(table, hints), "" if output is None else output.name
-    check_fits(table, file_name, count)
-    encoded = model.layout.encode(cells, _input_positions(model, cells))
-    with progress.Display(False if quiet else "auto") as display:
-        if isinstance(model, Classification):
-            added = [_of_classes(model, encoded, display)]
-        else:
-            known = _noise(model, cells, noise_variance)
-            added = [
-                _of_numbers(model, index, table, encoded, known, probabilities, display)
-                for index in range(len(model.targets))
-            ]
-    names, columns = list(table.names), list(table.columns)
-    for target, each in zip(model.targets, added, strict=True):
-        names += _new_names(target.name, list(each.columns), names)
-        columns += each.columns.values()
-    far = np.any([each.far for each in added], axis=0)
-    tell([*table.notices, *_strange_rows(model, table, encoded, far)])
-    content = render(replace(table, names=names, columns=columns), file_name)
-    if output is not None:
-        write_atomically(output, content)
-    elif hasattr(sys.stdout, "buffer"):  # UTF-8, whatever the console's own encoding
-        sys.stdout.flush()
-        sys.stdout.buffer.write(content)
-    else:
-        sys.stdout.write(content.decode())
+    hints, file_name = model.layout.completing(hints), "" if output is None else output.name
+    # A live line would be drawn over rows that go to the same terminal.
+    shown = progress.Display(False if quiet or (not output and sys.stdout.isatty()) else "auto")
+    predicting = _Predicting(model, probabilities, noise_variance, shown)
+
+    def pieces() -> Iterator[Table]:
+        for table in read_pieces(path, hints, model.layout.names if model.layout.named else ()):
+            check_fits(table, file_name, count, predicting.done)
+            yield predicting.extended(Cells(table, hints))
+
+    with shown, _opened(output) as file:
+        folder = output.resolve().parent if output and not output.is_char_device() else None
+        write_pieces(pieces(), file, file_name, folder)
+    tell(predicting.notes)

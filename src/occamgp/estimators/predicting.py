@@ -10,6 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from occamgp import rows
+from occamgp.auto.inference import affords_products
 from occamgp.auto.solvers import solver_for
 from occamgp.errors import InputError
 from occamgp.estimators import inputs, options
@@ -205,6 +206,11 @@ class Predicting(HoldsModel):
         encoded, found = inputs.encode(model.layout, X), []
         with rows.team():
             for predictor, each in zip(self._predictors, training_rows(model), strict=True):
+                if not affords_products(each.model):
+                    raise InputError(
+                        "A certificate multiplies by all of K, which takes too long for "
+                        f"{len(each.model):,} distinct rows; use predict, or fit fewer rows."
+                    )
                 points = each.model.tiles.points(predictor.inputs(encoded))
                 solver = solver_for(each.model, each.target.posterior)
                 found.append(certify(solver, points, tolerance).cpu().numpy())

@@ -1,8 +1,10 @@
 """Gaussian-process regression with scikit-learn's interface."""
 
 import copy
+import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any, Self
 
@@ -12,14 +14,17 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
 
-from occamgp import evidence, rows
+from occamgp import evidence, ranks, rows
 from occamgp.auto.inference import METHODS, VARIATIONAL
+from occamgp.auto.methods import Settings
+from occamgp.auto.variational.bounds import INVERSE_FREE
 from occamgp.errors import InputError
-from occamgp.estimators import inputs, options, progress
+from occamgp.estimators import inputs, options, progress, streaming
 from occamgp.estimators.base import by_target, column_of
 from occamgp.estimators.explaining import Explaining
 from occamgp.estimators.latent import LatentTargetFit
 from occamgp.estimators.predicting import Predicting
+from occamgp.estimators.running import Running
 from occamgp.estimators.training import Recipe, TargetFit, fit_all
 from occamgp.estimators.updating import updated
 from occamgp.fitted.prediction import Predictor
@@ -28,9 +33,11 @@ from occamgp.likelihoods import Likelihood
 from occamgp.likelihoods.counts import Poisson
 from occamgp.likelihoods.named import BY_NAME, GAUSSIAN, name_of
 from occamgp.likelihoods.student import StudentT
+from occamgp.machine import Memory
 from occamgp.storage.model import Regression, Training
 from occamgp.tables.arrays import as_noise, as_targets, in_order
 from occamgp.tables.layout import Layout, missing_target_notices, target_notices
+from occamgp.tables.lazy import Lazy, Source
 from occamgp.tables.table import Floats
 
 _LIKELIHOODS = (GAUSSIAN, StudentT._name, Poisson._name)
@@ -55,6 +62,7 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
         warp: Whether to learn a warp of a positive or skewed target.
         tolerance: The nats per row by which the proven lower bound may sit below the estimate.
         time_limit: Seconds after which the fit ends with the best state so far.
+        memory_limit: The most that the fit's process may hold, in bytes or as "4GB".
         device: "cpu", "cuda", or "auto": the CPU unless X is a tensor on a GPU.
         random_state: Seeds the order of the rows, the starts and the estimate.
         verbose: Whether to show progress on standard error; "auto" does so on a terminal.
@@ -81,6 +89,7 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
         warp: bool = False,
         tolerance: float = 0.05,
         time_limit: float | None = None,
+        memory_limit: float | str | None = None,
         device: str | torch.device = "auto",
         random_state: int | np.random.RandomState | None = 0,
         verbose: bool | str = "auto",
@@ -93,28 +102,50 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
         self.warp = warp
         self.tolerance = tolerance
         self.time_limit = time_limit
+        self.memory_limit = memory_limit
         self.device = device
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any, *, noise_variance: ArrayLike | None = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        noise_variance: ArrayLike | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        distributed: bool = False,
+    ) -> Self:
         """Fit to inputs X (N, D) and targets y (N,) or (N, T): arrays, tensors, pandas or Polars.
 
-        A known `noise_variance`, one or one per row in y's units squared, is not learned. Ctrl-C
-        leaves the estimator fitted with the best state so far, and is then raised again.
+        Ctrl-C leaves the estimator fitted with the best state so far, and is then raised again. A
+        memory-mapped array or a lazy frame is streamed if memory cannot hold it.
+
+        Args:
+            noise_variance: A known one, or one per row, in y's units squared. It is not learned.
+            checkpoint: A file that records the work, and from which the same call resumes.
+            distributed: Whether to share the work among the ranks of torch.distributed. Each must
+                make this same call, and each gets the model.
         """
-        device = options.device_for(self.device, X)
-        layout, encoded, notices = inputs.learn(X, self.categorical)
-        targets, names = as_targets(y, len(encoded))
+        device, running = options.device_for(self.device, X), Running(checkpoint, distributed)
+        memory = Memory.of(self.memory_limit)
+        if Lazy.serves(X) and not (lazy := streaming.LazyRows(X, y)).fits_in(memory):
+            self._check_streamed(noise_variance is not None)
+            X, targets, names = lazy.sample(memory, options.seed_from(self.random_state))
+            layout, encoded, notices = inputs.learn(X, self.categorical)
+            source: Source | None = lazy.source(layout)
+        else:
+            layout, encoded, notices = inputs.learn(X, self.categorical)
+            (targets, names), source = as_targets(y, len(encoded)), None
         noise = in_order(noise_variance, names)
         known = None if noise is None else as_noise(noise, ~np.isnan(targets))
-        notices += target_notices(targets, names)
+        notices += target_notices(targets, names, sampled=source is not None)
 
         def warn() -> None:
             for notice in dict.fromkeys(notices):
                 warnings.warn(notice, stacklevel=4)
 
-        return self._fit(layout, encoded, targets, names, device, known, (), warn)
+        return self._fit(layout, encoded, targets, names, device, known, (), warn, running, source)
 
     def _likelihood(self) -> Likelihood | None:
         if isinstance(self.likelihood, Likelihood):
@@ -122,16 +153,30 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
         name = options.likelihood_name(self.likelihood, _LIKELIHOODS)
         return None if name == GAUSSIAN else BY_NAME[name]()
 
-    def _check_options(self, likelihood: Likelihood | None, known: Floats | None) -> None:
+    def _check_options(
+        self, likelihood: Likelihood | None, known: Floats | None, running: Running
+    ) -> None:
         if known is not None and (self.warp or self.heteroscedastic):
             raise InputError(
                 "A known noise variance goes with neither a warp, which changes its units, nor "
                 "heteroscedastic, which learns it; choose one."
             )
+        method = options.one_of("method", self.method, METHODS)
+        of_scale = [
+            (self.memory_limit is not None, "A memory limit"),
+            (running.checkpoint is not None, "A checkpoint"),
+            (running.distributed, "Sharing a fit among ranks"),
+        ]
+        for what in (what for given, what in of_scale if given and method == INVERSE_FREE):
+            raise InputError(f"{what} does not go with method {method!r}; use 'svgp'.")
+        if running.checkpoint is not None and self.random_state is None:
+            raise InputError(
+                "A checkpoint repeats the fit's choices; give a whole number as random_state."
+            )
         if likelihood is None:
             return
-        method = options.one_of("method", self.method, METHODS)
         for given, what in (
+            *of_scale,
             (self.warp, "A warp"),
             (self.heteroscedastic, "Noise that varies (heteroscedastic)"),
             (known is not None, "A known noise variance"),
@@ -143,6 +188,27 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
                     "leave out one of the two."
                 )
 
+    def _check_streamed(self, known_noise: bool) -> None:
+        method = options.one_of("method", self.method, METHODS)
+        for given, what in (
+            (method not in streaming.METHODS, f"method {method!r}"),
+            (self._likelihood() is not None, "that likelihood"),
+            (self.warp, "a warp"),
+            (known_noise, "a known noise variance"),
+        ):
+            if given:
+                raise InputError(
+                    f"This table is too large for memory, and {what} needs all of it there; fit "
+                    "fewer rows, or stream it with method 'svgp' or 'sgpr' and learned noise."
+                )
+
+    def _settings(self, shown: progress.Display, *shape: int) -> Settings:
+        """For that many rows, inputs and targets."""
+        found = options.settings_from(
+            self.tolerance, self.time_limit, self.random_state, shown.show
+        )
+        return replace(found, room=Memory.of(self.memory_limit).room_beside(*shape))
+
     def _fit(
         self,
         layout: Layout,
@@ -153,11 +219,14 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
         known: Floats | None,
         noise_columns: Sequence[str],
         on_accepted: Callable[[], None],
+        running: Running,
+        source: Source | None,
     ) -> Self:
-        """`on_accepted` is called once nothing can be refused any more."""
-        shown, likelihood = progress.Display(self.verbose), self._likelihood()
-        self._check_options(likelihood, known)
-        with rows.team():
+        """With a `source`, the rows are a sample. `on_accepted` is called once all is checked."""
+        self._check_options(likelihood := self._likelihood(), known, running)
+        device = ranks.own_device(device) if running.distributed else device
+        with rows.team(), running.joined(device) as speaks:
+            shown = progress.Display(self.verbose if speaks else False)
             kernels, adapt = options.candidate_kernels(self.kernel, layout)
             recipe = Recipe(
                 kernels=kernels,
@@ -167,26 +236,38 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
                 warp=options.switch("warp", self.warp),
                 heteroscedastic=options.switch("heteroscedastic", self.heteroscedastic),
                 device=device,
-                settings=options.settings_from(
-                    self.tolerance, self.time_limit, self.random_state, shown.show
-                ),
+                settings=(settings := self._settings(shown, *encoded.shape, len(names))),
             )
-            fits: list[TargetFit | LatentTargetFit] = [
-                TargetFit(recipe, layout, encoded, name, targets[:, i], column_of(known, i))
-                if likelihood is None
-                else LatentTargetFit(recipe, layout, encoded, name, targets[:, i])
-                for i, name in enumerate(names)
-            ]
-            on_accepted()
-            with shown:
-                models, interrupt = fit_all(fits, recipe.settings)
+            given = [encoded, targets, known, layout, source and source.rows]
+            identity = running.agree_on(lambda: [*recipe.identity(), *given])
+            fits: list[TargetFit | LatentTargetFit]
+            if source is not None:
+                with shown:
+                    census = streaming.Census.of(source, targets, settings.budget)
+                identity = running.agree_on(lambda: [identity, census.checksum])
+                fits = [
+                    streaming.StreamedFit(recipe, layout, encoded, name, targets, i, source, census)
+                    for i, name in enumerate(names)
+                ]
+            else:
+                fits = [
+                    TargetFit(recipe, layout, encoded, name, targets[:, i], column_of(known, i))
+                    if likelihood is None
+                    else LatentTargetFit(recipe, layout, encoded, name, targets[:, i])
+                    for i, name in enumerate(names)
+                ]
+            with running.recorded(identity, settings.budget):
+                if speaks:
+                    on_accepted()
+                with shown:
+                    models, interrupt = fit_all(fits, settings)
         self._adopt(
             Regression(
                 layout=layout,
                 targets=models,
-                rows=len(encoded),
+                rows=len(encoded) if source is None else source.rows,
                 noise_columns=list(noise_columns),
-                training=Training(encoded.copy(), targets.copy()),
+                training=Training(encoded.copy(), targets.copy()) if source is None else None,
             )
         )
         if interrupt is not None:
@@ -207,10 +288,8 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
         known = None if noise is None else as_noise(noise, ~np.isnan(targets))
         shown, refit = progress.Display(self.verbose), options.switch("refit", refit)
         method = options.one_of("method", self.method, METHODS)
-        settings = options.settings_from(
-            self.tolerance, self.time_limit, self.random_state, shown.show
-        )
-        self._check_options(model.targets[0].likelihood, known)
+        settings = self._settings(shown, model.rows + len(encoded), encoded.shape[1], len(names))
+        self._check_options(model.targets[0].likelihood, known, Running())
         for notice in missing_target_notices(targets, names):
             warnings.warn(notice, stacklevel=2)
         with rows.team(), shown:

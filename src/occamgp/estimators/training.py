@@ -7,9 +7,9 @@ from typing import Protocol, TypeVar
 import numpy as np
 import torch
 
-from occamgp import evidence
+from occamgp import evidence, ranks
 from occamgp.auto.fit import Fit, Fitted
-from occamgp.auto.inference import check_memory
+from occamgp.auto.inference import check_feasible
 from occamgp.auto.methods import Settings
 from occamgp.auto.problem import Problem
 from occamgp.auto.warping import WarpSearch, check_ties
@@ -36,6 +36,13 @@ class Recipe:
     heteroscedastic: bool = False
     device: torch.device
     settings: Settings
+
+    def identity(self) -> list[object]:
+        """All in it that the answer depends on, but for the time limit."""
+        settings, states = self.settings, [kernel.state_dict() for kernel in self.kernels]
+        values = [each.cpu().double().numpy() for state in states for each in state.values()]
+        choices = self.method, self.warp, self.heteroscedastic, settings.tolerance, settings.seed
+        return [*self.kernels, *values, choices, settings.room]
 
 
 Result = TypeVar("Result", covariant=True)
@@ -66,7 +73,8 @@ class TargetFit:
     ) -> None:
         self._recipe, self._layout, self._name = recipe, layout, name
         self._present = present = ~np.isnan(targets)
-        encoded, targets = encoded[present], targets[present]
+        if not present.all():
+            encoded, targets = encoded[present], targets[present]
         check_range(targets, name)
         if recipe.warp:
             check_ties(targets, name)
@@ -91,7 +99,8 @@ class TargetFit:
             else int(np.sum(known_noise[present] != self._problem.known_noise))
         )
         self._centred = self._problem.centred(None)
-        check_memory(recipe.method, self._centred[0])
+        limited = replace(self._centred[0], room=recipe.settings.room)
+        check_feasible(recipe.method, limited, recipe.kernels[0])
         self._warps: WarpSearch | None = None
         self._fit: Fit | None = None
 
@@ -182,5 +191,7 @@ def fit_all(
                 continue
             except KeyboardInterrupt as error:
                 interrupt = error
+                ranks.part()
+                settings.budget.interrupt()
         models.append(fit.salvage(own))
     return models, interrupt

@@ -6,7 +6,7 @@ import numpy as np
 
 from occamgp import evidence
 from occamgp.auto.fit import Fit
-from occamgp.auto.inference import check_memory
+from occamgp.auto.inference import check_feasible
 from occamgp.auto.methods import Settings
 from occamgp.auto.problem import moments, trust_in
 from occamgp.errors import InputError
@@ -102,7 +102,7 @@ def _resumed(
         target, scales = replace(target, mean=mean), replace(scales, target=variance)
         rows = TrainingRows(training_of(model), index, target)
     data = rows.groups(seed=settings.seed).merge(rows.centred)
-    check_memory(method, data)
+    check_feasible(method, replace(data, room=settings.room), target.kernel)
     data = earlier.own_rows_first(data) if earlier.extends(method, data, train=refit) else data
     fit = Fit(data, scales, [target.kernel], method, settings, adapt=False)
     best = fit.resume(earlier, train=refit)

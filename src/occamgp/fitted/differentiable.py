@@ -1,6 +1,7 @@
 """One target's posterior as torch functions of the inputs, for gradients and for optimisers."""
 
 import copy
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from occamgp import rows
 from occamgp.fitted.prediction import Predictor
 from occamgp.gp import warps
+from occamgp.gp.posterior import Posterior
 from occamgp.tables.table import Floats
 from occamgp.tiles.portable import square_blocks
 
@@ -34,24 +36,34 @@ class Differentiable:
         inputs = self.predictor.inputs(x.detach().cpu().numpy())
         return inputs + torch.nn.functional.pad(_tangent(x), (0, inputs.shape[1] - x.shape[1]))
 
+    def _parts(self, groups: Tensor) -> Iterator[tuple[Tensor, Posterior]]:
+        tiles = self.predictor.tiles
+        points = tiles.points(groups.detach().flatten(end_dim=1)).unflatten(0, groups.shape[:2])
+        return ((groups[some], part) for some, part in self.target.posterior.parts(tiles, points))
+
     def mean(self, inputs: Tensor) -> Tensor:
         """(n,) at `inputs` (n, D)."""
-        posterior, tiles = self.target.posterior, self.predictor.tiles
-        cross = self.kernel.forward(inputs, posterior.inputs).double()
+        found = [self._mean(some[:, 0], part) for some, part in self._parts(inputs[:, None])]
+        return torch.cat(found)
+
+    def _mean(self, inputs: Tensor, posterior: Posterior) -> Tensor:
+        tiles, cross = self.predictor.tiles, self.kernel.forward(inputs, posterior.inputs).double()
         mean = cross @ posterior.weights + self.target.mean
         added = posterior.local_weights(tiles, tiles.points(inputs.detach()))
         return mean if added is None else mean + (cross * added).sum(dim=1)
 
     def covariance(self, inputs: Tensor) -> Tensor:
         """The function's (b, q, q) within each of b groups of `inputs` (b, q, D)."""
-        posterior, single = self.target.posterior, inputs.shape[1] == 1
+        return torch.cat([self._covariance(*each) for each in self._parts(inputs)])
+
+    def _covariance(self, inputs: Tensor, posterior: Posterior) -> Tensor:
         flat = inputs.flatten(end_dim=1)
         cross = self.kernel.forward(flat, posterior.support).double()
         with rows.team():
             explained = posterior.explained(
                 self.predictor.tiles, cross.unflatten(0, inputs.shape[:2])
             )
-        if single:
+        if inputs.shape[1] == 1:
             return self.kernel.diag(flat)[:, None, None] - explained
         return square_blocks(self.kernel.forward, inputs) - explained
 

@@ -44,6 +44,8 @@ def evidence_lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
     yield "Evidence", f"proven between {evidence.lower:,.2f} and {evidence.upper:,.2f} nats"
     if math.isnan(evidence.estimate):
         yield "", "no estimate"
+    elif math.isnan(evidence.stderr):
+        yield "", f"estimate {evidence.estimate:,.2f}, an approximation whose error is unknown"
     elif evidence.stderr == 0:
         yield "", f"exactly {evidence.estimate:,.2f}"
     else:

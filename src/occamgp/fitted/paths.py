@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from occamgp import rows
+from occamgp.errors import InputError
 from occamgp.fitted.differentiable import Differentiable
 from occamgp.fitted.prediction import Predictor
+from occamgp.gp.posterior import LocalPosterior
 from occamgp.kernels import waves
 from occamgp.kernels.base import terms_of
 
@@ -21,6 +23,11 @@ class Paths:
 
     def __init__(self, predictor: Predictor, count: int, generator: np.random.Generator) -> None:
         self._smooth, posterior = Differentiable(predictor), predictor.target.posterior
+        if isinstance(posterior, LocalPosterior):
+            raise InputError(
+                "This model predicts each row from its own neighbours, so it has no one function "
+                "to draw; use sample_y, or fit with method 'svgp'."
+            )
         self._terms = []
         for term in terms_of(self._smooth.kernel):
             heights = generator.standard_normal((waves.COUNT, count)) / waves.COUNT**0.5

@@ -182,10 +182,12 @@ class Predictor:
             found, posterior, tiles = np.ones((3, len(encoded))), self._posterior, self.tiles
             with rows.team():
                 points = tiles.points(self.inputs(encoded))
-                found[0] = posterior.mean(tiles, points).cpu().numpy()
                 if spread:
-                    found[1] = posterior.variance(tiles, points).clamp_(min=0).cpu().numpy()
-                    found[2] = tiles.diag(points).cpu().numpy()
+                    mean, variance = posterior.marginal(tiles, points)
+                    parts = mean, variance.clamp_(min=0), tiles.diag(points)
+                    found[:] = torch.stack(parts).cpu().numpy()
+                else:
+                    found[0] = posterior.mean(tiles, points).cpu().numpy()
         found[0] += self.target.mean
         return found
 

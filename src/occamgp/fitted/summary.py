@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from occamgp.auto.budget import INTERRUPTED
 from occamgp.auto.problem import is_constant
 from occamgp.fitted.evidence_words import OF_CODES, evidence_lines, stop_in_words
 from occamgp.kernels import Kernel, Stationary, text
@@ -81,7 +82,12 @@ def _data_lines(model: AnyModel, target: Target) -> Lines:
     data = counted(rows, "row") + (f" ({distinct:,} distinct)" if 0 < distinct < rows else "")
     used = np.array([column.kind != kinds.UNUSED for column in model.layout.columns])
     yield "Data", f"{data}, {counted(int(used.sum()), 'input')}, target {printable(target.name)}"
-    if rows < model.rows:
+    if sampled := target.account.sampled_rows:
+        yield (
+            "",
+            f"streamed; the kernel, the gaps and the calibration are from {sampled:,} random rows",
+        )
+    if rows < model.rows and not (sampled and target.account.stop_reason == INTERRUPTED):
         yield "", f"{counted(model.rows - rows, 'row')} with a missing target left out"
     if added := target.account.added_rows:
         stale = "; the calibration is from before" * (target.likelihood is None)

@@ -17,6 +17,11 @@ from occamgp.tables.table import Floats
 
 
 def training_of(model: Regression) -> Training:
+    if model.targets[0].account.sampled_rows:
+        raise InputError(
+            "This model was streamed, and keeps no training rows; fit a part of the table that "
+            "memory can hold to do more than predict."
+        )
     if model.training is None:
         raise InputError(
             "This model comes from a file of format 1, which holds no training targets; fit it "

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from occamgp.gp.leave_one_out import Errors
 from occamgp.gp.model import Model
-from occamgp.gp.neighbours import find_neighbours
+from occamgp.gp.neighbours import in_turn
 from occamgp.linalg import dense
 from occamgp.rows import chunks
 
@@ -38,7 +38,5 @@ def exactly(model: Model, group: Tensor, y: Tensor, noise: Tensor) -> Errors:
 
 def locally(model: Model, group: Tensor, y: Tensor, noise: Tensor, neighbours: int) -> Errors:
     """Given only the nearest earlier rows: the terms of Vecchia's approximation."""
-    points = model.points[group]
-    index = find_neighbours(model.tiles, points, neighbours)
-    given = model.tiles.condition(points, noise, y, index)
-    return Errors(given.residuals, 1 / given.rows[:, -1])
+    found = in_turn(model.tiles, model.points[group], noise, y, neighbours)
+    return Errors.joined(map(Errors.of, found))

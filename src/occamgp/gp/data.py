@@ -5,10 +5,12 @@ row with their precision-weighted mean and noise s / sum(1 / v_i). The rest of t
 depends only on s and on their scatter about that mean.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from occamgp.gp.noise import NoiseForm
@@ -29,6 +31,7 @@ class Data:
         log_volume: (N,) their sum of log v, plus the log precision.
         centre: (D,) a point amid the inputs.
         rows: The number of rows before merging.
+        room: The bytes that a memory limit leaves for the algebra on them.
     """
 
     inputs: Tensor
@@ -41,6 +44,7 @@ class Data:
     log_volume: Tensor
     centre: Tensor
     rows: int
+    room: float = math.inf
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -82,6 +86,18 @@ def unmerged(inputs: Vector, targets: Vector, device: torch.device) -> Data:
     )
 
 
+def _sorted(keys: Vector) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+    """The rows' lexicographic order, and in that order which differ from the one before."""
+    order = np.argsort(keys[:, 0], kind="stable")
+    is_first = np.append(True, np.diff(keys[order, 0]) != 0)
+    # Only the rows that tie in the first column need the others.
+    tied = np.flatnonzero(~is_first | np.append(~is_first[1:], False))
+    order[tied] = order[tied][np.lexsort(keys[order[tied]].T[::-1])]
+    keys = keys[order[tied]]
+    is_first[tied[1:]] = (keys[1:] != keys[:-1]).any(axis=1)
+    return order, is_first
+
+
 class Groups:
     """The rows that share an input. What it merges does not depend on the order of the rows.
 
@@ -100,10 +116,9 @@ class Groups:
         noise_form: NoiseForm = NoiseForm(),  # noqa: B008  (frozen)
     ) -> None:
         features = np.empty((len(inputs), 0)) if noise_features is None else noise_features
-        keys = np.hstack([inputs, features[:, : len(noise_form.gaps)]])
-        order = np.lexsort(keys.T[::-1])
-        keys = keys[order]
-        is_first = np.append(True, (keys[1:] != keys[:-1]).any(axis=1))
+        gaps = features[:, : len(noise_form.gaps)]
+        keys = np.hstack([inputs, gaps]) if gaps.size else inputs
+        order, is_first = _sorted(keys)
         shuffle = np.random.default_rng(seed).permutation(int(is_first.sum()))
         self.group = np.empty(len(inputs), dtype=np.intp)
         self.group[order] = np.argsort(shuffle)[np.cumsum(is_first) - 1]

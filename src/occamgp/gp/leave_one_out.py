@@ -3,6 +3,7 @@
 Rasmussen and Williams (2006), section 5.4.2.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,10 @@ from torch import Tensor
 
 from occamgp.gp import exact
 from occamgp.gp.model import Model
+from occamgp.gp.neighbours import AT_ONCE
 from occamgp.linalg import dense
+from occamgp.rows import chunks
+from occamgp.tiles.base import Conditionals
 
 
 class Errors(NamedTuple):
@@ -18,6 +22,14 @@ class Errors(NamedTuple):
 
     residuals: Tensor
     deviations: Tensor
+
+    @classmethod
+    def of(cls, given: Conditionals) -> "Errors":
+        return cls(given.residuals, 1 / given.rows[:, -1])
+
+    @classmethod
+    def joined(cls, parts: Iterable["Errors"]) -> "Errors":
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def exactly(model: Model) -> Errors:
@@ -34,15 +46,17 @@ def locally(model: Model, sample: int, neighbours: int) -> Errors:
     Under the model the residuals are still standard normal.
     """
     points, size = model.points, len(model)
-    rows = torch.arange(min(sample, size), device=points.device)
-    count = min(neighbours + 1, size)
-    found = model.tiles.nearest(points[rows], points, torch.full_like(rows, size), count)
-    own = rows[:, None].to(found.dtype)
-    # A row's own place is marked absent, and moved to the front to be cut off.
-    others = found.masked_fill(found == own, -1).sort(dim=1).values[:, 1:]
-    index = torch.cat([others, own], dim=1)
-    given = model.tiles.condition(points, model.noise, model.targets, index)
-    return Errors(given.residuals, 1 / given.rows[:, -1])
+    find, count = model.tiles.finder(points), min(neighbours + 1, size)
+
+    def some(span: slice) -> Errors:
+        rows = torch.arange(span.start, span.stop, device=points.device)
+        found, own = find(points[rows], torch.full_like(rows, size), count), rows[:, None].int()
+        # A row's own place is marked absent, and moved to the front to be cut off.
+        others = found.masked_fill(found == own, -1).sort(dim=1).values[:, 1:]
+        index = torch.cat([others, own], dim=1)
+        return Errors.of(model.tiles.condition(points, model.noise, model.targets, index))
+
+    return Errors.joined(map(some, chunks(min(sample, size), AT_ONCE // count)))
 
 
 def of_single_rows(model: Model, merged: Errors, group: Tensor, y: Tensor, noise: Tensor) -> Errors:

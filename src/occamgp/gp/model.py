@@ -21,8 +21,12 @@ def with_rounding(evidence: Evidence, prior: Tensor, sensitivity: Tensor, rows: 
     K's entries are rounded in proportion to the `prior` variances (N,), which to first order moves
     the evidence by their `sensitivity`. It matters once they pass about 1e10 times the noise.
     """
-    rounding = 2.0**-52 * float(prior @ sensitivity)
-    extra = max(0.0, rounding - 1e-6 * (abs(evidence.lower) + rows))
+    return widened(evidence, float(prior @ sensitivity), rows)
+
+
+def widened(evidence: Evidence, rounding: float, rows: int) -> Evidence:
+    """For a `rounding` in units of the last place."""
+    extra = max(0.0, 2.0**-52 * rounding - 1e-6 * (abs(evidence.lower) + rows))
     return replace(evidence, lower=evidence.lower - extra, upper=evidence.upper + extra)
 
 
@@ -52,6 +56,14 @@ class Model:
 
     def __len__(self) -> int:
         return len(self.points)
+
+    def of(self, data: Data) -> "Model":
+        """With the same hyperparameters."""
+        return Model(data, self.tiles.kernel, self.noise_variance, self.noise_shape)
+
+    @property
+    def parameter_count(self) -> int:
+        return self.tiles.parameter_count + self.noise_slopes.shape[1]
 
     def multiply(self, right: Tensor) -> Tensor:
         """Kh @ right, for right (N, R)."""
@@ -98,12 +110,12 @@ class Model:
         each = (data.counts - 1) * self.levels.log() + data.log_volume + data.scatter / self.levels
         return -0.5 * (data.rows * math.log(2 * math.pi) + quadratic + logdet + float(each.sum()))
 
-    def with_rounding(self, evidence: Evidence, weights: Tensor) -> Evidence:
+    def rounding(self, weights: Tensor) -> float:
         """K moves logdet through Kh^-1 <= S^-1, and the quadratic term through its Kh^-1 y."""
-        sensitivity = 1 / self.noise + 2 * weights.square()
-        return with_rounding(
-            evidence, self.tiles.rounding(self.points), sensitivity, self.data.rows
-        )
+        return float(self.tiles.rounding(self.points) @ (1 / self.noise + 2 * weights.square()))
+
+    def with_rounding(self, evidence: Evidence, weights: Tensor) -> Evidence:
+        return widened(evidence, self.rounding(weights), self.data.rows)
 
     def evidence_gradient(self, of_terms: Vector) -> Vector:
         """The gradient of `evidence`, from that of quadratic + logdet."""

@@ -5,15 +5,21 @@ raise each of them. So these conditionals give a proven upper bound on logdet Kh
 of neighbours. Their quadratic term bounds nothing; it only leads the way to good hyperparameters.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from occamgp import ranks
 from occamgp.gp.model import Model
 from occamgp.linalg.sparse import SparseTriangle
 from occamgp.optimise import Evaluation
 from occamgp.parameters import Vector
-from occamgp.tiles.base import Tiles, Wanted
+from occamgp.rows import chunks
+from occamgp.tiles.base import Conditionals, Tiles, Wanted
+
+AT_ONCE = 2**22  # neighbours, in a pass that keeps none
 
 
 def find_neighbours(tiles: Tiles, points: Tensor, count: int, sample: int | None = None) -> Tensor:
@@ -33,23 +39,52 @@ def logdet_from(rows: Tensor, size: int) -> float:
     return -2 * size * float(rows[:, -1].log().mean())
 
 
+def in_turn(
+    tiles: Tiles, points: Tensor, noise: Tensor, y: Tensor, count: int, mine: slice = slice(None)
+) -> Iterator[Conditionals]:
+    """Some rows at a time, each given its `count` nearest earlier ones, in bounded memory."""
+    find, count = tiles.finder(points), min(count, len(points) - 1)
+    own = torch.arange(len(points), device=points.device)[mine]
+    for span in chunks(len(own), AT_ONCE // (count + 1)):
+        found = find(points[own[span]], own[span], count)
+        yield tiles.condition(points, noise, y, torch.cat([found, own[span, None].int()], dim=1))
+
+
+def _terms(found: Conditionals) -> Tensor:
+    """Its rows' shares of the quadratic term and of the log-determinant."""
+    return torch.stack([found.residuals.square().sum(), -2 * found.rows[:, -1].log().sum()])
+
+
+def terms_of_all(model: Model, count: int) -> list[float]:
+    """Vecchia's quadratic term, which is no bound, and the bound on logdet Kh."""
+    with ranks.divided(total := model.noise.new_zeros(2)) as mine:
+        for found in in_turn(model.tiles, model.points, model.noise, model.targets, count, mine):
+            total += _terms(found)
+    return total.tolist()
+
+
 def likelihood(model: Model, index: Tensor, *, gradient: bool = True) -> Evaluation:
     """Vecchia's approximation to the evidence, scaled up to all rows if `index` is a sample."""
     wanted: Wanted = "likelihood" if gradient else None
-    found = model.tiles.condition(
-        model.points, model.noise, model.targets, index, wanted, model.noise_slopes
-    )
-    weight = len(model) / len(index)
-    quadratic = weight * float(found.residuals.square().sum())
-    value = model.evidence(quadratic, logdet_from(found.rows, len(model)))
+    size, weight = model.parameter_count, len(model) / len(index)
+    with ranks.divided(sums := torch.zeros(2 + size, dtype=torch.float64)) as mine:
+        found = model.tiles.condition(
+            model.points, model.noise, model.targets, index[mine], wanted, model.noise_slopes
+        )
+        sums[:2] = _terms(found)
+        if gradient:
+            sums[2:] = torch.from_numpy(np.einsum("ij->j", found.scores))
+    value = model.evidence(*(weight * sums[:2]).tolist())
 
     def information() -> Vector:
         """The scores' outer products, which estimate the Fisher information."""
-        return model.with_repeats(weight * (found.scores.T @ found.scores))
+        with ranks.divided(products := sums.new_zeros(size, size)):
+            products += torch.from_numpy(found.scores.T @ found.scores)
+        return model.with_repeats(weight * products.numpy())
 
     if not gradient:
         return Evaluation(value, np.empty(0))
-    slope = model.evidence_gradient(2 * weight * np.einsum("ij->j", found.scores))
+    slope = model.evidence_gradient(2 * weight * sums[2:].numpy())
     return Evaluation(value, slope, information if model.tiles.scores_per_row else None)
 
 
@@ -72,11 +107,18 @@ class NeighbourFactor:
         noise_slopes: Tensor | None = None,
     ) -> None:
         wanted: Wanted = None if noise_slopes is None else "logdet"
-        found = tiles.condition(points, noise, noise, index, wanted, noise_slopes)
-        self.logdet = logdet_from(found.rows, len(points))
-        self.logdet_gradient = 2 * found.scores.sum(axis=0)
-        self._noise = noise
-        self._triangle = SparseTriangle(index, found.rows)
+        size = 0 if noise_slopes is None else tiles.parameter_count + noise_slopes.shape[1]
+        shared, scores = ranks.count() > 1, torch.zeros(size, dtype=torch.float64)
+        rows = points.new_zeros(index.shape if shared else 0)
+        with ranks.divided(rows, scores) as mine:
+            found = tiles.condition(points, noise, noise, index[mine], wanted, noise_slopes)
+            if shared:
+                rows[mine] = found.rows
+            if size:
+                scores += torch.from_numpy(found.scores.sum(axis=0))
+        rows = rows if shared else found.rows
+        self.logdet, self.logdet_gradient = logdet_from(rows, len(points)), 2 * scores.numpy()
+        self._noise, self._triangle = noise, SparseTriangle(index, rows)
 
     def precondition(self, right: Tensor) -> Tensor:
         return self._triangle.gram_product(right)

@@ -4,7 +4,7 @@ Every field is a tensor, a number or None, so `occamgp.storage` can write any of
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from typing import ClassVar, TypeVar
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from occamgp.errors import InputError
 from occamgp.gp import exact
 from occamgp.gp.neighbours import NeighbourFactor, find_neighbours
 from occamgp.linalg import cg, dense
@@ -19,6 +20,10 @@ from occamgp.rows import chunks
 from occamgp.tiles import Tiles
 
 Kept = TypeVar("Kept")
+_MOST_JOINED, _FEWEST_EACH = (
+    8192,
+    15,
+)  # training rows behind a local covariance, and for each new row
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -70,6 +75,14 @@ class Posterior(ABC):
 
     def mean(self, tiles: Tiles, x: Tensor) -> Tensor:
         return tiles.cross_product(x, self._points(tiles), self.weights[:, None])[:, 0]
+
+    def marginal(self, tiles: Tiles, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The `mean` and the `variance`."""
+        return self.mean(tiles, x), self.variance(tiles, x)
+
+    def parts(self, tiles: Tiles, x: Tensor) -> Iterator[tuple[slice, "Posterior"]]:
+        """For groups x (b, q, D): some of them, and a posterior that has one mean for those."""
+        yield slice(None), self
 
     def local_weights(self, tiles: Tiles, x: Tensor) -> Tensor | None:
         """(n, N) what each new row adds to `weights`, if they differ from row to row."""
@@ -246,20 +259,27 @@ class NeighbourPosterior(Posterior):
     def variance(self, tiles: Tiles, x: Tensor) -> Tensor:
         return self._local(tiles, x, self.noise)[1]
 
-    def _nearest(self, tiles: Tiles, x: Tensor) -> Tensor:
-        size = len(self.inputs)
+    def _nearest(self, tiles: Tiles, x: Tensor, count: int | None = None) -> Tensor:
+        find, size = (
+            self._kept("_kept_finder", lambda: tiles.finder(self._points(tiles))),
+            len(self.inputs),
+        )
         limits = torch.full((len(x),), size, device=x.device)
-        return tiles.nearest(x, self._points(tiles), limits, min(self.neighbours, size))
+        return find(x, limits, min(count or self.neighbours, size))
 
     def _local(self, tiles: Tiles, x: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Mean and variance at x given noisy `values` at its nearest rows."""
-        found, size = self._nearest(tiles, x), len(self.inputs)
-        own = torch.arange(size, size + len(x), device=x.device, dtype=found.dtype)
+        found, known = self._nearest(tiles, x), [self._points(tiles), self.noise, values]
+        if 16 * found.numel() < len(values):  # then picking them out is quicker than copying all
+            known = [each[found.flatten()] for each in known]
+            found = torch.arange(found.numel(), device=x.device).view_as(found).int()
+        points, noise, values = known
+        own = torch.arange(len(points), len(points) + len(x), device=x.device, dtype=found.dtype)
         # Noise on the new row keeps its block as well conditioned as a training row's.
         own_noise = self._usual_noise + 1e-12 * tiles.diag(x)
         given = tiles.condition(
-            torch.cat([self._points(tiles), x]),
-            torch.cat([self.noise, own_noise]),
+            torch.cat([points, x]),
+            torch.cat([noise, own_noise]),
             torch.cat([values, torch.zeros_like(own_noise)]),
             torch.cat([found, own[:, None]], dim=1),
         )
@@ -306,9 +326,53 @@ class NeighbourPosterior(Posterior):
         return self._solve(tiles, noisy, 1e-4 * self._noise_share(tiles))
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LocalPosterior(NeighbourPosterior):
+    """The exact GP given only the rows near the new ones. `residual` is y, and `weights` are 0."""
+
+    kind = "local"
+    residual: Tensor
+
+    def mean(self, tiles: Tiles, x: Tensor) -> Tensor:
+        return self.marginal(tiles, x)[0]
+
+    def marginal(self, tiles: Tiles, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self._local(tiles, x, self.residual)
+
+    def near(self, tiles: Tiles, x: Tensor) -> ExactPosterior:
+        """Given the neighbours of all the x together: fewer of each, if they are too many."""
+        count = self.neighbours
+        while len(rows := self._nearest(tiles, x, count).unique().long()) > _MOST_JOINED:
+            if (count := count // 2) < _FEWEST_EACH:
+                raise InputError(
+                    f"This model predicts from neighbours, and {len(x):,} rows have too many for "
+                    f"one joint distribution; ask for at most {_MOST_JOINED // _FEWEST_EACH} at a "
+                    "time, use return_std, or fit with method 'svgp'."
+                )
+        factor = exact.factorise(tiles, self._points(tiles)[rows], self.noise[rows])
+        weights = dense.cholesky_solve(factor, self.residual[rows, None])[:, 0]
+        found = ExactPosterior(
+            centre=self.centre, inputs=self.inputs[rows], weights=weights, noise=self.noise[rows]
+        )
+        found.cholesky(tiles, factor)
+        return found
+
+    def parts(self, tiles: Tiles, x: Tensor) -> Iterator[tuple[slice, Posterior]]:
+        return ((slice(i, i + 1), self.near(tiles, group)) for i, group in enumerate(x))
+
+    def covariance(self, tiles: Tiles, x: Tensor) -> Tensor:
+        return self.near(tiles, x).covariance(tiles, x)
+
+
 BY_KIND: dict[str, type[Posterior]] = {
     kind.kind: kind
-    for kind in (ExactPosterior, InducingPosterior, RootPosterior, NeighbourPosterior)
+    for kind in (
+        ExactPosterior,
+        InducingPosterior,
+        RootPosterior,
+        NeighbourPosterior,
+        LocalPosterior,
+    )
 }
 
 

@@ -1,16 +1,19 @@
 """Rows seen through inducing points: with Kuu = L L', the whitened V = L^-1 k(Z, X).
 
-Chunks of V are kept, transposed, while they fit in a fixed allowance, and recomputed after that.
+Chunks of V are kept, transposed, while they fit in an allowance, and recomputed after that.
 """
 
+import copy
+import math
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from occamgp import ranks
 from occamgp.errors import NumericalError
 from occamgp.linalg import dense
 from occamgp.parameters import Vector
@@ -21,6 +24,11 @@ KEPT_ENTRIES = 2**26  # 512 MB
 CHUNK = 1024
 # Relative to Kuu's diagonal. Jitter makes the inducing variables noisy, so every bound holds.
 JITTERS = (1e-12, 1e-10, 1e-8, 1e-6)
+
+
+def kept_entries(room: float) -> int:
+    """Of V. Two projections can be held at once, and other matrices need as much again."""
+    return int(min(KEPT_ENTRIES, room / 32))
 
 
 def spans_of(count: int) -> list[slice]:
@@ -39,9 +47,11 @@ def _factorise(tiles: Tiles, inducing: Tensor) -> tuple[Tensor, float]:
         jittered = covariance.clone()
         jittered.diagonal().mul_(1 + jitter)
         try:
-            return dense.cholesky(jittered), jitter
+            with ranks.divided():  # so that it fails on all ranks or on none
+                factor = dense.cholesky(jittered)
         except NumericalError:
             continue
+        return ranks.agreed(factor), jitter
     raise NumericalError("the inducing points' covariance is not positive definite")
 
 
@@ -53,12 +63,24 @@ class Projection:
     """
 
     def __init__(
-        self, tiles: Tiles, points: Tensor, rows: Tensor, scale: Tensor | None = None
+        self,
+        tiles: Tiles,
+        points: Tensor,
+        rows: Tensor,
+        scale: Tensor | None = None,
+        room: float = math.inf,
     ) -> None:
         self._tiles, self._points, self._scale = tiles, points, scale
         self.inducing = inducing_among(points, rows)
         self.factor, self.jitter = _factorise(tiles, self.inducing)
         self._kept: dict[int, Tensor] = {}
+        self._most_kept = kept_entries(room) // (CHUNK * len(self.inducing))
+
+    def of_others(self, points: Tensor, scale: Tensor) -> "Projection":
+        """For one pass over other points, with the same factor."""
+        other = copy.copy(self)
+        other._points, other._scale, other._kept, other._most_kept = points, scale, {}, 0
+        return other
 
     def _chunk(self, rows: slice) -> Tensor:
         if rows.start in self._kept:
@@ -66,26 +88,43 @@ class Projection:
         chunk = dense.solve_rows(self.factor, self._tiles.block(self._points[rows], self.inducing))
         if self._scale is not None:
             chunk.mul_(self._scale[rows])
-        if rows.stop * len(self.inducing) <= KEPT_ENTRIES:
+        if len(self._kept) < self._most_kept:
             self._kept[rows.start] = chunk
         return chunk
 
-    def map(self, work: Callable[[slice, Tensor], Result]) -> Iterable[Result]:
+    def map(
+        self, work: Callable[[slice, Tensor], Result], mine: slice = slice(None)
+    ) -> Iterable[Result]:
         """work(rows, chunk) in order, for chunks (n, M) that it must not change."""
-        spans = spans_of(len(self._points))
+        spans = spans_of(len(self._points))[mine]
         return self._tiles.run(lambda rows: work(rows, self._chunk(rows)), spans)
 
-    def sum(
-        self,
-        work: Callable[[slice, Tensor], Tensor],
-        spent: Callable[[Tensor], None] = lambda share: None,
-    ) -> Tensor:
-        shares = iter(self.map(work))
-        total = next(shares)
-        for share in shares:
-            total += share
-            spent(share)
-        return total
+    def sum(self, work: Callable[[slice, Tensor], Tensor]) -> Tensor:
+        return reduce(Tensor.add_, self.map(work))
+
+    def reduced(self, right: Tensor) -> Tensor:
+        """(M, R) the chunks, transposed, times right (N, R)."""
+        with ranks.divided(out := right.new_zeros(len(self.inducing), right.shape[1])) as mine:
+            for share in self.map(lambda rows, chunk: dense.matmul(chunk.T, right[rows]), mine):
+                out += share
+        return out
+
+    def expanded(self, coefficients: Tensor) -> Tensor:
+        """(N, R) the chunks times coefficients (M, R)."""
+        out = coefficients.new_zeros(len(self._points), coefficients.shape[1])
+        with ranks.divided(out) as mine:
+            for _ in self.map(
+                lambda rows, chunk: dense.matmul(chunk, coefficients, out[rows]), mine
+            ):
+                pass
+        return out
+
+    def mean(self, weights: Tensor) -> Tensor:
+        """(N, R) k(X, Z) weights, which needs no chunk."""
+        with ranks.divided(out := weights.new_zeros(len(self._points), weights.shape[1])) as mine:
+            if len(own := self._points[mine]):
+                out[mine] = self._tiles.cross_product(own, self.inducing, weights)
+        return out
 
     def unexplained(self, rows: slice, chunk: Tensor) -> Tensor:
         """(n,) d = diag(K - V'V), times the square of the scale."""
@@ -119,10 +158,17 @@ class Projection:
         def work(rows: slice) -> Any:
             return tiles.cross_derivatives(self._points[rows], inducing, vector[rows], weights)
 
-        direct, on_inducing = zip(*tiles.run(work, spans_of(len(self._points))), strict=True)
-        through = dense.solve_rows(self.factor, dense.transposed(sum(on_inducing) - own[0])).T
-        spanned = torch.cat(list(self.map(lambda _, chunk: dense.matmul(chunk, through))))
-        return torch.cat(direct) + (spanned if self._scale is None else spanned / self._scale)
+        direct, on_inducing = (
+            x.new_zeros(len(x), tiles.parameter_count) for x in (vector, weights)
+        )
+        with ranks.divided(direct, on_inducing) as mine:
+            spans = spans_of(len(self._points))[mine]
+            for rows, (of_rows, of_inducing) in zip(spans, tiles.run(work, spans), strict=True):
+                direct[rows] = of_rows
+                on_inducing += of_inducing
+        through = dense.solve_rows(self.factor, dense.transposed(on_inducing - own[0])).T
+        spanned = self.expanded(through)
+        return direct + (spanned if self._scale is None else spanned / self._scale)
 
     def unexplained_curvature(self, total: float) -> tuple[Vector, Vector]:
         """The gradient of a `total` that goes as the scaled sum of d, and a guess at its Hessian.

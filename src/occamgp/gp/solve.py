@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from occamgp import ranks
 from occamgp.errors import NumericalError
 from occamgp.gp.inducing import LowRank
 from occamgp.gp.model import Model
-from occamgp.linalg.cg import ConjugateGradients
+from occamgp.linalg.cg import ConjugateGradients, Operator
 from occamgp.linalg.lanczos import LogDeterminant, estimate_log_determinant
 
 # Asked before each kernel product, with its number of columns. False ends the solve there.
@@ -96,19 +97,21 @@ def certified_solve(
     permit: Permit,
     seed: int | None,
     watch: Callable[[float, float], None] = lambda below, above: None,
+    multiply: Operator | None = None,
 ) -> Solve:
     """Solve until it is proven that further steps could add at most allowance(steps) nats.
 
     `guide` only steers. The proof uses `low_rank`, which lies below Kh as a neighbour factor may
     not. With a `seed`, random probes share the products and give an estimate of logdet Kh.
-    `watch` is told each step's bounds on y'Kh^-1 y.
+    `watch` is told each step's bounds on y'Kh^-1 y. The steps may `multiply` in some other way
+    than the model's, which the proof does not rest on.
     """
     y = model.targets
     start, residual = _warm_start(model, start, permit)
     right = residual[:, None]
     if seed is not None:
         right = torch.cat([right, guide.probes(np.random.default_rng([seed, 1]), PROBES)], dim=1)
-    cg = ConjugateGradients(model.multiply, guide.precondition, right)
+    cg = ConjugateGradients(multiply or model.multiply, guide.precondition, right)
     squared_norms = cg.energy[1:].tolist()
 
     def logdet_excess() -> LogDeterminant:
@@ -137,6 +140,7 @@ def certified_solve(
         steps += 1
 
     # The recurrence drifts, and the proof needs the true residual.
+    best = ranks.agreed(best)
     residual = y - model.multiply(best[:, None])[:, 0] if best.any() else y
     below = float(best @ (y + residual))
     slack = low_rank.quadratic(residual)

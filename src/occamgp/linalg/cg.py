@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from occamgp import ranks
 from occamgp.rows import chunks
 
 Operator = Callable[[Tensor], Tensor]
@@ -24,8 +25,8 @@ class ConjugateGradients:
     def __init__(self, multiply: Operator, precondition: Operator, right: Tensor) -> None:
         self._multiply, self._precondition = multiply, precondition
         self.solution = torch.zeros_like(right)
-        self.residual = right.clone()
-        self._direction = precondition(right)
+        self.residual = right = ranks.agreed(right.clone())
+        self._direction = ranks.agreed(precondition(right))
         self.energy = (right * self._direction).sum(0)
         self.healthy = self.energy > 0
         self.coefficients: list[list[tuple[float, float]]] = [[] for _ in range(right.shape[1])]
@@ -38,8 +39,9 @@ class ConjugateGradients:
         length = energy / (direction * image).sum(0)
         sound = (length > 0) & length.isfinite()
         length = torch.where(sound, length, 0.0)
-        residual = self.residual[:, columns] - length * image
-        steered = self._precondition(residual)
+        # CG magnifies differences in rounding, so all ranks go on from the same vectors.
+        residual = ranks.agreed(self.residual[:, columns] - length * image)
+        steered = ranks.agreed(self._precondition(residual))
         new_energy = (residual * steered).sum(0)
         momentum = new_energy / energy
 

@@ -74,11 +74,13 @@ class Findings(InputFindings):
         """(n,) the share of the posterior mean that is due to one term, or to the whole kernel."""
         posterior, whole = self.target.posterior, self._predictor.tiles
         tiles, inputs = tiles_for(kernel, posterior.centre), self._predictor.inputs(encoded)
+        own, x, mean = whole.points(inputs), tiles.points(inputs), inputs.new_empty(len(inputs))
         with rows.team():
-            x, points = tiles.points(inputs), tiles.points(posterior.inputs)
-            mean = tiles.cross_product(x, points, posterior.weights[:, None])[:, 0]
-            if (added := posterior.local_weights(whole, whole.points(inputs))) is not None:
-                mean += (tiles.block(x, points) * added).sum(dim=1)
+            for some, part in posterior.parts(whole, own[:, None]):
+                points = tiles.points(part.inputs)
+                mean[some] = tiles.cross_product(x[some], points, part.weights[:, None])[:, 0]
+                if (added := part.local_weights(whole, own[some])) is not None:
+                    mean[some] += (tiles.block(x[some], points) * added).sum(dim=1)
         return mean.cpu().numpy()
 
     def term_sizes(self) -> list[float]:

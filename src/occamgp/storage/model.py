@@ -35,6 +35,7 @@ class Account:
         coverage: The share of left-out rows inside their 95% interval, if it was measured.
         structure: The nats that the search's structure gained on a plain kernel, and its penalty.
         added_rows: How many rows have come since the hyperparameters were trained.
+        sampled_rows: Of a streamed table, how many the kernel and the sizes were chosen on.
         climbed, brackets: As in `Budget`.
     """
 
@@ -53,6 +54,7 @@ class Account:
     warnings: list[str]
     structure: tuple[float, float] | None = None
     added_rows: int = 0
+    sampled_rows: int = 0
     climbed: list[tuple[float, float]] = field(default_factory=list)
     brackets: list[tuple[float, float, float]] = field(default_factory=list)
 
@@ -168,7 +170,7 @@ class Regression:
     """Attributes:
     rows: How many the fit was given, with or without targets.
     noise_columns: The file's columns, or the numbers, that gave each target's known noise.
-    training: None for a model from a file of format 1.
+    training: None for a streamed table, and for a model from a file of format 1.
     """
 
     layout: Layout

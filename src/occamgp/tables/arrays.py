@@ -81,7 +81,7 @@ def as_targets(values: Any, rows: int) -> tuple[Floats, list[str]]:
     """(N, T) targets for `rows` inputs, NaN where missing, and their names."""
     if values is None:
         raise InputError("This requires y to be passed, but the target y is None.")
-    name = getattr(values, "name", None)
+    name = None if isinstance(values, Table) else getattr(values, "name", None)
     values = _plain(values.to_frame() if hasattr(values, "to_frame") else values)
     if isinstance(values, np.ndarray) and values.ndim == 1:
         values = values[:, None]

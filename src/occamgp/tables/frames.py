@@ -92,6 +92,8 @@ def typed_table(
 
 def as_table(values: Any, source: str) -> Table | None:
     """A frame or a 2-D array that is not all numbers; None for anything else."""
+    if isinstance(values, Table):
+        return values
     if isinstance(values, pl.LazyFrame):
         values = values.collect()
     if isinstance(values, np.ndarray) and values.ndim == 2:

@@ -213,10 +213,13 @@ def missing_target_notices(targets: Floats, names: list[str]) -> list[str]:
     ]
 
 
-def target_notices(targets: Floats, names: list[str]) -> list[str]:
-    """As `missing_target_notices`, but refuses a target that has no rows."""
+def target_notices(targets: Floats, names: list[str], *, sampled: bool = False) -> list[str]:
+    """As `missing_target_notices`, but refuses a target that has no rows.
+
+    `sampled` rows cannot say how many lack one; the summary does.
+    """
     for index in np.flatnonzero(np.isnan(targets).all(axis=0))[:1]:
         raise InputError(
             f"Target {quoted(names[index])} is missing (NaN) in every row; give it values."
         )
-    return missing_target_notices(targets, names)
+    return [] if sampled else missing_target_notices(targets, names)

@@ -68,7 +68,9 @@ def check_size(source: str, rows: int, columns: int) -> None:
             "transpose it if each column is an observation."
         )
     if rows * columns > MOST_CELLS:
-        raise InputError(f"{source} is over the limit of {MOST_CELLS:,} cells; split it.")
+        raise InputError(
+            f"{source} is over the limit of {MOST_CELLS:,} cells; split it, or stream it."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +124,7 @@ class Table:
     Attributes:
         names: "" for a column without one. They may repeat.
         lines: Each row's number in its file, if it has one there.
+        origins: Otherwise its place from 0 in a longer table, if it is from one.
         delimiter: What separated the cells, which hints at the decimal mark.
         named: False for an array, whose `names` are made up.
         notices: What the user should be told of how it was read; grows as it is.
@@ -131,6 +134,7 @@ class Table:
     names: list[str]
     columns: list[pl.Series]
     lines: NDArray[np.int64] | None = None
+    origins: range | NDArray[np.int64] | None = None
     header_line: int | None = None
     delimiter: str = ","
     named: bool = True
@@ -143,7 +147,9 @@ class Table:
         return self.names[position] or f"column {position + 1}"
 
     def row_number(self, row: int) -> str:
-        return f"{row} counting from 0" if self.lines is None else str(self.lines[row])
+        if self.lines is not None:
+            return str(self.lines[row])
+        return f"{row if self.origins is None else self.origins[row]} counting from 0"
 
     def place(self, row: int, position: int) -> str:
         return f"{self.source}, row {self.row_number(row)}, column {quoted(self.name(position))}"

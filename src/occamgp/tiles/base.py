@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from occamgp import ranks
 from occamgp.errors import NumericalError
 from occamgp.kernels import Kernel
 from occamgp.linalg.dense import empty
@@ -16,6 +17,9 @@ from occamgp.parameters import Vector, trainable
 from occamgp.rows import Job, Result, chunks, run
 
 Wanted = Literal[None, "logdet", "likelihood"]
+# From queries (Q, D), limits (Q,) and a count to (Q, count) int32: the rows of some points, among
+# the first limits[i], that are nearest to query i; -1 where there are too few.
+Find = Callable[[Tensor, Tensor, int], Tensor]
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Tiles(ABC):
 
     name: str
     scores_per_row: bool
+    has_trees = False  # whether a search among many points is nearly linear in their number
     slowdown: float  # cost of a kernel entry relative to the compiled loops, for counting work
 
     def __init__(self, kernel: Kernel, device: torch.device) -> None:
@@ -84,10 +89,11 @@ class Tiles(ABC):
         return self._symmetric(x, work, right.shape[1])
 
     def nearest(self, queries: Tensor, points: Tensor, limits: Tensor, count: int) -> Tensor:
-        """(Q, count) int32 rows of points[: limits[i]] nearest to query i; -1 where too few."""
-        jobs = chunks(len(queries), 128)
-        found = self.run(lambda i: self._nearest(queries[i], points, limits[i], count), jobs)
-        return torch.cat(list(found))
+        """One use of a `finder`."""
+        found = limits.new_zeros(len(queries), count, dtype=torch.int32)
+        with ranks.divided(found) as mine:
+            found[mine] = self.finder(points)(queries[mine], limits[mine], count)
+        return found
 
     def condition(
         self,
@@ -107,6 +113,9 @@ class Tiles(ABC):
         if noise_slopes is not None and noise_slopes.shape[1] == 1:
             noise_slopes = None  # the common factor, which is quicker
         rows, residuals = points.new_empty(index.shape), points.new_empty(len(index))
+        if not len(index):  # a rank's share can be empty
+            of_noise = 1 if noise_slopes is None else noise_slopes.shape[1]
+            return Conditionals(rows, residuals, np.empty((0, self.parameter_count + of_noise)))
         jobs = chunks(len(index), self._blocks_per_job(index.shape[1], points.shape[1]))
         scores = self.run(
             lambda i: self._condition(
@@ -147,12 +156,13 @@ class Tiles(ABC):
         self, x: Tensor, work: Callable[[slice, slice], tuple[Tensor, Tensor | None]], width: int
     ) -> Tensor:
         """Sum what each tile (i, j) gives to rows i and, off the diagonal, to rows j."""
-        jobs, out = self._lower_triangle(x), x.new_zeros(len(x), width)
-        shares = self.run(lambda job: work(*job), jobs)
-        for (i, j), (share, mirrored) in zip(jobs, shares, strict=True):
-            out[i] += share
-            if mirrored is not None and i != j:
-                out[j] += mirrored
+        with ranks.divided(out := x.new_zeros(len(x), width)) as mine:
+            jobs = self._lower_triangle(x)[mine]
+            shares = self.run(lambda job: work(*job), jobs)
+            for (i, j), (share, mirrored) in zip(jobs, shares, strict=True):
+                out[i] += share
+                if mirrored is not None and i != j:
+                    out[j] += mirrored
         return out
 
     def _sum(self, work: Callable[[Job], Vector], jobs: Sequence[Job]) -> Vector:
@@ -195,7 +205,8 @@ class Tiles(ABC):
         """Gradient of sum(weights * k(a, b))."""
 
     @abstractmethod
-    def _nearest(self, queries: Tensor, points: Tensor, limits: Tensor, count: int) -> Tensor: ...
+    def finder(self, points: Tensor) -> Find:
+        """The search among these points, which may keep what it builds for later calls."""
 
     @abstractmethod
     def _condition(

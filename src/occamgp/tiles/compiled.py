@@ -12,8 +12,9 @@ from occamgp.kernels import Matern12, Matern32, Matern52, SquaredExponential, St
 from occamgp.linalg.simd import LANES
 from occamgp.linalg.sparse import pad_columns
 from occamgp.parameters import Vector
-from occamgp.tiles.base import Tiles, Wanted
-from occamgp.tiles.loops import blocks, conditionals, profiles, search, single
+from occamgp.tiles.base import Find, Tiles, Wanted
+from occamgp.tiles.finders import Finder
+from occamgp.tiles.loops import blocks, conditionals, profiles, single
 
 PROFILES: dict[type, int] = {
     SquaredExponential: profiles.SQUARED_EXPONENTIAL,
@@ -41,7 +42,7 @@ def _array(tensor: Tensor) -> Any:
 
 class CompiledTiles(Tiles):
     name = "compiled CPU tiles"
-    scores_per_row = True
+    scores_per_row = has_trees = True
     slowdown = 1.0
 
     def __init__(self, kernel: Stationary, centre: Tensor) -> None:
@@ -68,11 +69,13 @@ class CompiledTiles(Tiles):
         """`points`, for arrays."""
         if self._geometry.compressed:
             inputs = self._geometry.compress(torch.from_numpy(inputs)).numpy()
-        points = (inputs - self._centre) * self._scale
+        points = inputs - self._centre
+        points *= self._scale
         if self.caps.size:
             points = points.take(self.order, axis=1)
         # The limit keeps squared distances finite, however far out a new row lies.
-        return np.ascontiguousarray(np.minimum(np.maximum(points, -1e100), 1e100))
+        np.minimum(np.maximum(points, -1e100, out=points), 1e100, out=points)
+        return np.ascontiguousarray(points)
 
     def packed(self, inputs: Vector) -> Packed:
         points = self.scaled(inputs)
@@ -165,11 +168,9 @@ class CompiledTiles(Tiles):
         blocks.gradient(self.kind, self.caps, _array(a), _array(b), _array(weights), out)
         return self._trainable_part(self.variance * out)
 
-    def _nearest(self, queries: Tensor, points: Tensor, limits: Tensor, count: int) -> Tensor:
-        out = np.empty((len(queries), count), dtype=np.int32)
-        if count:
-            search.nearest(self.caps, _array(queries), _array(points), _array(limits), out)
-        return torch.from_numpy(out)
+    def finder(self, points: Tensor) -> Find:
+        find = Finder(points.numpy(), self.caps)
+        return lambda queries, limits, n: torch.from_numpy(find(queries.numpy(), limits.numpy(), n))
 
     def _condition(
         self,

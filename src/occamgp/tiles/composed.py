@@ -17,10 +17,12 @@ from occamgp.kernels import Kernel
 from occamgp.kernels.base import Columns, Combination, Product, Sum, terms_of
 from occamgp.kernels.parametrised import Parametrised
 from occamgp.parameters import Vector, trainable
+from occamgp.rows import chunks, run
 from occamgp.tiles import parts
-from occamgp.tiles.base import Wanted
+from occamgp.tiles.base import Find, Wanted
 from occamgp.tiles.compiled import Packed, condition_rows
-from occamgp.tiles.loops import search, single
+from occamgp.tiles.finders import Finder
+from occamgp.tiles.loops import single
 from occamgp.tiles.portable import TorchTiles
 
 
@@ -96,7 +98,7 @@ class ComposedTiles(TorchTiles):
         terms = [self._grow(term, everything, centre) for term in terms_of(kernel)]
         self._root = _Branch(np.add, terms)
         self._leaves = list(_leaves(self._root))
-        self.slowdown = 1.5 * len(self._leaves)
+        self.slowdown, self.has_trees = 1.5 * len(self._leaves), bool(self._metrics())
 
     def _grow(self, kernel: Kernel, columns: list[int], centre: Tensor) -> _Leaf | _Branch:
         if isinstance(kernel, Columns):
@@ -192,36 +194,53 @@ class ComposedTiles(TorchTiles):
         weights = np.multiply(out.numpy()[:, :, None], partners[:, None, :], out=given)
         return np.hstack([self._row_gradients(groups, groups, weights).sum(axis=1), by_noise])
 
-    def _nearest(self, queries: Tensor, points: Tensor, limits: Tensor, count: int) -> Tensor:
+    def _metrics(self) -> list[list[_Leaf]]:
+        """For each term that has any, its parts that have a distance."""
+        found = ([x for x in _leaves(term) if x.part.metric] for term in self._root.children)
+        return [leaves for leaves in found if leaves]
+
+    def finder(self, points: Tensor) -> Find:
         """The terms take turns to pick: a season wants rows in phase, a rough term the nearest."""
-        picks = [
-            _nearest_first(leaves, queries.numpy(), points.numpy(), limits.numpy(), count)
-            for term in self._root.children
-            if count and (leaves := [leaf for leaf in _leaves(term) if leaf.part.metric])
-        ]
-        if not picks:
-            return super()._nearest(queries, points, limits, count)
-        turns = torch.from_numpy(np.stack(picks, axis=-1)).flatten(1)
-        names, order = turns.sort(dim=1, stable=True)
-        names[:, 1:].masked_fill_(names[:, 1:] == names[:, :-1], -1)
-        turns = turns.scatter(1, order, names)
-        return turns.gather(1, (turns < 0).argsort(dim=1, stable=True)[:, :count])
+        if not (terms := [_TermFinder(leaves, points.numpy()) for leaves in self._metrics()]):
+            return super().finder(points)
+
+        def find(queries: Tensor, limits: Tensor, count: int) -> Tensor:
+            picks = [term(queries.numpy(), limits.numpy(), count) for term in terms]
+            turns = torch.from_numpy(np.stack(picks, axis=-1)).flatten(1)
+            names, order = turns.sort(dim=1, stable=True)
+            names[:, 1:].masked_fill_(names[:, 1:] == names[:, :-1], -1)
+            turns = turns.scatter(1, order, names)
+            return turns.gather(1, (turns < 0).argsort(dim=1, stable=True)[:, :count])
+
+        return find
 
 
-def _nearest_first(
-    leaves: list[_Leaf], queries: Vector, points: Vector, limits: Any, count: int
-) -> Any:
-    """(Q, count) as `search.nearest`, in the metric of these parts together, and in order."""
-    numeric: list[int] = []
-    categorical: list[int] = []
-    for leaf in leaves:
-        end, codes = leaf.span.start + leaf.part.metric, len(leaf.part.caps)
-        numeric += range(leaf.span.start, end - codes)
-        categorical += range(end - codes, end)
-    caps = np.concatenate([leaf.part.caps for leaf in leaves])
-    queries, points = (x.take(numeric + categorical, axis=1) for x in (queries, points))
-    found = np.empty((len(queries), count), dtype=np.int32)
-    search.nearest(caps, queries, points, np.ascontiguousarray(limits), found)
-    squares = (points[found] - queries[:, None]) ** 2
-    distances = np.minimum(squares, np.append(np.full(len(numeric), np.inf), caps)).sum(axis=-1)
-    return np.take_along_axis(found, distances.argsort(axis=1, kind="stable"), axis=1)
+class _TermFinder:
+    """As `Finder`, in the metric of these parts together, and with the nearest first."""
+
+    def __init__(self, leaves: list[_Leaf], points: Vector) -> None:
+        numeric: list[int] = []
+        categorical: list[int] = []
+        for leaf in leaves:
+            end, codes = leaf.span.start + leaf.part.metric, len(leaf.part.caps)
+            numeric += range(leaf.span.start, end - codes)
+            categorical += range(end - codes, end)
+        caps, self._columns = np.concatenate([x.part.caps for x in leaves]), numeric + categorical
+        self._points = points.take(self._columns, axis=1)
+        self._find, self._caps = (
+            Finder(self._points, caps),
+            np.append([np.inf] * len(numeric), caps),
+        )
+
+    def __call__(self, queries: Vector, limits: Any, count: int) -> Any:
+        queries = queries.take(self._columns, axis=1)
+        found = self._find(queries, limits, count)
+
+        def sort(rows: slice) -> None:
+            squares = (self._points[found[rows]] - queries[rows, None]) ** 2
+            order = np.minimum(squares, self._caps).sum(axis=-1).argsort(axis=1, kind="stable")
+            found[rows] = np.take_along_axis(found[rows], order, axis=1)
+
+        for _ in run(sort, chunks(len(found), 128)):
+            pass
+        return found

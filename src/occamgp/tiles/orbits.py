@@ -136,4 +136,5 @@ class OrbitTiles(TorchTiles):
 
     def rounding(self, points: Tensor) -> Tensor:
         """An exponent is what is left of terms as large as its points' squared lengths."""
-        return self.diag(points) * (1 + torch.linalg.vector_norm(points, dim=2).amax(dim=1) ** 2)
+        longest: Tensor = torch.linalg.vector_norm(points, dim=2).amax(dim=1)
+        return self.diag(points) * (1 + longest.square())

@@ -10,7 +10,7 @@ from occamgp.errors import InputError
 from occamgp.kernels import Kernel
 from occamgp.parameters import Vector, flatten, trainable
 from occamgp.rows import chunks
-from occamgp.tiles.base import Tiles, Wanted
+from occamgp.tiles.base import Find, Tiles, Wanted
 
 
 class TorchTiles(Tiles):
@@ -78,6 +78,14 @@ class TorchTiles(Tiles):
         return self._backward(self._forward(a, b), weights)
 
     @torch.no_grad()
+    def finder(self, points: Tensor) -> Find:
+        def find(queries: Tensor, limits: Tensor, count: int) -> Tensor:
+            jobs = chunks(len(queries), 128)
+            found = self.run(lambda i: self._nearest(queries[i], points, limits[i], count), jobs)
+            return torch.cat([limits.new_empty(0, count, dtype=torch.int32), *found])
+
+        return find
+
     def _nearest(self, queries: Tensor, points: Tensor, limits: Tensor, count: int) -> Tensor:
         """Nearest means most correlated, which is the nearest for a stationary kernel."""
         best = queries.new_full((len(queries), count), -torch.inf)

@@ -17,11 +17,12 @@ from occamgp.optimise import Evaluation, Optimum
 
 @dataclass(frozen=True)
 class Settings:
-    """`tolerance` is in nats per row."""
+    """`tolerance` is in nats per row, and `room` is as in `Data`."""
 
     tolerance: float
     seed: int
     budget: Budget
+    room: float = math.inf
 
     def allowed(self, data: Data) -> float:
         """The nats by which the lower bound may sit below the estimate."""

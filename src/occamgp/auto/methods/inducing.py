@@ -34,7 +34,7 @@ class Inducing(Iterative):
     def _select(self, model: Model) -> Tensor:
         self.budget.spend(costs.low_rank(model, self.size))
         rows = select_points(model, self.size)
-        self._exhausted = len(rows) < self.size or self.size >= min(sizes.MOST_INDUCING, len(model))
+        self._exhausted = len(rows) < self.size or self.size >= sizes.most_inducing(model)
         return rows
 
     def _objective(self, model: Model, rows: Tensor) -> Evaluation:

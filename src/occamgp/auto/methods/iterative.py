@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
-from occamgp.auto import costs
+from occamgp.auto import costs, journal
 from occamgp.auto.methods.base import Method, Settings
 from occamgp.gp.inducing import LowRank
 from occamgp.gp.model import Model
 from occamgp.gp.solve import Permit, Preconditioner, Solve, certified_solve, quick_solve
+from occamgp.optimise import Optimum
 
 _TRAINING_STEPS, _FINAL_STEPS = 150, 600
 _CHEAP_SOLVE = 3e11  # work, beyond which the final solve settles for less
@@ -21,8 +23,11 @@ class Iterative(Method):
     def __init__(self, settings: Settings, size: int, weights: Tensor | None = None) -> None:
         super().__init__(settings)
         self.size = size
-        self._weights = weights
+        self.weights = weights
         self._last: tuple[Model, Solve] | None = None
+
+    def _climb(self, *arguments: Any, **options: Any) -> Optimum | None:
+        return super()._climb(*arguments, warm=self, **options)
 
     def _permit(self, model: Model, steps: int, stage: str | None = None) -> Permit:
         taken = iter(range(1, steps + 1))
@@ -38,8 +43,8 @@ class Iterative(Method):
 
     def _quick_solve(self, model: Model, guide: Preconditioner) -> Solve:
         nats = self.settings.gain(model.data) / 2
-        solve = quick_solve(model, guide, self._weights, nats, self._permit(model, _TRAINING_STEPS))
-        self._weights = solve.weights
+        solve = quick_solve(model, guide, self.weights, nats, self._permit(model, _TRAINING_STEPS))
+        self.weights = solve.weights
         return solve
 
     def _allowance(self, model: Model, steps: float) -> float:
@@ -65,10 +70,13 @@ class Iterative(Method):
             known = None
         permit = self._permit(model, _FINAL_STEPS, "solving for the bound")
         seed = self.settings.seed if known is None else None
-        solve = certified_solve(model, guide, low_rank, self._weights, nats, permit, seed, watch)
+        multiply = journal.products(self.budget, model)
+        solve = certified_solve(
+            model, guide, low_rank, self.weights, nats, permit, seed, watch, multiply
+        )
         if known is not None:
             solve = replace(solve, logdet=known.logdet, logdet_stderr=known.logdet_stderr)
-        self._weights, self._last = solve.weights, (model, solve)
+        self.weights, self._last = solve.weights, (model, solve)
         return solve
 
 

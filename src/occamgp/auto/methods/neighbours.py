@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from occamgp.auto import costs, sizes
+from occamgp.auto import costs, memory, sizes
 from occamgp.auto.candidate import Candidate
 from occamgp.auto.methods.base import Conclusion, Settings
 from occamgp.auto.methods.iterative import Iterative, corrected_weights
@@ -16,8 +16,6 @@ from occamgp.gp.inducing import LowRank, select_points
 from occamgp.gp.model import Model
 from occamgp.gp.posterior import NeighbourPosterior
 from occamgp.optimise import Evaluation
-
-_MOST_FOR_PREDICTION = 255  # neighbours; a new row costs their cube
 
 
 class Neighbours(Iterative):
@@ -31,7 +29,7 @@ class Neighbours(Iterative):
         """The neighbours, which are found again only if the metric or the size has changed."""
         metric = model.tiles.block(model.points[:16], model.points[:16])
         if self._found is None or self._found[1] != self.size or not self._found[0].equal(metric):
-            self.budget.spend(costs.product(model))
+            self.budget.spend(costs.search(model, len(model), self.size))
             found = neighbours.find_neighbours(model.tiles, model.points, self.size)
             self._found = metric, self.size, found
         return self._found[2]
@@ -87,14 +85,15 @@ class Neighbours(Iterative):
             inputs=model.data.inputs,
             weights=weights,
             noise=model.noise,
-            neighbours=min(max(self.size, sizes.CHEAP_NEIGHBOURS), _MOST_FOR_PREDICTION),
+            neighbours=min(max(self.size, sizes.CHEAP_NEIGHBOURS), sizes.MOST_FOR_PREDICTION),
             residual=residual,
         )
         evidence = bounds.bracket("neighbours", low_rank, solve, logdet)
         return Conclusion(evidence, posterior, 0, min(self.size, len(model) - 1), solve.steps)
 
     def growth_cost(self, model: Model) -> float:
-        if self.size >= min(sizes.MOST_NEIGHBOURS, len(model) - 1):
+        too_large = 2 * self.size + 1 > memory.most_neighbours(model.data)
+        if too_large or self.size >= min(sizes.MOST_NEIGHBOURS, len(model) - 1):
             return math.inf
         return costs.conditionals(model, len(model), 2 * self.size + 1) + 3 * costs.product(model)
 

@@ -1,11 +1,11 @@
 """A variational bound as one object that can be climbed on a batch and concluded on all rows."""
 
 import copy
-import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,11 +20,10 @@ from occamgp.evidence import Evidence
 from occamgp.gp import bounds
 from occamgp.gp.data import Data
 from occamgp.gp.inducing import LowRank, select_points
-from occamgp.gp.model import Model
 from occamgp.gp.observed import GaussianRows, Observed, Sites
 from occamgp.gp.posterior import Posterior, marginals
 from occamgp.kernels import Kernel
-from occamgp.optimise import Evaluation, Optimum
+from occamgp.optimise import Optimum
 from occamgp.parameters import Vector
 from occamgp.tiles import tiles_for
 
@@ -120,14 +119,9 @@ class Collapsed(Bound):
         return 12 * self._unit(candidate, count, rows), self._unit(candidate, count, len(self.data))
 
     def climb(self, candidate: Candidate, batch: Batch, **options: Any) -> Optimum | None:
-        calls = itertools.count()
-
-        def objective(model: Model) -> Evaluation:
-            found = bounds.svgp_objective(model, batch.inducing)
-            # With many points the curvature costs a third of a step; BFGS updates then do as well.
-            fresh = not next(calls) or len(batch.inducing) <= _CHEAP_CURVATURE
-            return found if fresh else replace(found, curvature=None)
-
+        objective = partial(bounds.svgp_objective, rows=batch.inducing)
+        # With many points the curvature costs a third of a step; BFGS updates then do as well.
+        options["curvatures"] = math.inf if len(batch.inducing) <= _CHEAP_CURVATURE else 1
         cost = 2 * self._unit(candidate, len(batch.inducing), len(batch.data))
         return candidate.climb(batch.data, objective, self.budget, cost=cost, **options)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from occamgp.auto import sizes
+from occamgp.auto import memory, sizes
 from occamgp.auto.candidate import Candidate
 from occamgp.auto.starts import Starts
 from occamgp.auto.variational.batches import FEWEST_ROWS, Batch, batch_of
@@ -151,6 +151,7 @@ class Schedule:
     def grow_points(self, most: int = sizes.MOST_INDUCING, work: float = math.inf) -> None:
         """Double them, up to `most` and while a climb takes no more than `work`."""
         bound, most = self.bound, min(most, int(sizes.MOST_INDUCING / self.bound.functions**0.5))
+        most = int(min(most, memory.most_inducing(bound.data)))
         try:
             if self.best is None:
                 self._at_size(climb=True)

@@ -4,10 +4,12 @@ import codecs
 import csv
 import io
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from typing import IO
 
 from occamgp.errors import InputError
 from occamgp.tables.files.grid import Record, tabulate
@@ -24,24 +26,43 @@ _SNIFFED_LINES = 200
 _END = "\0"  # a last line, which only a quote that is never closed would swallow
 
 
-def _encoding(content: bytes, name: str, hints: Hints, notices: list[str]) -> str:
-    choices = [coding for mark, coding in _MARKS.items() if content.startswith(mark)][:1]
-    if not choices and content[:64].count(0) > 2:  # UTF-16 without its mark
-        even, odd = content[:256:2].count(0), content[1:256:2].count(0)
-        choices = ["utf-16-be" if even > odd else "utf-16-le"]
+def _decodes(file: IO[bytes], coding: str, name: str) -> bool | None:
+    """Whether it is text in that encoding; None if it is no text in any."""
+    "a".encode(coding)  # which refuses a codec that is not for text
+    file.seek(0)
+    decoder, lines, first = codecs.getincrementaldecoder(coding)(), 0, True
+    try:
+        while piece := file.read(2**22):
+            text = decoder.decode(piece)
+            controls = len(re.findall("[\0-\x08\x0e-\x19]", text[: 4096 * first]))
+            if controls > 4 or ("\0" in text and coding != "utf-8-sig"):
+                return None  # binary data, which Windows-1252 would decode all the same
+            if "\0" in text:
+                row = lines + text.count("\n", 0, text.index("\0")) + 1
+                raise InputError(
+                    f"{name}, row {row}: a NUL character, a sign of damage; remove it."
+                )
+            lines, first = lines + text.count("\n"), False
+        decoder.decode(b"", final=True)
+    except UnicodeError:
+        return False
+    return True
+
+
+def _encoding(file: IO[bytes], name: str, hints: Hints, notices: list[str]) -> str:
+    head = file.read(256)
+    choices = [coding for mark, coding in _MARKS.items() if head.startswith(mark)][:1]
+    if not choices and head[:64].count(0) > 2:  # UTF-16 without its mark
+        choices = ["utf-16-be" if head[::2].count(0) > head[1::2].count(0) else "utf-16-le"]
     for coding in [hints.encoding] if hints.encoding else choices or ["utf-8-sig", "cp1252"]:
         try:
-            text = content.decode(coding)
+            found = _decodes(file, coding, name)
         except LookupError:
             raise InputError(f"Unknown encoding {coding!r}; name one such as cp1251.") from None
-        except UnicodeError:
+        if found is None:
+            break
+        if not found:
             continue
-        controls = len(re.findall("[\0-\x08\x0e-\x19]", text[:4096]))
-        if controls > 4 or ("\0" in text and coding != "utf-8-sig"):
-            break  # binary data, which Windows-1252 would decode all the same
-        if "\0" in text:
-            row = text.count("\n", 0, text.index("\0")) + 1
-            raise InputError(f"{name}, row {row}: a NUL character, a sign of damage; remove it.")
         if coding == "cp1252" and not hints.encoding:
             option = hints.option("encoding", "NAME")
             notices.append(
@@ -111,11 +132,15 @@ def _records(lines: Iterator[str], name: str, delimiter: str, *, padded: bool) -
         ) from None
 
 
-def read_delimited(content: bytes, name: str, hints: Hints, expected: Collection[str]) -> Table:
+def read_delimited(
+    content: IO[bytes], name: str, hints: Hints, expected: Collection[str], cells: float = math.inf
+) -> Iterator[Table]:
+    """In pieces of about so many `cells`. The file must be able to seek."""
     notices: list[str] = []
-    content = content.removesuffix(b"\x1a")  # how DOS ended a file
     coding = _encoding(content, name, hints, notices)
-    file = io.TextIOWrapper(io.BytesIO(content), coding, newline="")
+    content.seek(0)
+    lines = io.TextIOWrapper(content, coding, newline="")
+    file = (line.removesuffix("\x1a") for line in lines)  # how DOS ended a file
     head = list(itertools.islice(file, _SNIFFED_LINES + (hints.header_row or 0)))
     if stated := re.fullmatch(r'"?sep=([^\r\n"])"?\s*', "".join(head[:1])):
         delimiter, head[0] = stated[1], "\n"
@@ -123,6 +148,6 @@ def read_delimited(content: bytes, name: str, hints: Hints, expected: Collection
         delimiter = _sniff(head[(hints.header_row or 1) - 1 :])
     padded = bool(re.search(f'(^|{re.escape(delimiter)}) +"', "".join(head), re.MULTILINE))
     records = _records(itertools.chain(head, file), name, delimiter, padded=padded)
-    table = tabulate(records, name, hints, expected, delimiter=delimiter)
-    table.notices[:0] = notices
-    return table
+    for table in tabulate(records, name, hints, expected, delimiter=delimiter, cells=cells):
+        table.notices[:0], notices = notices, []
+        yield table

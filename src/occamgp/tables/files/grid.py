@@ -1,6 +1,7 @@
 """The table inside a grid of cells: below any title, without empty rows and columns."""
 
 import itertools
+import math
 import re
 from collections.abc import Collection, Iterator
 
@@ -120,8 +121,9 @@ def tabulate(
     expected: Collection[str],
     *,
     delimiter: str | None,
-) -> Table:
-    """`delimiter` is None for a sheet, whose rows end at their last filled cell."""
+    cells: float = math.inf,
+) -> Iterator[Table]:
+    """In pieces of about so many `cells`. A sheet has no `delimiter`: its rows are ragged."""
     ragged, empty, notices = delimiter is None, list[int](), []
 
     def with_content() -> Iterator[Record]:
@@ -147,30 +149,45 @@ def tabulate(
         )
     check_size(source, 0, len(names))
 
-    body, batch = _Body(source, (line, names), ragged=ragged), head[start + 1 :]
-    while more := list(itertools.islice(rest, max(20, _BATCH_CELLS // len(names)))):
+    body, batch, whole = _Body(source, (line, names), ragged=ragged), head[start + 1 :], True
+
+    def piece() -> Table:
+        if skipped := [number for number in empty if line < number < body.lines[-1]]:
+            notices.append(
+                f"{source}: skipped {counted(len(skipped), 'empty row')}, from row {skipped[0]}."
+            )
+        # Of several pieces none can tell that a column is empty throughout.
+        kept = [
+            i
+            for i, name in enumerate(names)
+            if name or not whole or body.columns[i].str.contains(r"\S").any()
+        ]
+        table = Table(
+            source=source,
+            names=[names[i] for i in kept],
+            columns=[body.columns[i].rechunk() for i in kept],
+            lines=np.array(body.lines),
+            header_line=line,
+            delimiter=delimiter or ",",
+            notices=notices.copy(),
+        )
+        _mention_summaries(table)
+        empty[:], notices[:] = [number for number in empty if number > body.lines[-1]], []
+        return table
+
+    size = max(20, int(min(_BATCH_CELLS, cells)) // len(names))
+    while more := list(itertools.islice(rest, size)):
         body.extend(batch[:-10])  # the last few may yet prove to be notes
         batch = batch[-10:] + more
+        if len(body.lines) * len(names) >= cells:
+            whole = False
+            yield piece()
+            body = _Body(source, (line, names), ragged=ragged)
     if len(_filled(names)) > 1 and (count := _footer(batch, ragged=ragged)):
-        batch, (first, cells) = batch[:-count], batch[-count]
+        batch, (first, last) = batch[:-count], batch[-count]
         notices.append(
             f"{source}: skipped {counted(count, 'row')} of totals or notes, from row {first} "
-            f"({quoted(_filled(cells)[0])})."
+            f"({quoted(_filled(last)[0])})."
         )
     body.extend(batch)
-    if skipped := [number for number in empty if line < number < body.lines[-1]]:
-        notices.append(
-            f"{source}: skipped {counted(len(skipped), 'empty row')}, from row {skipped[0]}."
-        )
-    kept = [i for i, name in enumerate(names) if name or body.columns[i].str.contains(r"\S").any()]
-    table = Table(
-        source=source,
-        names=[names[i] for i in kept],
-        columns=[body.columns[i].rechunk() for i in kept],
-        lines=np.array(body.lines),
-        header_line=line,
-        delimiter=delimiter or ",",
-        notices=notices,
-    )
-    _mention_summaries(table)
-    return table
+    yield piece()

@@ -2,61 +2,83 @@
 
 import gzip
 import io
+import math
 import os
+import shutil
 import sys
+import tempfile
 import zlib
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 import polars as pl
 
 from occamgp.errors import InputError
+from occamgp.machine import Memory
 from occamgp.tables.files.delimited import read_delimited
 from occamgp.tables.files.workbooks import read_workbook
-from occamgp.tables.frames import typed_table
+from occamgp.tables.lazy import BLOCK_CELLS, Lazy
 from occamgp.tables.table import MOST_BYTES, Hints, Table, check_size, too_large
 
 Source = str | os.PathLike[str] | IO[bytes]
+_SWELLING = 6  # the bytes held while a file is read, for each of its own
 
 
-def _within_limit(file: IO[bytes] | gzip.GzipFile, name: str) -> bytes:
+def _within_limit(
+    file: IO[bytes] | gzip.GzipFile, name: str, memory: Memory | None = None
+) -> bytes:
     content = io.BytesIO()
     while piece := file.read(2**24):
         content.write(piece.encode() if isinstance(piece, str) else piece)
         if content.tell() > MOST_BYTES:
             raise too_large(name)
+        if memory and memory.limit < math.inf and _SWELLING * content.tell() > memory.spare + 2**27:
+            remedy = "convert it to Parquet, which is streamed."
+            raise memory.refusal(
+                f"Reading just the start of {name}", _SWELLING * content.tell(), remedy
+            )
     return content.getvalue()
 
 
-def _content(source: Source) -> tuple[bytes, str]:
+def _content(source: Source, memory: Memory | None) -> tuple[bytes, str]:
     if not isinstance(source, str | os.PathLike):
         name = str(getattr(source, "name", "The file"))
-        return _within_limit(source, name), name
+        return _within_limit(source, name, memory), name
     name = os.fspath(source)
     if name == "-":
-        return _within_limit(sys.stdin.buffer, "Standard input"), "Standard input"
+        return _within_limit(sys.stdin.buffer, "Standard input", memory), "Standard input"
     with Path(name).open("rb") as file:
         if os.fstat(file.fileno()).st_size > MOST_BYTES:
             raise too_large(name)
-        return _within_limit(file, name), name
+        return _within_limit(file, name, memory), name
 
 
-def _read_parquet(content: bytes, name: str) -> Table:
-    try:
-        lazy = pl.scan_parquet(content)
-        rows = lazy.select(pl.len()).collect().item()
-        check_size(name, rows, len(lazy.collect_schema()))
-        frame = lazy.collect()
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
-        raise InputError(f"{name} is a damaged Parquet file; copy or write it again.") from None
-    if frame.is_empty():
+def _is_parquet(head: bytes) -> bool:
+    return head.startswith(b"PAR1") and b"\0" in head[:4096]
+
+
+def _parquet(source: Path | bytes, name: str, hints: Hints) -> Lazy:
+    def renamed(given: list[str]) -> list[str]:
+        # pandas stores its row labels under such a name.
+        names = ["" if each.startswith("__index_level_") else each.strip() for each in given]
+        return _numbered(names) if hints.number_repeats else names
+
+    lazy = Lazy(pl.scan_parquet(source, glob=False, hive_partitioning=False), name, renamed)
+    if not lazy.rows * lazy.columns:
         raise InputError(f"{name} has no data; it needs at least one row.")
-    # pandas stores its row labels under such a name.
-    names = ["" if each.startswith("__index_level_") else each.strip() for each in frame.columns]
-    return typed_table(name, names, frame.get_columns())
+    return lazy
+
+
+def lazy_file(path: Path, hints: Hints) -> Lazy | None:
+    """None unless it is a Parquet file on disk."""
+    if os.fspath(path) == "-" or not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return _parquet(path.resolve(), str(path), hints) if _is_parquet(file.read(4096)) else None
 
 
 def _numbered(names: list[str]) -> list[str]:
@@ -72,22 +94,63 @@ def _numbered(names: list[str]) -> list[str]:
     return out
 
 
-def read_file(source: Source, hints: Hints, expected: Collection[str] = ()) -> Table:
-    """`expected` are column names, which help to find the header."""
-    content, name = _content(source)
-    if content.startswith(b"\x1f\x8b"):
-        try:
-            content = _within_limit(gzip.GzipFile(fileobj=io.BytesIO(content)), name)
-        except (gzip.BadGzipFile, EOFError, zlib.error):
-            raise InputError(f"{name} is a damaged gzip file; copy or compress it again.") from None
-    if content.startswith(b"\xd0\xcf\x11\xe0"):
+@contextmanager
+def _unpacked(file: IO[bytes], name: str) -> Iterator[IO[bytes]]:
+    packed = file.read(2) == b"\x1f\x8b"
+    file.seek(0)
+    try:
+        yield cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb")) if packed else file
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise InputError(f"{name} is a damaged gzip file; copy or compress it again.") from None
+
+
+def _tables(
+    file: IO[bytes], name: str, hints: Hints, expected: Collection[str], cells: float = math.inf
+) -> Iterator[Table]:
+    """Of a file that is unpacked. Only text comes in pieces of so many `cells`."""
+    head = file.read(4096)
+    file.seek(0)
+    if head.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(
             f"{name} is an old or locked workbook; save it as .xlsx, with no password."
         )
-    if content.startswith(b"PK\x03\x04"):
-        table = read_workbook(content, name, hints, expected)
-    elif content.startswith(b"PAR1") and b"\0" in content[:4096]:
-        table = _read_parquet(content, name)
+    if head.startswith(b"PK\x03\x04"):
+        tables = iter([read_workbook(_within_limit(file, name), name, hints, expected)])
+    elif _is_parquet(head):
+        lazy = _parquet(_within_limit(file, name), name, hints)
+        check_size(name, lazy.rows, lazy.columns)
+        tables = iter([lazy.block(slice(0, lazy.rows))])
     else:
-        table = read_delimited(content, name, hints, expected)
-    return replace(table, names=_numbered(table.names)) if hints.number_repeats else table
+        tables = read_delimited(file, name, hints, expected, cells)
+    for table in tables:
+        yield replace(table, names=_numbered(table.names)) if hints.number_repeats else table
+
+
+def read_file(
+    source: Source, hints: Hints, expected: Collection[str] = (), memory: Memory | None = None
+) -> Table:
+    """`expected` are column names, which help to find the header."""
+    content, name = _content(source, memory)
+    with _unpacked(io.BytesIO(content), name) as file:
+        if isinstance(file, gzip.GzipFile):
+            file = io.BytesIO(_within_limit(file, name, memory))
+        (table,) = _tables(file, name, hints, expected)
+    return table
+
+
+def read_pieces(path: Path, hints: Hints, expected: Collection[str] = ()) -> Iterator[Table]:
+    """As `read_file`, some rows at a time: text and Parquet may be of any length."""
+    if (lazy := lazy_file(path, hints)) is not None:
+        yield from map(lazy.block, lazy.spans)
+        return
+    with ExitStack() as stack:
+        piped = os.fspath(path) == "-"
+        name = "Standard input" if piped else str(path)
+        file: IO[bytes] = sys.stdin.buffer if piped else stack.enter_context(path.open("rb"))
+        if piped or not file.seekable():  # the encoding takes a pass of its own
+            spool = stack.enter_context(tempfile.SpooledTemporaryFile(2**24))
+            shutil.copyfileobj(file, spool)
+            spool.seek(0)
+            file = spool
+        file = stack.enter_context(_unpacked(file, name))
+        yield from _tables(file, name, hints, expected, BLOCK_CELLS)

@@ -85,7 +85,7 @@ def read_workbook(content: bytes, name: str, hints: Hints, expected: Collection[
             book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
             sheet, notices = _choose(book.worksheets, name, hints, expected)
             source = f"{name} (sheet {quoted(sheet.title)})" if notices else name
-            table = tabulate(_records(sheet), source, hints, expected, delimiter=None)
+            (table,) = tabulate(_records(sheet), source, hints, expected, delimiter=None)
     except InputError:
         raise
     except Exception:  # openpyxl passes on whatever its zip and XML parsers raise

@@ -1,10 +1,14 @@
-"""A table as the bytes of a file. Text that looks like a formula stays text."""
+"""A table, in pieces, as a file. Text that looks like a formula stays text."""
 
 import gzip
 import io
 import re
-from collections import Counter
-from typing import Any
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any, cast
 
 import polars as pl
 
@@ -26,12 +30,13 @@ def _inert(column: pl.Series) -> pl.Series:
     return ("'" + text).zip_with(risky.fill_null(False), text)
 
 
-def _delimited(table: Table, delimiter: str) -> bytes:
-    out = io.BytesIO()
-    for columns in ([pl.Series([name]) for name in table.names], table.columns):
-        frame = pl.DataFrame({str(i): _inert(column) for i, column in enumerate(columns)})
-        frame.write_csv(out, include_header=False, separator=delimiter)
-    return out.getvalue()
+def _delimited(pieces: Iterable[Table], file: IO[bytes], delimiter: str) -> None:
+    for number, table in enumerate(pieces):
+        out, header = io.BytesIO(), [pl.Series([name]) for name in table.names]
+        for columns in (header, table.columns)[bool(number) :]:
+            frame = pl.DataFrame({str(i): _inert(column) for i, column in enumerate(columns)})
+            frame.write_csv(out, include_header=False, separator=delimiter)
+        file.write(out.getbuffer())
 
 
 def _typed(table: Table) -> list[pl.Series]:
@@ -60,10 +65,43 @@ def _typed(table: Table) -> list[pl.Series]:
     return table.columns if table.lines is None else [typed(column) for column in table.columns]
 
 
-def _parquet(table: Table) -> bytes:
-    names, out = [table.name(position) for position in range(len(table.names))], io.BytesIO()
-    pl.DataFrame(dict(zip(names, _typed(table), strict=True))).write_parquet(out)
-    return out.getvalue()
+def _frame(table: Table, columns: list[pl.Series]) -> pl.DataFrame:
+    return pl.DataFrame({table.name(position): each for position, each in enumerate(columns)})
+
+
+def _common(kinds: set[pl.DataType]) -> pl.DataType:
+    if len(kinds) == 1:
+        return next(iter(kinds))
+    for wide, narrow in ((pl.Float64(), pl.Int64()), (pl.Datetime("us"), pl.Date())):
+        if kinds == {wide, narrow}:
+            return wide
+    return pl.String()
+
+
+def _parquet(pieces: Iterable[Table], file: IO[bytes], folder: Path | None) -> None:
+    """A text column's type is known only at the end, so the pieces wait in a temporary `folder`."""
+    kinds: defaultdict[int, set[pl.DataType]] = defaultdict(set)
+    with tempfile.TemporaryDirectory(prefix=".occamgp-", dir=folder) as waiting:
+        paths: list[Path] = []
+        for table in pieces:
+            paths.append(Path(waiting, f"{len(paths)}.parquet"))
+            _write_frame(paths[-1], _frame(table, table.columns))
+            for position, column in enumerate(_typed(table)):
+                if column.dtype != pl.String or column.str.contains(r"\S").any():
+                    kinds[position].add(column.dtype)
+        for path in paths if table.lines is not None else ():
+            given = pl.read_parquet(path.read_bytes()).get_columns()
+            for position, column in enumerate(_typed(replace(table, columns=given))):
+                if (kind := _common(kinds[position])) != pl.String:
+                    given[position] = column.cast(kind, strict=False)
+            _write_frame(path, _frame(table, given))
+        pl.scan_parquet(paths, glob=False, hive_partitioning=False).sink_parquet(file)
+
+
+def _write_frame(path: Path, frame: pl.DataFrame) -> None:
+    """By way of Python, whose errors say what the disk said."""
+    frame.write_parquet(out := io.BytesIO(), compression="lz4")
+    path.write_bytes(out.getbuffer())
 
 
 def _workbook(table: Table) -> bytes:
@@ -99,8 +137,8 @@ def _workbook(table: Table) -> bytes:
     return out.getvalue()
 
 
-def check_fits(table: Table, file_name: str, added_columns: int) -> None:
-    """Refuse, before any work is done, what this kind of file cannot hold."""
+def check_fits(table: Table, file_name: str, added_columns: int, earlier_rows: int) -> None:
+    """Refuse, before any work is done on a piece, what this kind of file cannot hold."""
     suffix = file_name.lower().removesuffix(".gz")
     ((name, count),) = Counter(map(table.name, range(len(table.names)))).most_common(1)
     if suffix.endswith(".parquet") and count > 1:
@@ -111,20 +149,30 @@ def check_fits(table: Table, file_name: str, added_columns: int) -> None:
         return
     texts = (column for column in table.columns if column.dtype == pl.String)
     too_long = any((column.str.len_chars() > _SHEET_CELL).any() for column in texts)
-    if too_long or len(table) > _SHEET_ROWS or len(table.names) + added_columns > MOST_COLUMNS:
+    if (
+        too_long
+        or earlier_rows + len(table) > _SHEET_ROWS
+        or len(table.names) + added_columns > MOST_COLUMNS
+    ):
         raise InputError(
             f"A sheet holds {_SHEET_ROWS:,} rows, {MOST_COLUMNS:,} columns and {_SHEET_CELL:,} "
             "characters in a cell; write a .csv or .parquet file."
         )
 
 
-def render(table: Table, file_name: str) -> bytes:
+def write_pieces(
+    pieces: Iterable[Table], file: IO[bytes], file_name: str, folder: Path | None = None
+) -> None:
     """In the format that the name's ending says; comma-separated if it says none."""
     name = file_name.lower()
     if name.endswith(".gz"):
-        return gzip.compress(render(table, name.removesuffix(".gz")), compresslevel=6, mtime=0)
-    if name.endswith(".parquet"):
-        return _parquet(table)
-    if name.endswith(".xlsx"):
-        return _workbook(table)
-    return _delimited(table, "\t" if name.endswith(".tsv") else ",")
+        with gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
+            write_pieces(pieces, cast(IO[bytes], packed), name.removesuffix(".gz"), folder)
+    elif name.endswith(".parquet"):
+        _parquet(pieces, file, folder)
+    elif name.endswith(".xlsx"):
+        tables = list(pieces)
+        columns = [pl.concat(each) for each in zip(*(t.columns for t in tables), strict=True)]
+        file.write(_workbook(replace(tables[0], columns=columns)))
+    else:
+        _delimited(pieces, file, "\t" if name.endswith(".tsv") else ",")

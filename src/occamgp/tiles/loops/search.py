@@ -1,6 +1,6 @@
 """Exact nearest neighbours by brute force.
 
-It costs less than one kernel product and, unlike a tree, no more in many dimensions than in few.
+It costs less than one kernel product and, unlike `trees`, no more in many dimensions than in few.
 """
 
 from typing import Any

@@ -1,0 +1,94 @@
+"""Two ranks of one thread each against one such process, and what passes between them."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from typing import Any
+
+from benchmarks.functions import drawn
+from benchmarks.harness import Bench, Result, fastest, print_table, split
+
+_POINTS, _NEIGHBOURS = 512, 127
+_FITS = {"sgpr": "elevators", "cglb": "elevators", "neighbours": "protein", "svgp": "protein"}
+
+
+def _steps(data: str) -> dict[str, Any]:
+    """One step of each kind on protein, and one of a stream of 8 blocks."""
+    import torch
+
+    from occamgp import kernels
+    from occamgp.gp import bounds, neighbours
+    from occamgp.gp.data import unmerged
+    from occamgp.gp.inducing import select_points
+    from occamgp.gp.model import Model
+    from occamgp.gp.streamed import Streamed
+
+    def model_of(X: Any, y: Any) -> Model:
+        kernel = kernels.Matern32(lengthscale=[1.0] * X.shape[1]).double()
+        return Model(unmerged(X, y, torch.device("cpu")), kernel, 0.1)
+
+    model, long = model_of(*split(data, "protein")[:2]), model_of(*drawn("smooth", 8, 2**17, 1))
+    rows = select_points(model, _POINTS)
+    index = neighbours.find_neighbours(model.tiles, model.points, _NEIGHBOURS)
+    blocks = [long.data.take(slice(start, start + 2**14)) for start in range(0, 2**17, 2**14)]
+    like, inducing = long.of(blocks[0]), long.data.inputs[:_POINTS]
+    return {
+        "SGPR's bound and gradient": lambda: bounds.sgpr_objective(model, rows),
+        "a product with K": lambda: model.multiply(model.targets[:, None]),
+        "neighbours' likelihood and gradient": lambda: neighbours.likelihood(model, index),
+        "SGPR's, streamed": lambda: Streamed(blocks, like, inducing).objective(),
+    }
+
+
+def _on_each_rank(data: str) -> None:
+    import torch
+
+    from occamgp import GPRegressor, ranks, rows
+
+    found: Result = {}
+    with rows.team(), ranks.together(torch.device("cpu")):
+        together = ranks.current()
+        for name, step in _steps(data).items():
+            before = together.exchanged if together else 0
+            seconds = fastest(step, 2)
+            found[name] = seconds, (together.exchanged - before) / 3 if together else 0
+    for method, table in _FITS.items():
+        X, y = split(data, table)[:2]
+        gp = GPRegressor(kernel="matern32", method=method)
+        gp.fit(X[:300], y[:300], distributed=True)
+        start = time.perf_counter()
+        gp.fit(X, y, distributed=True)
+        found[f"a whole fit: `{method}` on {table}"] = time.perf_counter() - start, 0
+    if together is None or together.rank == 0:
+        print(json.dumps(found))
+    ranks.disband()
+
+
+def launch(data: str, size: int) -> Result:
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(size)]
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    command = [*launcher, "--master-addr", "127.0.0.1", "-m", "benchmarks.sharing", data]
+    done = subprocess.run(command, env=one_thread, stdout=subprocess.PIPE, text=True, check=True)
+    return {"steps": json.loads(done.stdout.splitlines()[-1])}
+
+
+def report(bench: Bench) -> None:
+    one, two = (bench.measure("sharing.launch", data=bench.data, size=n)["steps"] for n in (1, 2))
+    print_table(
+        ["", "seconds: one / two", "speed", "MB exchanged"],
+        (
+            [
+                name,
+                f"{one[name][0]:.2f} / {seconds:.2f}",
+                f"{one[name][0] / seconds:.2f}x",
+                f"{exchanged / 1e6:.3g}" if exchanged else "",
+            ]
+            for name, (seconds, exchanged) in two.items()
+        ),
+    )
+
+
+if __name__ == "__main__":
+    _on_each_rank(sys.argv[1])

@@ -1,0 +1,121 @@
+"""A fit's long steps as records, from which it can be replayed.
+
+Every choice goes by counted work. So a fit that is handed the results of its long steps takes the
+same path as the one that recorded them, and at their end is in just the same state.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from occamgp.auto.budget import BOUNDED_EFFORT, TIME_LIMIT, Budget, Record
+from occamgp.errors import NumericalError
+from occamgp.gp.model import Model
+from occamgp.gp.streamed import Leg
+from occamgp.linalg.cg import Operator
+from occamgp.optimise import Evaluation
+from occamgp.parameters import Vector, flatten, trainable
+
+_REFUSALS = (None, BOUNDED_EFFORT, TIME_LIMIT)
+
+
+class WarmStart(Protocol):
+    """What an objective carries from one evaluation to the next."""
+
+    weights: Tensor | None
+
+
+def _recalled(budget: Budget, key: Sequence[object], compute: Callable[[], Record]) -> Record:
+    """With what `compute` does to the budget."""
+    assert budget.journal is not None
+    before = len(budget.brackets)
+
+    def recorded() -> Record:
+        record = compute()
+        record["budget"] = np.array([budget.spent, _REFUSALS.index(budget.refusal)])
+        return record | {"brackets": np.array(budget.brackets[before:]).reshape(-1, 3)}
+
+    record = budget.journal.recalled([budget.spent, *key], recorded)
+    budget.spent, refusal = record["budget"].tolist()
+    budget.refusal = budget.refusal if budget.refusal == TIME_LIMIT else _REFUSALS[int(refusal)]
+    budget.brackets[before:] = map(tuple, record["brackets"].tolist())
+    return record
+
+
+def _name_of(model: Model) -> list[object]:
+    kernel = model.tiles.kernel
+    values = flatten(trainable(kernel)), model.noise_shape, model.noise_variance
+    return [type(kernel).__name__, len(model), *values]
+
+
+def evaluation(
+    budget: Budget, objective: Callable[[Model], Evaluation], model: Model, warm: WarmStart | None
+) -> Evaluation:
+    """objective(model). Its curvature joins the record if that is asked for before the next."""
+    if budget.journal is None:
+        return objective(model)
+    live: list[Evaluation] = []
+
+    def compute() -> Record:
+        record: Record = {}
+        try:
+            live.append(found := objective(model))
+        except NumericalError:
+            pass
+        else:
+            record["value"] = np.array([found.value, found.curvature is not None])
+            record["gradient"] = found.gradient.copy()
+        if warm is not None and warm.weights is not None:
+            record["weights"] = warm.weights.cpu().numpy()
+        return record
+
+    record = _recalled(budget, _name_of(model), compute)
+    if warm is not None and "weights" in record:
+        warm.weights = model.targets.new_tensor(record["weights"])
+
+    def part(name: str) -> Vector:
+        if name == "curvature" and live and live[0].curvature is not None:
+            record[name] = live[0].curvature()
+        if name not in record:
+            raise NumericalError("the objective broke down here")
+        return record[name].copy()
+
+    value, curved = part("value").tolist()
+    return Evaluation(value, part("gradient"), (lambda: part("curvature")) if curved else None)
+
+
+def products(budget: Budget, model: Model) -> Operator:
+    """`model.multiply`."""
+    if budget.journal is None:
+        return model.multiply
+
+    def multiply(right: Tensor) -> Tensor:
+        key = [*_name_of(model), right.cpu().numpy()]
+        record = _recalled(budget, key, lambda: {"image": model.multiply(right).cpu().numpy()})
+        return right.new_tensor(record["image"])
+
+    return multiply
+
+
+def legs(budget: Budget, model: Model, inducing: Tensor, blocks: int) -> Leg:
+    """For a `Streamed` like the `model`. Each leg is also reported."""
+
+    def leg(name: str, numbers: range, totals: list[Tensor], add: Callable[[], None]) -> None:
+        budget.report(f"{name} all the rows, block {numbers.start + 1:,} of {blocks:,}")
+        if budget.journal is None:
+            return add()
+
+        def compute() -> Record:
+            add()
+            return {str(i): total.cpu().numpy().copy() for i, total in enumerate(totals)}
+
+        key = [*_name_of(model), inducing.cpu().numpy(), name, numbers]
+        record = _recalled(budget, key, compute)
+        for i, total in enumerate(totals):
+            total.copy_(torch.from_numpy(record[str(i)]))
+        return None
+
+    return leg

@@ -1,0 +1,23 @@
+"""The sizes that a memory limit allows, from the bytes of `Data.room`."""
+
+import math
+
+from occamgp import rows
+from occamgp.gp.data import Data
+
+
+def of_dense(data: Data) -> float:
+    return 8.0 * len(data) * (len(data) + 2048)
+
+
+def most_inducing(data: Data) -> float:
+    """A power of two. Half the room goes to M x M matrices, of which each thread has some."""
+    if math.isinf(data.room):
+        return math.inf
+    with rows.team() as workers:
+        return 2.0 ** math.floor(math.log2(data.room / 16 / (10 + 4 * workers.size)) / 2)
+
+
+def most_neighbours(data: Data) -> float:
+    """For the factors and the vectors of conjugate gradients."""
+    return (0.7 * data.room / len(data) - 800) / 28 - 1

@@ -1,0 +1,105 @@
+"""What the machine offers a fit: memory, in bytes, and other processes. It imports no library."""
+
+import math
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+
+from occamgp.errors import InputError
+
+_LIBRARIES = 6.5e8  # Python, PyTorch and the compiler
+_LEAST_ROOM = 3e8  # for the dense algebra of the searches
+_LEAST_LIMIT = 1e9
+_MOST_SAMPLED, _FEWEST_SAMPLED = 200_000, 4096
+
+
+def launched() -> tuple[int, int]:
+    """This process's rank and the number of ranks, as a launcher such as torchrun has set them."""
+    if all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1
+
+
+def installed() -> float:
+    """The machine's memory, or less if a container says so; infinite if unknown."""
+    found = [math.inf]
+    with suppress(AttributeError, ValueError, OSError):
+        found.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(ValueError, OSError):
+            found.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(found)
+
+
+def in_words(size: float) -> str:
+    return f"{size / 1e9:,.0f} GB" if size >= 1e10 else f"{size / 1e9:.2g} GB"
+
+
+def _per_row(inputs: int, targets: int) -> float:
+    """The copies of a table that a fit keeps, and its vectors."""
+    return 8.0 * ((5 + 3 * targets) * inputs + 24 + 12 * targets)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What a fit's process may hold. `limit` is the user's, and infinite if there is none."""
+
+    limit: float = math.inf
+
+    @classmethod
+    def of(cls, given: object) -> "Memory":
+        """From a number of bytes, a text such as "4GB", or None."""
+        if given is None:
+            return cls()
+        size = float(given) if isinstance(given, Real) else math.nan
+        text = given.strip().lower() if isinstance(given, str) else ""
+        if found := re.fullmatch(r"(\d+\.?\d*(?:e\d\d?)?) ?(?:([kmgt])(i?))?b?", text):
+            size = float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+        if not size >= _LEAST_LIMIT:
+            raise InputError(
+                "The memory limit must be a size such as '4GB', or a number of bytes, and at least "
+                f"{in_words(_LEAST_LIMIT)}, as the libraries take over half that; got {given!r}."
+            )
+        return cls(size)
+
+    @property
+    def spare(self) -> float:
+        """For a table."""
+        return min(self.limit, 0.8 * installed()) - _LIBRARIES - _LEAST_ROOM
+
+    def holds(self, rows: int, inputs: int, targets: int) -> bool:
+        # Without a limit, a small table is worth trying on any machine.
+        spare = self.spare if self.limit < math.inf else max(self.spare, _LEAST_ROOM)
+        return rows * _per_row(inputs, targets) <= spare
+
+    def refusal(self, what: str, needed: float, remedy: str) -> InputError:
+        """`needed` is beside the libraries and the least room."""
+        most = min(self.limit, 0.8 * installed())
+        whose = "the memory limit is" if most == self.limit else "this machine can spare"
+        return InputError(
+            f"{what} needs {in_words(needed + _LIBRARIES + _LEAST_ROOM)}, and {whose} "
+            f"{in_words(most)}; {remedy}"
+        )
+
+    def too_long(self, rows: int, inputs: int, targets: int, remedy: str) -> InputError:
+        what = f"Holding {rows:,} rows of {inputs:,} inputs"
+        return self.refusal(what, rows * _per_row(inputs, targets), remedy)
+
+    def room_beside(self, rows: int, inputs: int, targets: int) -> float:
+        """What the user's limit leaves for algebra. The machine's size changes no answer."""
+        if not self.holds(rows, inputs, targets):
+            remedy = "stream them from a Parquet file or a memory-mapped array, or keep fewer."
+            raise self.too_long(rows, inputs, targets, remedy)
+        return self.limit - _LIBRARIES - rows * _per_row(inputs, targets)
+
+    def sample_size(self, rows: int, inputs: int, targets: int) -> int:
+        """Of a table that is streamed."""
+        if not self.holds(fewest := min(rows, _FEWEST_SAMPLED), inputs, targets):
+            raise self.too_long(
+                fewest, inputs, targets, "even a sample is too large, so keep fewer."
+            )
+        affordable = min(self.spare / 2 / _per_row(inputs, targets), _MOST_SAMPLED)
+        return min(rows, max(fewest, int(affordable)))

@@ -1,0 +1,148 @@
+"""What serves long tables, with its thresholds lowered so that dense algebra can check it."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
+from scipy.stats import Covariance, multivariate_normal
+
+from occamgp import GPRegressor, kernels, load, log_evidence
+from occamgp.auto import inference, large
+from occamgp.machine import Memory
+from occamgp.tiles import finders
+
+generator = np.random.default_rng(0)
+X, NEW = generator.random((1200, 2)), generator.random((6, 2))
+ROUGH = np.abs(np.sin(19 * X[:, 0])) * np.sign(np.sin(13 * X[:, 1])) + 0.02 * generator.normal(
+    size=1200
+)
+
+
+def lowered(patch):
+    patch.setattr(inference, "_LARGE", 500)
+    patch.setattr(inference, "TRAIN_EXACTLY", 100)
+    patch.setattr(inference, "CONCLUDE_EXACTLY", 100)
+    patch.setattr(inference, "_DENSE_FITS", 100)
+    patch.setattr(large, "_SUBSET", 150)
+    patch.setattr(large, "_SAMPLE", 400)
+    patch.setattr(finders, "TREES_ABOVE", 500)
+    patch.setattr(finders, "_FEWEST_POINTS", 200)
+    patch.setattr(finders, "_FEWEST_QUERIES", 1)
+
+
+@pytest.fixture(autouse=True)
+def thresholds(monkeypatch):
+    lowered(monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def local():
+    with pytest.MonkeyPatch.context() as patch:
+        lowered(patch)
+        return GPRegressor(kernel="matern12").fit(X, ROUGH)
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 2**16), st.integers(1, 5), st.integers(501, 5000), st.booleans())
+def test_trees_find_the_nearest_allowed_rows(seed, dims, size, gridded):
+    generator = np.random.default_rng(seed)
+    points = generator.normal(size=(size, dims)) * generator.lognormal(size=dims)
+    points = points.round() if gridded else points
+    caps, count = np.array([0.3] * (seed % 2)), 1 + seed % 40
+    queries, limits = points[:60] + 0.5, np.append(generator.integers(0, size, 58), [0, size])
+    found = finders.Finder(points, caps)(queries, limits, count)
+    squares = np.minimum((queries[:, None] - points) ** 2, [np.inf] * (dims - caps.size) + [*caps])
+    for rows, distances, limit in zip(found, squares.sum(axis=-1), limits, strict=True):
+        rows = rows[rows >= 0]
+        assert len(set(rows)) == len(rows) == min(count, limit) and (rows < limit).all()
+        np.testing.assert_allclose(np.sort(distances[rows]), np.sort(distances[:limit])[:count])
+
+
+def test_a_search_that_is_cut_short_still_finds_near_rows(monkeypatch):
+    monkeypatch.setattr(finders, "most_compared", lambda count: 500)
+    points = np.random.default_rng(0).normal(size=(4000, 12))
+    found = finders.Finder(points, np.empty(0))(points[:50], np.full(50, 4000), 20)
+    places = cdist(points[:50], points).argsort(axis=1).argsort(axis=1)
+    assert 20 < np.take_along_axis(places, found, axis=1).max() < 400
+
+
+def dense_evidence(kernel, noise, y):
+    covariance = kernel(X) + noise * np.eye(len(X))
+    factor = np.linalg.cholesky(covariance)
+    return multivariate_normal(cov=Covariance.from_cholesky(factor)).logpdf(y)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_bounds_hold_without_any_product(seed, monkeypatch):
+    monkeypatch.delattr("occamgp.gp.model.Model.multiply")
+    length, noise = np.exp(np.random.default_rng(seed).uniform([-4, -7], [0, 0]))
+    kernel = [kernels.Matern12, kernels.Matern32][seed % 2](lengthscale=length, variance=1.0)
+    kernel = kernel + kernels.Periodic(period=0.3).on(0) if seed == 3 else kernel
+    found = log_evidence(X, ROUGH, kernel=kernel, noise_variance=noise)
+    exact = dense_evidence(kernel, noise, ROUGH)
+    assert -np.inf < found.lower <= exact <= found.upper
+    assert np.isnan(found.stderr)
+
+
+def test_a_rough_table_is_predicted_from_neighbours(local, tmp_path):
+    kernel, noise, centred = local.kernel_, local.noise_variance_, ROUGH - local.mean_
+    assert local.evidence_.method == "neighbours" and "error is unknown" in local.summary()
+    assert local.evidence_.estimate == pytest.approx(dense_evidence(kernel, noise, centred), abs=5)
+    solved = np.linalg.solve(kernel(X) + noise * np.eye(len(X)), kernel(X, NEW))
+    exact = kernel(NEW) - kernel(NEW, X) @ solved
+    mean, std = local.predict(NEW, return_std=True, latent=True)
+    np.testing.assert_allclose(mean, local.mean_ + centred @ solved, atol=2e-3)
+    assert (std**2 >= exact.diagonal() - 1e-12).all()
+    np.testing.assert_allclose(
+        local.predict(NEW, return_cov=True, latent=True)[1], exact, atol=1e-4
+    )
+    local.save(tmp_path / "m")
+    np.testing.assert_array_equal(load(tmp_path / "m").predict(NEW), mean)
+
+
+def test_what_follows_such_a_fit(local):
+    step = np.array([1e-7, 0.0])
+    ahead, behind = (np.array(local.predict(NEW + s, return_std=True)) for s in (step, -step))
+    slopes = np.array(local.predict_gradient(NEW, return_std=True))[..., 0]
+    np.testing.assert_allclose(slopes, (ahead - behind) / 2e-7, rtol=1e-3, atol=1e-4)
+    with pytest.raises(ValueError, match="no one function"):
+        local.sample_functions()
+    assert (local.hyperparameters()["stderr"] > 0).any()
+
+
+def test_a_smooth_table_gets_inducing_points():
+    y = np.sin(3 * X[:, 0]) + X[:, 1] + 0.3 * np.random.default_rng(1).normal(size=len(X))
+    gp = GPRegressor(kernel="se").fit(X, y)
+    exact = dense_evidence(gp.kernel_, gp.noise_variance_, y - gp.mean_)
+    assert gp.evidence_.method == "svgp" and exact - 1 < gp.evidence_.lower <= exact + 1e-3
+
+
+def test_structure_between_the_subsets_rows_is_found():
+    generator = np.random.default_rng(2)
+    x = generator.random((3000, 1))
+    f = np.interp(x[:, 0], np.linspace(0, 1, 400), generator.normal(size=400))
+    gp = GPRegressor(kernel="matern32").fit(x, f + 0.1 * generator.normal(size=3000))
+    assert gp.noise_variance_**0.5 == pytest.approx(0.1, rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("options", "rows", "words"),
+    [
+        ({"method": "exact"}, 300_000, "needs 725 GB.*'auto' or 'svgp'"),
+        ({"method": "exact", "memory_limit": "1.2GB"}, 9000, "memory limit leaves 0.55 GB"),
+        ({"method": "cglb"}, 300_000, "takes too long.*'auto' or 'svgp'"),
+        ({"memory_limit": 1e9}, 300_000, "memory limit is 1 GB; stream them"),
+        ({"memory_limit": "4"}, 9, "such as '4GB'"),
+        ({"memory_limit": "2GB", "method": "inverse_free"}, 9, "use 'svgp'"),
+    ],
+)
+def test_what_cannot_fit_is_refused(options, rows, words):
+    x = np.arange(rows, dtype=float)
+    with pytest.raises(ValueError, match=words):
+        GPRegressor(**options).fit(x[:, None], np.sin(x))
+
+
+def test_sizes_are_read_as_people_write_them():
+    sizes = [Memory.of(each).limit for each in ("4GB", " 1.5 gib", "2000M", 3e9, "2e9")]
+    assert sizes == [4e9, 1.5 * 2**30, 2e9, 3e9, 2e9]

@@ -1,0 +1,151 @@
+"""Fits shared among real processes, which talk over loopback."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from oracles import wavy
+from processes import counting_steps, in_processes, small_memory
+from torch import distributed
+
+from occamgp import GPRegressor, kernels, load, ranks
+from occamgp.errors import NumericalError, RankError
+from occamgp.gp import bounds, neighbours
+from occamgp.gp.data import unmerged
+from occamgp.gp.inducing import LowRank
+from occamgp.gp.model import Model
+from occamgp.gp.solve import Solve
+from occamgp.gp.streamed import Streamed
+
+CPU = torch.device("cpu")
+X, y = wavy(700)
+
+
+def objectives():
+    """700 rows are two chunks and 2,100 are three uneven ones; two rows leave a rank nothing."""
+    found = {}
+    with ranks.together(CPU):
+        for size in (2, 700, 2100):
+            kernel = kernels.Matern32(lengthscale=[1.0, 2.0, 0.7], variance=1.3)
+            model = Model(unmerged(*wavy(size), CPU), kernel, 0.05)
+            rows, v = torch.arange(min(size - 1, 20)), model.targets.sin()
+            residual = model.targets - model.multiply(v[:, None])[:, 0]
+            solve = Solve(v, residual, float(v @ (model.targets + residual)), 0.0, 0)
+            index = neighbours.find_neighbours(model.tiles, model.points, 7)
+            given = model.tiles, model.points, model.noise, index, model.noise_slopes
+            factor = neighbours.NeighbourFactor(*given)
+            blocks = [model.data.take(slice(1)), None, model.data.take(slice(1, None))]
+            for name, each in {
+                "sgpr": bounds.sgpr_objective(model, rows),
+                "svgp": bounds.svgp_objective(model, rows),
+                "cglb": bounds.cglb_objective(LowRank(model, rows), solve),
+                "neighbours": bounds.neighbours_objective(model, factor, solve),
+                "vecchia": neighbours.likelihood(model, index),
+                "streamed": Streamed(blocks, model, model.data.inputs[rows]).objective(),
+            }.items():
+                curvature = each.curvature().ravel() if each.curvature else []
+                found[name, size] = np.concatenate([[each.value], each.gradient, curvature])
+            found["local", size] = np.array(neighbours.terms_of_all(model, 7))
+        return found, ranks.count()
+
+
+def fits(folder):
+    found = {}
+    for method in ("sgpr", "cglb", "neighbours", "svgp"):
+        gp = GPRegressor(kernel="se", method=method).fit(X, y, distributed=True)
+        found[method] = np.append(gp.evidence_.lower, gp.predict(X[:5]))
+    with pytest.MonkeyPatch.context() as patch:
+        small_memory(patch.setattr)
+        gp = GPRegressor(kernel="se", method="sgpr", memory_limit="1GB")
+        gp.fit(np.load(folder / "X.npy", mmap_mode="r"), wavy(1500)[1], distributed=True)
+    assert "streamed" in gp.summary()
+    return found | {"streamed": np.append(gp.evidence_.lower, gp.predict(X[:5]))}
+
+
+def awkward():
+    rank, found = distributed.get_rank(), {}
+    with pytest.raises(ValueError, match="different rows or options"):
+        GPRegressor().fit(X, y + (rank == 2), distributed=True)
+    with ranks.together(CPU):
+        with pytest.raises(NumericalError), ranks.divided():
+            if rank == 1:
+                raise NumericalError
+        with pytest.raises(RankError, match="out of step"):
+            ranks.agreed(torch.zeros(1 + rank))
+    # Rank 0's clock decides for all.
+    gp = GPRegressor(kernel="se", method="cglb", time_limit=1e-9 if rank == 0 else 1e9)
+    found["timed"] = gp.fit(X, y, distributed=True).stop_reason_, gp.evidence_.lower
+    # A fit that is not shared waits for nobody.
+    found["alone"] = rank == 0 and GPRegressor(kernel="se").fit(X[:20], y[:20]).evidence_.rows
+    return found
+
+
+def everything(folder):
+    return objectives(), fits(folder), awkward()
+
+
+def test_three_ranks_agree_with_one(tmp_path):
+    np.save(tmp_path / "X.npy", wavy(1500)[0])
+    results = in_processes(3, everything, tmp_path)
+    (steps, one), fitted = objectives(), fits(tmp_path)
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+        (shared_steps, three), shared_fits, others = result
+        assert (one, three) == (1, 3)
+        for name, expected in steps.items():
+            scale = 1e-8 * np.abs(expected[1:]).max()
+            np.testing.assert_allclose(shared_steps[name], expected, 1e-8, scale, err_msg=str(name))
+        for name, expected in fitted.items():
+            np.testing.assert_allclose(shared_fits[name], expected, 1e-3, 1e-3, err_msg=name)
+            np.testing.assert_allclose(shared_fits[name], results[0][1][name], 1e-9, err_msg=name)
+        assert others["timed"] == ("time_limit", pytest.approx(results[0][2]["timed"][1]))
+    assert results[0][2]["alone"] == 20
+
+
+def checkpointed(path, die_at):
+    steps = counting_steps(die_at=die_at if distributed.get_rank() == 1 else None)
+    gp = GPRegressor(kernel="se", method="neighbours")
+    return gp.fit(X, y, checkpoint=path, distributed=True).evidence_, len(steps)
+
+
+def resumed_and_afresh(folder):
+    resumed = checkpointed(folder / "killed", None)
+    return resumed, checkpointed(folder / "fresh", None)
+
+
+def test_killing_a_rank_ends_the_job_and_a_restart_resumes(tmp_path):
+    first, killed, third = in_processes(3, checkpointed, tmp_path / "killed", 30)
+    assert killed is None
+    for error in (first, third):
+        assert isinstance(error, RankError) and "Start the job again" in str(error)
+    for (resumed, steps), (afresh, all_steps) in in_processes(3, resumed_and_afresh, tmp_path):
+        assert resumed == afresh
+        assert all_steps - 30 <= steps <= all_steps - 28
+
+
+def test_torchrun_writes_one_model_and_prints_once(tmp_path):
+    pl.DataFrame(X[:300]).with_columns(y=y[:300]).write_csv(tmp_path / "t.csv")
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
+    launch += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    fit = ["-m", "occamgp", "fit", "t.csv", "--target", "y", "--kernel", "se", "--method", "sgpr"]
+    fit += ["--checkpoint", "c", "--json"]
+    done = subprocess.run(
+        [sys.executable, *launch, *fit],
+        cwd=tmp_path,
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    assert (
+        json.loads(done.stdout)["evidence"]["lower"]
+        == load(tmp_path / "model.occam").evidence_.lower
+    )
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.occam", "t.csv"]
