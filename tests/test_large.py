@@ -101,6 +101,12 @@ def test_a_rough_table_is_predicted_from_neighbours(local, tmp_path):
     np.testing.assert_array_equal(load(tmp_path / "m").predict(NEW), mean)
 
 
+def test_a_loose_bound_is_not_mistaken_for_a_model_of_noise(monkeypatch):
+    monkeypatch.setattr("occamgp.auto.methods.local._MOST_INDUCING", 16)
+    gp = GPRegressor(kernel="matern12").fit(X, ROUGH)
+    assert gp.evidence_.lower < -2 * len(X) and gp.noise_variance_ < 0.05 * ROUGH.var()
+
+
 def test_what_follows_such_a_fit(local):
     step = np.array([1e-7, 0.0])
     ahead, behind = (np.array(local.predict(NEW + s, return_std=True)) for s in (step, -step))

@@ -61,9 +61,9 @@ class Fitted:
 
     @property
     def score(self) -> float:
-        """The estimate less its uncertainty, or else the lower bound; less the penalty."""
+        """The estimate less any known uncertainty, or else the lower bound; less the penalty."""
         evidence = self.conclusion.evidence
-        cautious = evidence.estimate - evidence.stderr
+        cautious = evidence.estimate - np.nan_to_num(evidence.stderr)
         return float(np.fmax(cautious, evidence.lower)) - (
             self.structure[1] if self.structure else 0.0
         )

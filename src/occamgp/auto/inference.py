@@ -88,7 +88,9 @@ def choose_method(name: str, model: Model, settings: Settings, *, to_train: bool
     budget.report("choosing the method's size")
     if name == "auto" and is_large(model):
         points = sizes.inducing_count_on_a_sample(model, budget)
-        return Local(settings) if points is None else Variational(SVGP, settings, count=points)
+        if points is None:
+            return Local(settings)
+        return Variational(SVGP, settings, count=points, thorough=False)
     if name == "neighbours" and not affords_products(model):
         return Local(settings)
     count: int | None = 2 * sizes.FEWEST_INDUCING
