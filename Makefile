@@ -9,8 +9,9 @@ demo: $(VENV)/.has-test
 	$(BIN)/occamgp demo
 
 # Two processes with one thread each; the tests of threaded code ask for more.
+# Bytecode is kept, or each process that a test starts would compile torch's sources again.
 test: $(VENV)/.has-test
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

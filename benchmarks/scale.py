@@ -20,7 +20,7 @@ _FUNCTIONS = {
     "smooth 4": _SIZES[-2:],
     "rough 8": _SIZES[-2:],
 }
-_PEER_ROWS, _PEER_SECONDS = 100_000, 900
+_PEER_ROWS, _PEER_SECONDS = 100_000, 600
 _FILE_ROWS, _PART, _LIMIT = 20_000_000, 250_000, "1.2GB"
 
 

@@ -6,8 +6,8 @@ from statistics import median
 from benchmarks.harness import Bench, Result, print_table
 
 SMALL = ("concrete", "airfoil", "energy")
-# The aim for speed against GPBoost, which is stopped at twice that many times our own time.
-LARGE = {"power": 10, "pol": 25, "elevators": 10, "kin40k": 5, "protein": 15, "bike": 15}
+LARGE = ("power", "pol", "elevators", "kin40k", "protein", "bike")
+_PEER_SECONDS = 300
 
 
 def _ours(bench: Bench, table: str, **options: str) -> Result:
@@ -15,8 +15,7 @@ def _ours(bench: Bench, table: str, **options: str) -> Result:
 
 
 def gpboost(bench: Bench, table: str) -> Result:
-    stop = 2 * LARGE[table] * _ours(bench, table)["seconds"]
-    return bench.measure("contenders.gpboost", data=bench.data, table=table, stop=stop)
+    return bench.measure("contenders.gpboost", data=bench.data, table=table, stop=_PEER_SECONDS)
 
 
 def _method(result: Result) -> str:

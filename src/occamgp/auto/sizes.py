@@ -44,11 +44,8 @@ def neighbour_count(
     """
     count, gains = FEWEST_NEIGHBOURS, Gains()
     while count < min(most, len(model) - 1):
-        budget.spend(costs.conditionals(model, _SAMPLE, count))
-        index = neighbours.find_neighbours(model.tiles, model.points, count, _SAMPLE)
-        rows = model.tiles.condition(model.points, model.noise, model.targets, index).rows
         # The gains' ratio creeps upwards as distant neighbours join, so allow for more.
-        left = 1.4 * gains.still_to_gain(-0.5 * neighbours.logdet_from(rows, len(model)))
+        left = 1.4 * gains.still_to_gain(_sampled_bound(model, count, budget))
         if left <= allowed * (0.02 if count < CHEAP_NEIGHBOURS else 1.0):
             break
         last = count > CHEAP_NEIGHBOURS  # sampling a still larger size would cost too much
@@ -61,6 +58,20 @@ def neighbour_count(
         if last:
             break
     return count
+
+
+def _sampled_bound(model: Model, count: int, budget: Budget) -> float:
+    """The nats that the bound on logdet gives with `count` neighbours, judged by a few rows."""
+    budget.spend(costs.conditionals(model, _SAMPLE, count))
+    index = neighbours.find_neighbours(model.tiles, model.points, count, _SAMPLE)
+    rows = model.tiles.condition(model.points, model.noise, model.targets, index).rows
+    return -0.5 * neighbours.logdet_from(rows, len(model))
+
+
+def last_doubling(model: Model, count: int, budget: Budget) -> float:
+    """The nats per row that the farther half of `count` neighbours add to the bound."""
+    fewer, more = (_sampled_bound(model, each, budget) for each in (count // 2, count))
+    return (more - fewer) / len(model)
 
 
 def more_neighbours(count: int, excess: float) -> int:

@@ -1,5 +1,6 @@
 """A sparse lower-triangular matrix with the same number of entries in every row."""
 
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,9 @@ import torch
 from torch import Tensor
 
 from occamgp.linalg.simd import LANES, compiled, fma, fms, load_narrow, load_scalar, narrow, store
+from occamgp.rows import chunks, run
+
+_JOB = 2**18  # entries, at least
 
 
 def pad_columns(array: Any, multiple: int, value: int = 0) -> Any:
@@ -57,15 +61,27 @@ class SparseTriangle:
         self._index, self._values = index.cpu().numpy(), values.cpu().numpy()
 
     def gram_product(self, right: Tensor) -> Tensor:
-        """U'U right, for right (N, R)."""
-        return self._apply(_gram_product, right)
+        """U'U right, for right (N, R). Threads share out the columns, or else the rows."""
+        given, (size, width) = right.cpu().numpy(), right.shape
+        columns = chunks(width, LANES)
+        rows = chunks(
+            size, max(_JOB // self._index.shape[1], size // 4 + 1) if width <= LANES else size
+        )
+
+        def work(job: tuple[slice, slice]) -> Any:
+            padded = pad_columns(given[:, job[1]], LANES)
+            _gram_product(
+                self._index[job[0]], self._values[job[0]], padded, own := np.zeros_like(padded)
+            )
+            return own[:, job[1].start - job[1].stop :]
+
+        jobs, out = list(product(rows, columns)), np.zeros((size, width))
+        for job, share in zip(jobs, run(work, jobs), strict=True):
+            out[:, job[1]] += share
+        return torch.from_numpy(out).to(right.device)
 
     def solve(self, right: Tensor) -> Tensor:
         """U^-1 right, for right (N, R)."""
-        return self._apply(_substitute, right)
-
-    def _apply(self, loop: Any, right: Tensor) -> Tensor:
         padded = pad_columns(right.cpu().numpy(), LANES)
-        out = np.zeros_like(padded)
-        loop(self._index, self._values, padded, out)
+        _substitute(self._index, self._values, padded, out := np.zeros_like(padded))
         return torch.from_numpy(out[:, -right.shape[1] :].copy()).to(right.device)

@@ -1,6 +1,8 @@
 """Inference with the nearest-neighbour bound on the log-determinant."""
 
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from torch import Tensor
@@ -13,9 +15,14 @@ from occamgp.errors import NumericalError
 from occamgp.gp import bounds, neighbours
 from occamgp.gp.data import Data
 from occamgp.gp.inducing import LowRank, select_points
+from occamgp.gp.joint import JointGuide
 from occamgp.gp.model import Model
 from occamgp.gp.posterior import NeighbourPosterior
+from occamgp.gp.projection import Projection, kept_entries
 from occamgp.optimise import Evaluation
+
+_SAMPLE, _MOST_GUIDING = 4096, 256  # rows; inducing points
+_FAR_REACHING = 0.03  # nats per row, of `sizes.last_doubling`
 
 
 class Neighbours(Iterative):
@@ -41,27 +48,46 @@ class Neighbours(Iterative):
         slopes = model.noise_slopes if gradient else None
         return neighbours.NeighbourFactor(model.tiles, model.points, model.noise, index, slopes)
 
+    def _joint_guide(
+        self, model: Model, factor: Callable[[], neighbours.NeighbourFactor]
+    ) -> JointGuide | None:
+        """Where far rows still matter, and products are dear enough to repay one."""
+        count, budget = min(sizes.free_inducing_count(model), _MOST_GUIDING), self.budget
+        if len(model) < 2 * _SAMPLE or 2 * count * len(model) > kept_entries(model.data.room):
+            return None
+        with suppress(NumericalError):
+            reach = sizes.last_doubling(model, min(self.size, sizes.CHEAP_NEIGHBOURS), budget)
+            if reach > _FAR_REACHING and budget.take(3 * costs.low_rank(model, count), final=True):
+                rows = select_points(model.of(model.data.sample(8 * count)), count)
+                return JointGuide(factor(), Projection(model.tiles, model.points, rows, room=0))
+        return None
+
     def train(self, candidate: Candidate, data: Data) -> None:
         model, gain = candidate.model(data), self.settings.gain(data)
         blocks, product = costs.conditionals(model, len(data), self.size), costs.product(model)
         self.cut_short = True
         if not self.budget.allows(product + blocks):
             return
-        index = self.index(model)
+        index, stage = self.index(model), f"optimising with {self.size} neighbours"
+        # Where the bound itself is to follow, a sample of the rows will do to get near.
+        follows = self.budget.allows(12 * product + 8 * blocks)
+        stride = max(1, len(data) // (2 * _SAMPLE)) if follows else 1
+        likelihood = partial(neighbours.likelihood, index=index[::stride])
+        candidate.climb(data, likelihood, self.budget, stage=stage, cost=blocks / stride, gain=gain)
+        if not self.budget.allows(12 * product + 2 * blocks):
+            return
+        model = candidate.model(data)
+        guide = self._joint_guide(model, partial(self.factor, model, index))
 
         def bound(model: Model) -> Evaluation:
             factor = self.factor(model, index, gradient=True)
-            solve = self._quick_solve(model, factor)
+            solve = self._quick_solve(model, guide or factor)
             if solve.shortfall > 20 * gain:
                 raise NumericalError("CG is too far from converged to trust the gradient")
             return bounds.neighbours_objective(model, factor, solve)
 
-        likelihood = partial(neighbours.likelihood, index=index)
-        stage = f"optimising with {self.size} neighbours"
-        candidate.climb(data, likelihood, self.budget, stage=stage, cost=blocks, gain=gain)
-        if self.budget.allows(12 * product + 2 * blocks):
-            stage = "optimising the bound"
-            self._climb(candidate, data, bound, stage=stage, cost=2 * product, gain=gain, most=25)
+        stage = "optimising the bound"
+        self._climb(candidate, data, bound, stage=stage, cost=2 * product, gain=gain, most=25)
 
     def conclude(self, model: Model) -> Conclusion:
         if self.size == sizes.CHEAP_NEIGHBOURS and self._last is None:
@@ -73,7 +99,8 @@ class Neighbours(Iterative):
         self.budget.spend(2 * costs.low_rank(model, count))
         low_rank = LowRank(model, select_points(model, count))
         logdet = low_rank.logdet_below(), factor.logdet
-        solve = self._certified_solve(model, factor, low_rank, logdet)
+        guide = self._joint_guide(model, lambda: factor) or factor
+        solve = self._certified_solve(model, guide, low_rank, logdet)
         weights, residual = corrected_weights(solve, low_rank), None
         if not solve.converged:
             # Early CG iterates overshoot, and then neighbours alone predict better.
