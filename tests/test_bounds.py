@@ -14,6 +14,7 @@ from occamgp import kernels
 from occamgp.gp import bounds, exact, neighbours, projection
 from occamgp.gp.data import Groups
 from occamgp.gp.inducing import LowRank, select_points
+from occamgp.gp.joint import JointGuide
 from occamgp.gp.model import Model
 from occamgp.gp.noise import NoiseForm
 from occamgp.gp.solve import Solve, certified_solve, quick_solve
@@ -188,12 +189,16 @@ def test_neighbour_gradients(model):
     assert_gradient(lambda m: neighbours.likelihood(m, index[::3]), model)
 
 
-@pytest.mark.parametrize("sparse", [False, True])
-def test_the_standard_error_is_honest(sparse):
+@pytest.mark.parametrize("steering", ["inducing", "neighbours", "joint"])
+def test_the_standard_error_is_honest(steering):
     model = model_of(*wavy(400, 5), kernels.Matern52(lengthscale=2.0), 0.01)
     logdet = dense_terms(model)[1]
     low_rank = LowRank(model, select_points(model, 30))
-    guide = factor_of(model, 10) if sparse else low_rank
+    guide = low_rank if steering == "inducing" else factor_of(model, 10)
+    if steering == "joint":
+        guide = JointGuide(guide, projection.Projection(model.tiles, model.points, low_rank.rows))
+        inverse = guide.precondition(torch.eye(400, dtype=torch.float64))
+        assert guide.logdet == pytest.approx(-float(torch.logdet(inverse)))
     solves = [
         certified_solve(model, guide, low_rank, None, lambda _: 0.01, steps(200), seed)
         for seed in range(60)

@@ -6,10 +6,11 @@ import warnings
 import numpy as np
 import polars as pl
 import pytest
+from custom_kernels import Polynomial
 from oracles import wavy
 from processes import counting_steps, in_processes, small_memory
 
-from occamgp import GPRegressor, load
+from occamgp import GPRegressor, kernels, load
 from occamgp.cli import run
 
 X, y = wavy(400)
@@ -73,6 +74,15 @@ def test_kills_and_a_full_disk_leave_the_old_model_and_lose_no_work(tmp_path, mo
     assert run(fit) == 0
     assert load(model).evidence_ == expected
     assert not steps and not checkpoint.exists()
+
+
+def test_the_steps_of_a_kernel_that_has_changed_are_not_replayed(tmp_path):
+    def fit(degree, **options):
+        gp = GPRegressor(kernel=kernels.Matern32() + Polynomial(degree))
+        return gp.fit(X[:40], y[:40], **options).evidence_
+
+    fit(2, checkpoint=tmp_path / "c")
+    assert fit(3, checkpoint=tmp_path / "c") == fit(3)
 
 
 def test_a_file_that_is_not_this_fits_is_left_alone(tmp_path):

@@ -117,6 +117,15 @@ def test_what_follows_such_a_fit(local):
     assert (local.hyperparameters()["stderr"] > 0).any()
 
 
+def test_a_warp_from_some_rows_keeps_the_evidence_in_the_targets_units(monkeypatch):
+    monkeypatch.setattr("occamgp.estimators.training._WARP_ROWS", 100)
+    y = np.exp(2 * X[:, 0] + 0.3 * np.random.default_rng(1).normal(size=len(X)))
+    gp = GPRegressor(kernel="se", warp=True).fit(X, y)
+    slopes = (gp.warp_(y * (1 + 1e-6)) - gp.warp_(y * (1 - 1e-6))) / (2e-6 * y)
+    exact = dense_evidence(gp.kernel_, gp.noise_variance_, gp.warp_(y) - gp.mean_)
+    assert gp.evidence_.lower == pytest.approx(exact + np.log(slopes).sum(), abs=1)
+
+
 def test_a_smooth_table_gets_inducing_points():
     y = np.sin(3 * X[:, 0]) + X[:, 1] + 0.3 * np.random.default_rng(1).normal(size=len(X))
     gp = GPRegressor(kernel="se").fit(X, y)

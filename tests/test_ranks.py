@@ -14,7 +14,7 @@ from processes import counting_steps, in_processes, small_memory
 from torch import distributed
 
 from occamgp import GPRegressor, kernels, load, ranks
-from occamgp.errors import NumericalError, RankError
+from occamgp.errors import InputError, NumericalError, RankError
 from occamgp.gp import bounds, neighbours
 from occamgp.gp.data import unmerged
 from occamgp.gp.inducing import LowRank
@@ -75,6 +75,9 @@ def awkward():
         with pytest.raises(NumericalError), ranks.divided():
             if rank == 1:
                 raise NumericalError
+        with pytest.raises(ValueError, match=r"^a bad céll$"), ranks.divided():
+            if rank < 2:
+                raise InputError("a bad céll")
         with pytest.raises(RankError, match="out of step"):
             ranks.agreed(torch.zeros(1 + rank))
     # Rank 0's clock decides for all.

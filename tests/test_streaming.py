@@ -89,6 +89,17 @@ def test_ctrl_c_keeps_the_model_of_the_sample(monkeypatch):
     assert "only a sample" in gp.summary() and "missing target" not in gp.summary()
 
 
+def test_rows_that_change_between_passes_are_noticed():
+    generator = np.random.default_rng(0)
+    unstable = (
+        FRAME.select("a")
+        .lazy()
+        .map_batches(lambda frame: frame + generator.random() / 1e6, slice_pushdown=False)
+    )
+    with pytest.raises(ValueError, match="changed between two passes"):
+        GPRegressor(kernel="se", memory_limit="1GB").fit(unstable, y)
+
+
 def test_a_parquet_file_is_streamed_and_its_faults_are_named(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     FRAME.write_parquet("t[1].parquet")
@@ -122,6 +133,7 @@ def test_predictions_in_pieces_are_those_of_the_whole(
     late = np.arange(1500) > 1000
     frame = FRAME.with_columns(
         kind=np.where(np.arange(1500) % 400 == 399, "w", FRAME["kind"]),
+        truth_then_blank=np.where(late, "", "true"),
         whole_then_not=np.where(late, "1.5", "1"),
         number_then_text=np.where(late, "=x", "1.50"),
     )

@@ -38,6 +38,11 @@ def in_words(size: float) -> str:
     return f"{size / 1e9:,.0f} GB" if size >= 1e10 else f"{size / 1e9:.2g} GB"
 
 
+def columns_held(inputs: int, gappy: int = 0, *, curves: bool) -> int:
+    """With a flag and a noise for each input that is `gappy`, and the terms of noise `curves`."""
+    return inputs + 2 * gappy + curves * min(8 * inputs, max(96, inputs))
+
+
 def _per_row(inputs: int, targets: int) -> float:
     """The copies of a table that a fit keeps, and its vectors."""
     return 8.0 * ((5 + 3 * targets) * inputs + 24 + 12 * targets)
@@ -85,7 +90,7 @@ class Memory:
         )
 
     def too_long(self, rows: int, inputs: int, targets: int, remedy: str) -> InputError:
-        what = f"Holding {rows:,} rows of {inputs:,} inputs"
+        what = f"Holding {rows:,} rows of {inputs:,} numbers"
         return self.refusal(what, rows * _per_row(inputs, targets), remedy)
 
     def room_beside(self, rows: int, inputs: int, targets: int) -> float:

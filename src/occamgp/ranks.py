@@ -20,6 +20,7 @@ from occamgp.errors import InputError, NumericalError, RankError
 from occamgp.machine import launched
 
 _RESTART = "Start the job again; with a checkpoint it resumes."
+_LONGEST = 1000  # letters of an error's message
 
 
 @dataclass
@@ -49,16 +50,24 @@ class Ranks:
         self._exchange(partial(distributed.all_reduce, op=distributed.ReduceOp.MAX), found)
         return found.tolist()
 
-    def meet(self, *step: object, failed: bool = False) -> bool:
-        """Whether any rank `failed`. Ranks at different steps would hang, or mix up their sums."""
+    def meet(self, *step: object, failed: bool = False) -> int:
+        """The last rank that `failed`, or -1. Ranks at different steps would hang, or mix sums."""
         label = zlib.crc32(repr(step).encode())
-        highest, lowest, any_failed = self.largest(label, -label, failed)
+        highest, lowest, culprit = self.largest(label, -label, self.rank if failed else -1)
         if highest != -lowest:
             raise RankError(
                 "The ranks have fallen out of step; give them all the same versions of occamgp "
                 f"and its libraries. {_RESTART}"
             )
-        return bool(any_failed)
+        return culprit
+
+    def failure_of(self, culprit: int, own: Exception | None) -> Exception:
+        """That rank's error, on every rank."""
+        said = f"{int(isinstance(own, InputError))}{own}" if self.rank == culprit else ""
+        letters = torch.tensor([*map(ord, said[:_LONGEST].ljust(_LONGEST, "\0"))])
+        self.add_up(letters)
+        said = "".join(map(chr, letters.tolist())).rstrip("\0")
+        return (InputError if said[0] == "1" else NumericalError)(said[1:])
 
     def add_up(self, tensor: Tensor) -> None:
         self._exchange(distributed.all_reduce, tensor)
@@ -131,19 +140,20 @@ def disband() -> None:
 def divided(*totals: Tensor) -> Iterator[slice]:
     """Gives this rank's slice of any list of jobs, and afterwards sums the `totals` over the ranks.
 
-    So they must start at zero. A `NumericalError` on one rank is raised on all.
+    So they must start at zero. Bad input or broken algebra on one rank is raised on all.
     """
     if (ranks := current()) is None:
         yield slice(None)
         return
-    failure = None
+    failure: Exception | None = None
     with alone():
         try:
             yield slice(ranks.rank, None, ranks.size)
-        except NumericalError as error:
+        except (InputError, NumericalError) as error:
             failure = error
-    if ranks.meet("sum", [each.shape for each in totals], failed=failure is not None):
-        raise failure or NumericalError("the algebra broke down on another rank")
+    culprit = ranks.meet("sum", [each.shape for each in totals], failed=failure is not None)
+    if culprit >= 0:
+        raise ranks.failure_of(culprit, failure)
     for total in totals:
         ranks.add_up(total)
 

@@ -39,6 +39,9 @@ class Journal(Protocol):
     def recalled(self, key: Sequence[object], compute: Callable[[], Record]) -> Record:
         """The next record if it has this key, or else a new one. That may grow until the next."""
 
+    def discard(self) -> None:
+        """Keep no record of the last step."""
+
 
 class Budget:
     """Counts work, and refuses what would pass the effort bound or the time limit.

@@ -41,14 +41,17 @@ def _recalled(budget: Budget, key: Sequence[object], compute: Callable[[], Recor
     record = budget.journal.recalled([budget.spent, *key], recorded)
     budget.spent, refusal = record["budget"].tolist()
     budget.refusal = budget.refusal if budget.refusal == TIME_LIMIT else _REFUSALS[int(refusal)]
+    if budget.refusal == TIME_LIMIT:  # a restart may have time for more
+        budget.journal.discard()
     budget.brackets[before:] = map(tuple, record["brackets"].tolist())
     return record
 
 
 def _name_of(model: Model) -> list[object]:
-    kernel = model.tiles.kernel
-    values = flatten(trainable(kernel)), model.noise_shape, model.noise_variance
-    return [type(kernel).__name__, len(model), *values]
+    """The covariances are there to notice that the code of a user's kernel has changed."""
+    tiles, some = model.tiles, model.points[:8]
+    values = flatten(trainable(tiles.kernel)), model.noise_shape, model.noise_variance
+    return [len(model), *values, tiles.block(some, some).cpu().numpy()]
 
 
 def evaluation(
@@ -103,19 +106,23 @@ def products(budget: Budget, model: Model) -> Operator:
 def legs(budget: Budget, model: Model, inducing: Tensor, blocks: int) -> Leg:
     """For a `Streamed` like the `model`. Each leg is also reported."""
 
-    def leg(name: str, numbers: range, totals: list[Tensor], add: Callable[[], None]) -> None:
-        budget.report(f"{name} all the rows, block {numbers.start + 1:,} of {blocks:,}")
+    def leg(name: str, start: int, totals: list[Tensor], add: Callable[[], int]) -> int:
+        budget.report(f"{name} all the rows, block {start + 1:,} of {blocks:,}")
         if budget.journal is None:
             return add()
 
         def compute() -> Record:
-            add()
-            return {str(i): total.cpu().numpy().copy() for i, total in enumerate(totals)}
+            try:
+                stop = {"stop": np.array([add()])}
+            except NumericalError:
+                return {}
+            return stop | {str(i): total.cpu().numpy().copy() for i, total in enumerate(totals)}
 
-        key = [*_name_of(model), inducing.cpu().numpy(), name, numbers]
-        record = _recalled(budget, key, compute)
+        record = _recalled(budget, [*_name_of(model), inducing.cpu().numpy(), name, start], compute)
+        if "stop" not in record:
+            raise NumericalError("the inducing points do not suit some rows")
         for i, total in enumerate(totals):
             total.copy_(torch.from_numpy(record[str(i)]))
-        return None
+        return int(record["stop"][0])
 
     return leg

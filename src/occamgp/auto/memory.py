@@ -2,7 +2,7 @@
 
 import math
 
-from occamgp import rows
+from occamgp import ranks, rows
 from occamgp.gp.data import Data
 
 
@@ -15,7 +15,9 @@ def most_inducing(data: Data) -> float:
     if math.isinf(data.room):
         return math.inf
     with rows.team() as workers:
-        return 2.0 ** math.floor(math.log2(data.room / 16 / (10 + 4 * workers.size)) / 2)
+        together = ranks.current()
+        threads = together.largest(workers.size)[0] if together else workers.size
+    return 2.0 ** math.floor(math.log2(data.room / 16 / (10 + 4 * threads)) / 2)
 
 
 def most_neighbours(data: Data) -> float:

@@ -18,8 +18,8 @@ from torch import Tensor
 from occamgp.auto import costs
 from occamgp.auto.candidate import Candidate
 from occamgp.auto.inference import TRAIN_EXACTLY
-from occamgp.auto.large import search
 from occamgp.auto.methods import Settings
+from occamgp.auto.pilot import search
 from occamgp.auto.problem import Problem, robust_deviation
 from occamgp.auto.starts import Starts
 from occamgp.errors import InputError, NumericalError

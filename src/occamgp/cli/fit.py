@@ -13,7 +13,7 @@ from occamgp import evidence
 from occamgp.cli.columns import known_noise, names_in, possible_names, tell
 from occamgp.cli.outputs import check_outputs, save_model
 from occamgp.errors import InputError
-from occamgp.machine import Memory, launched
+from occamgp.machine import Memory, columns_held, launched
 from occamgp.tables.cells import Cells
 from occamgp.tables.files import lazy_file, read_file
 from occamgp.tables.labels import holds_classes, labels_in
@@ -132,12 +132,13 @@ def _check_classes(name: str, asked: dict[str, bool]) -> None:
 
 
 def _table_or_sample(
-    path: Path, hints: Hints, roles: Roles, memory: Memory, seed: int
+    path: Path, hints: Hints, roles: Roles, memory: Memory, options: dict[str, Any]
 ) -> tuple[Table, Lazy | None]:
     """All of the file; or a sample of one that is to be streamed, and that file."""
     if (lazy := lazy_file(path, hints)) is None:
         return read_file(path, hints, possible_names(roles.target + roles.features), memory), None
-    shape = lazy.rows, max(1, lazy.columns - len(roles.target)), len(roles.target)
+    held = columns_held(max(1, lazy.columns - len(roles.target)), curves=options["heteroscedastic"])
+    shape, seed = (lazy.rows, held, len(roles.target)), options["random_state"]
     if memory.holds(*shape) and not lazy.is_over_the_limit:
         return lazy.block(slice(0, lazy.rows)), None
     return lazy.take(
@@ -167,7 +168,7 @@ def fit_file(
     (rank, ranks), memory = launched(), Memory.of(options["memory_limit"])
     if rank == 0:
         check_outputs(output, report, path, checkpoint)
-    table, lazy = _table_or_sample(path, hints, roles, memory, options["random_state"])
+    table, lazy = _table_or_sample(path, hints, roles, memory, options)
     if lazy is not None and report is not None:
         raise InputError(
             f"{path} is too large for memory, and a model that is streamed keeps no rows to draw; "

@@ -8,7 +8,7 @@ from typing import Any
 from occamgp.auto import costs, ranges
 from occamgp.auto.budget import TOLERANCE, Budget
 from occamgp.auto.fit import Fit, Fitted
-from occamgp.auto.inference import TRAIN_EXACTLY
+from occamgp.auto.inference import TRAIN_EXACTLY, is_large
 from occamgp.auto.methods import Settings
 from occamgp.auto.problem import NOISE_FLOOR, Scales
 from occamgp.auto.variational.bounds import INVERSE_FREE
@@ -40,6 +40,7 @@ def _coverage(model: Model, budget: Budget) -> tuple[dict[float, float], int]:
     cost = (
         2 * costs.cholesky(model) if exactly else costs.conditionals(model, _LEFT_OUT, _NEIGHBOURS)
     )
+    cost += costs.search(model, _LEFT_OUT, _NEIGHBOURS) if is_large(model) else 0.0
     if len(model) < 2 or not budget.take(cost, final=True):
         return {}, 0
     try:

@@ -33,7 +33,7 @@ from occamgp.likelihoods import Likelihood
 from occamgp.likelihoods.counts import Poisson
 from occamgp.likelihoods.named import BY_NAME, GAUSSIAN, name_of
 from occamgp.likelihoods.student import StudentT
-from occamgp.machine import Memory
+from occamgp.machine import Memory, columns_held
 from occamgp.storage.model import Regression, Training
 from occamgp.tables.arrays import as_noise, as_targets, in_order
 from occamgp.tables.layout import Layout, missing_target_notices, target_notices
@@ -129,7 +129,9 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
         """
         device, running = options.device_for(self.device, X), Running(checkpoint, distributed)
         memory = Memory.of(self.memory_limit)
-        if Lazy.serves(X) and not (lazy := streaming.LazyRows(X, y)).fits_in(memory):
+        if Lazy.serves(X) and not (
+            lazy := streaming.LazyRows(X, y, heteroscedastic=bool(self.heteroscedastic))
+        ).fits_in(memory):
             self._check_streamed(noise_variance is not None)
             X, targets, names = lazy.sample(memory, options.seed_from(self.random_state))
             layout, encoded, notices = inputs.learn(X, self.categorical)
@@ -202,8 +204,16 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
                     "fewer rows, or stream it with method 'svgp' or 'sgpr' and learned noise."
                 )
 
-    def _settings(self, shown: progress.Display, *shape: int) -> Settings:
-        """For that many rows, inputs and targets."""
+    def _settings(
+        self, shown: progress.Display, count: int, like: Floats, targets: int
+    ) -> Settings:
+        """For `count` rows `like` these."""
+        gappy = int(np.isnan(like).any(axis=0).sum())
+        shape = (
+            count,
+            columns_held(like.shape[1], gappy, curves=bool(self.heteroscedastic)),
+            targets,
+        )
         found = options.settings_from(
             self.tolerance, self.time_limit, self.random_state, shown.show
         )
@@ -236,7 +246,7 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
                 warp=options.switch("warp", self.warp),
                 heteroscedastic=options.switch("heteroscedastic", self.heteroscedastic),
                 device=device,
-                settings=(settings := self._settings(shown, *encoded.shape, len(names))),
+                settings=(settings := self._settings(shown, len(encoded), encoded, len(names))),
             )
             given = [encoded, targets, known, layout, source and source.rows]
             identity = running.agree_on(lambda: [*recipe.identity(), *given])
@@ -244,7 +254,7 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
             if source is not None:
                 with shown:
                     census = streaming.Census.of(source, targets, settings.budget)
-                identity = running.agree_on(lambda: [identity, census.checksum])
+                identity = running.agree_on(lambda: [identity, census.checksums])
                 fits = [
                     streaming.StreamedFit(recipe, layout, encoded, name, targets, i, source, census)
                     for i, name in enumerate(names)
@@ -288,7 +298,7 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
         known = None if noise is None else as_noise(noise, ~np.isnan(targets))
         shown, refit = progress.Display(self.verbose), options.switch("refit", refit)
         method = options.one_of("method", self.method, METHODS)
-        settings = self._settings(shown, model.rows + len(encoded), encoded.shape[1], len(names))
+        settings = self._settings(shown, model.rows + len(encoded), encoded, len(names))
         self._check_options(model.targets[0].likelihood, known, Running())
         for notice in missing_target_notices(targets, names):
             warnings.warn(notice, stacklevel=2)

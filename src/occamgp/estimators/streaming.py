@@ -19,7 +19,7 @@ from occamgp.errors import InputError, NumericalError
 from occamgp.estimators import inputs
 from occamgp.estimators.training import Recipe, TargetFit
 from occamgp.gp.data import Data, unmerged
-from occamgp.machine import Memory
+from occamgp.machine import Memory, columns_held
 from occamgp.storage.model import TargetModel
 from occamgp.tables.arrays import as_targets, refuse_bad_values
 from occamgp.tables.features import Features
@@ -41,7 +41,7 @@ def _counting_from(span: slice) -> Iterator[None]:
 class LazyRows:
     """A Python caller's X and y, of which X is on disk."""
 
-    def __init__(self, X: Any, y: Any) -> None:
+    def __init__(self, X: Any, y: Any, *, heteroscedastic: bool) -> None:
         self._inputs, self._names = Lazy(X, "X"), None
         if not Lazy.serves(y):
             y, self._names = as_targets(y, self._inputs.rows)
@@ -51,7 +51,8 @@ class LazyRows:
                 f"X has {self._inputs.rows} rows but y has {self._targets.rows}; give one target "
                 "per row."
             )
-        self._shape = self._inputs.rows, self._inputs.columns, self._targets.columns
+        held = columns_held(self._inputs.columns, curves=heteroscedastic)
+        self._shape = self._inputs.rows, held, self._targets.columns
 
     def fits_in(self, memory: Memory) -> bool:
         return memory.holds(*self._shape) and not self._inputs.is_over_the_limit
@@ -81,33 +82,45 @@ class LazyRows:
         return Source(self._inputs.spans, read)
 
 
+def _checksum(encoded: Floats, targets: Floats) -> int:
+    first, second = (np.ascontiguousarray(each).data for each in (encoded, targets))
+    return zlib.crc32(second, zlib.crc32(first))
+
+
 @dataclass(frozen=True)
 class Census:
-    """Of each target (T,): how many rows have it, its mean and its fingerprint; and a checksum."""
+    """Of each target (T,): how many rows have it, its mean and its fingerprint.
+
+    Also each block's checksum.
+    """
 
     counts: list[int]
     means: list[float]
     fingerprints: list[str]
-    checksum: int
+    checksums: list[int]
 
     @classmethod
     def of(cls, source: Source, sample: Floats, budget: Budget) -> "Census":
         """It reads every cell, and so finds a bad one before the long work starts."""
         origins = np.nanmedian(sample, axis=0)
-        whole = torch.zeros(3, len(origins), dtype=torch.int64)
-        with ranks.divided(whole, sums := torch.zeros(len(origins), dtype=torch.float64)) as mine:
-            for span in source.spans[mine]:
+        whole, checksums = (
+            torch.zeros(2, len(origins)).long(),
+            torch.zeros(len(source.spans)).long(),
+        )
+        sums = torch.zeros(len(origins), dtype=torch.float64)
+        with ranks.divided(whole, sums, checksums) as mine:
+            for number, span in list(enumerate(source.spans))[mine]:
                 budget.report(f"reading, row {span.start + 1:,} of {source.rows:,}")
-                encoded, targets = map(np.ascontiguousarray, source.read(span))
+                encoded, targets = source.read(span)
                 present = ~np.isnan(targets)
                 sums += torch.from_numpy(np.nansum(targets - origins, axis=0))
                 whole[0] += torch.from_numpy(present.sum(axis=0))
                 each = zip(targets.T, present.T, strict=True)
                 whole[1] += torch.tensor([evidence.mixed_sum(y[kept]) for y, kept in each])
-                whole[2] += zlib.crc32(targets.data, zlib.crc32(encoded.data, span.start % 2**32))
-        counts, mixed, checksums = whole.tolist()
+                checksums[number] = _checksum(encoded, targets)
+        counts, mixed = whole.tolist()
         means = (origins + sums.numpy() / counts).tolist()
-        return cls(counts, means, list(map(evidence.in_hex, mixed)), checksums[0])
+        return cls(counts, means, list(map(evidence.in_hex, mixed)), checksums.tolist())
 
 
 @dataclass(frozen=True)
@@ -115,8 +128,8 @@ class _Blocks:
     """One target's rows, made ready as those of the sample were."""
 
     source: Source
+    census: Census
     index: int
-    mean: float
     features: Features
     sample: Data
 
@@ -125,10 +138,15 @@ class _Blocks:
 
     def __getitem__(self, number: int) -> Data | None:
         encoded, targets = self.source.read(self.source.spans[number])
+        if _checksum(encoded, targets) != self.census.checksums[number]:
+            raise InputError(
+                "The table's rows changed between two passes; leave its file alone during the fit, "
+                "and write the result of a lazy query to a Parquet file first."
+            )
         if not (present := ~np.isnan(targets[:, self.index])).any():
             return None
         encoded, centre = encoded[present], self.sample.centre
-        centred = targets[present, self.index] - self.mean
+        centred = targets[present, self.index] - self.census.means[self.index]
         return replace(
             unmerged(self.features.inputs(encoded), centred, centre.device),
             noise_features=centre.new_tensor(self.features.noise_features(encoded)),
@@ -168,7 +186,7 @@ class StreamedFit(TargetFit):
         # Passes over all the rows take what they take: only their number is bounded.
         settings = replace(settings, budget=settings.budget.share(1, effort=math.inf))
         census, index, sample = self._census, self._index, self._centred[0]
-        blocks = _Blocks(self._source, index, census.means[index], self._features, sample)
+        blocks = _Blocks(self._source, census, index, self._features, sample)
         stream = Stream(blocks, census.counts[index], sample, found.posterior.inputs, settings)
         candidate = self._started(own).best().candidate
         converged = self._method == SVGP or stream.train(candidate)
@@ -189,7 +207,7 @@ class StreamedFit(TargetFit):
             found,
             kernel=candidate.kernel,
             noise=replace(found.noise, variance=variance, shape=shape),
-            mean=blocks.mean,
+            mean=census.means[index],
             posterior=conclusion.posterior,
             evidence=replace(
                 conclusion.evidence, rows=stream.rows, targets=census.fingerprints[index]

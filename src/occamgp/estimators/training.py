@@ -6,22 +6,26 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from occamgp import evidence, ranks
 from occamgp.auto.fit import Fit, Fitted
-from occamgp.auto.inference import check_feasible
+from occamgp.auto.inference import check_feasible, is_large
 from occamgp.auto.methods import Settings
 from occamgp.auto.problem import Problem
 from occamgp.auto.warping import WarpSearch, check_ties
 from occamgp.errors import InputError
 from occamgp.estimators.diagnosis import account_of
 from occamgp.gp.model import Model
+from occamgp.gp.warps import with_unit_jacobian
 from occamgp.kernels import Kernel
 from occamgp.likelihoods import Likelihood
 from occamgp.storage.model import Noise, TargetModel
 from occamgp.tables.features import learn_features
 from occamgp.tables.layout import LARGEST, Layout
 from occamgp.tables.table import Floats, quoted
+
+_WARP_ROWS = 20_000  # of a large table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,16 +87,20 @@ class TargetFit:
             encoded, layout, flags=recipe.adapt, curves=recipe.heteroscedastic
         )
         self._noise_features = features.noise_features(encoded)
-        self._problem = Problem(
-            features.inputs(encoded),
-            targets,
-            categorical=features.categorical_inputs,
-            noise_features=self._noise_features,
-            noise_form=features.noise_form,
-            known_noise=None if known_noise is None else known_noise[present],
-            seed=recipe.settings.seed,
-            device=recipe.device,
-        )
+
+        def problem(rows: slice | NDArray[np.intp]) -> Problem:
+            return Problem(
+                features.inputs(encoded[rows]),
+                targets[rows],
+                categorical=features.categorical_inputs,
+                noise_features=self._noise_features[rows],
+                noise_form=features.noise_form,
+                known_noise=None if known_noise is None else known_noise[present],
+                seed=recipe.settings.seed,
+                device=recipe.device,
+            )
+
+        self._problem = self._warped = problem(slice(None))
         self._floored = (
             0
             if known_noise is None
@@ -101,13 +109,16 @@ class TargetFit:
         self._centred = self._problem.centred(None)
         limited = replace(self._centred[0], room=recipe.settings.room)
         check_feasible(recipe.method, limited, recipe.kernels[0])
+        if recipe.warp and is_large(limited):  # evenly by rank, with the least and the greatest
+            places = np.linspace(0, len(targets) - 1, min(len(targets), _WARP_ROWS)).astype(int)
+            self._warped = problem(np.argsort(targets, kind="stable")[places])
         self._warps: WarpSearch | None = None
         self._fit: Fit | None = None
 
     def run(self, settings: Settings) -> TargetModel:
         recipe = self._recipe
         if recipe.warp:
-            self._warps = WarpSearch(self._problem)
+            self._warps = WarpSearch(self._warped)
             own = replace(settings, budget=settings.budget.share(2))
             self._warps.run(recipe.kernels[0], own, adapt=recipe.adapt)
         self._started(settings).run()
@@ -122,6 +133,8 @@ class TargetFit:
         if self._fit is None:
             recipe = self._recipe
             if self._warps is not None:
+                if self._warped is not self._problem:
+                    self._warps.best = with_unit_jacobian(self._warps.best, self._problem.targets)
                 self._centred = self._problem.centred(self._warps.best)
             data, scales, _ = self._centred
             self._fit = Fit(

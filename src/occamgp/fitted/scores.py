@@ -11,15 +11,18 @@ from scipy.stats import rankdata
 from occamgp import evidence
 from occamgp.auto import sizes
 from occamgp.auto.fixed import conclude
+from occamgp.auto.inference import affords_products
 from occamgp.auto.methods import Settings
 from occamgp.auto.solvers import is_dense
 from occamgp.auto.variational.latent import Latent
+from occamgp.errors import InputError
 from occamgp.evidence import Evidence
 from occamgp.fitted.prediction import Predictive, ThroughLikelihood
 from occamgp.fitted.training_rows import TrainingRows
 from occamgp.gp import chain, leave_one_out
 from occamgp.gp.cavities import cavities
 from occamgp.gp.data import Data, unmerged
+from occamgp.gp.model import Model
 from occamgp.kernels import Kernel
 from occamgp.likelihoods import Likelihood
 from occamgp.likelihoods.tabulated import NotNormalised
@@ -100,10 +103,18 @@ def _left_out_by_cavities(rows: TrainingRows) -> RowScores:
     )
 
 
+def _check_searchable(model: Model) -> None:
+    if not (model.tiles.has_trees or affords_products(model)):
+        raise InputError(
+            f"With this kernel or device, finding every row's neighbours takes too long for "
+            f"{len(model):,} distinct rows; score the model on held-out rows instead."
+        )
+
+
 def left_out(rows: TrainingRows) -> RowScores:
     if rows.target.likelihood is not None:
         return _left_out_by_cavities(rows)
-    model = rows.model
+    _check_searchable(model := rows.model)
     if exact := is_dense(model, rows.target.posterior):
         merged = leave_one_out.exactly(model)
     else:
@@ -114,6 +125,7 @@ def left_out(rows: TrainingRows) -> RowScores:
 def in_turn(rows: TrainingRows) -> RowScores:
     if is_dense(rows.model, rows.target.posterior):
         return _scores(rows, chain.exactly(rows.model, *rows.unmerged()), exact=True)
+    _check_searchable(rows.model)
     errors = chain.locally(rows.model, *rows.unmerged(), sizes.CHEAP_NEIGHBOURS)
     return _scores(rows, errors, exact=False)
 

@@ -20,9 +20,10 @@ from occamgp.gp.projection import Projection
 from occamgp.gp.whitened import Whitened, inner_factor, no_slopes
 from occamgp.linalg import dense
 from occamgp.optimise import Evaluation
-from occamgp.rows import chunks
 
-LEG = 32  # blocks for each rank, between one sum over the ranks and the next
+# A leg runs from one sum over the ranks to the next: its fewest blocks for each rank, and the most
+# legs in a pass.
+LEG, _LEGS = 32, 8
 
 
 class Blocks(Protocol):
@@ -33,8 +34,9 @@ class Blocks(Protocol):
     def __getitem__(self, number: int) -> Data | None: ...
 
 
-# Runs one leg of a pass, which adds to the totals. It may instead set them from a record.
-Leg = Callable[[str, range, list[Tensor], Callable[[], None]], None]
+# Runs a pass's leg from some block, which adds to the totals and gives the block after its last.
+# It may instead take both from a record.
+Leg = Callable[[str, int, list[Tensor], Callable[[], int]], int]
 
 
 @dataclass(frozen=True)
@@ -78,19 +80,21 @@ class Streamed:
     def _pass(
         self, name: str, work: Callable[[Whitened], Iterator[Tensor]], totals: list[Tensor]
     ) -> list[Tensor]:
-        for span in chunks(len(self._blocks), LEG * ranks.count()):
-            numbers = range(span.start, span.stop)
+        size, start = len(self._blocks), 0
 
-            def add(numbers: range = numbers) -> None:
-                with ranks.divided(*(own := list(map(torch.zeros_like, totals)))) as mine:
-                    for data in filter(None, map(self._blocks.__getitem__, numbers[mine])):
-                        shares = work(self._whitened(self._like.of(data)))
-                        for total, share in zip(own, shares, strict=True):
-                            total += share
-                for total, share in zip(totals, own, strict=True):
-                    total += share
+        def add() -> int:
+            stop = min(size, start + max(LEG * ranks.count(), size // _LEGS + 1))
+            with ranks.divided(*(own := list(map(torch.zeros_like, totals)))) as mine:
+                for data in filter(None, map(self._blocks.__getitem__, range(start, stop)[mine])):
+                    shares = work(self._whitened(self._like.of(data)))
+                    for total, share in zip(own, shares, strict=True):
+                        total += share
+            for total, share in zip(totals, own, strict=True):
+                total += share
+            return stop
 
-            self._leg(name, numbers, totals, add)
+        while start < size:
+            start = self._leg(name, start, totals, add)
         return totals
 
     @property

@@ -86,6 +86,9 @@ class Checkpoint:
         file.truncate()
         return b""
 
+    def discard(self) -> None:
+        self._pending = None
+
     def flush(self) -> None:
         """Write the last record, which can no longer grow."""
         pending, self._pending = self._pending, None

@@ -77,7 +77,6 @@ class TorchTiles(Tiles):
     def _gradient(self, a: Tensor, b: Tensor, weights: Tensor) -> Vector:
         return self._backward(self._forward(a, b), weights)
 
-    @torch.no_grad()
     def finder(self, points: Tensor) -> Find:
         def find(queries: Tensor, limits: Tensor, count: int) -> Tensor:
             jobs = chunks(len(queries), 128)
@@ -86,6 +85,7 @@ class TorchTiles(Tiles):
 
         return find
 
+    @torch.no_grad()
     def _nearest(self, queries: Tensor, points: Tensor, limits: Tensor, count: int) -> Tensor:
         """Nearest means most correlated, which is the nearest for a stationary kernel."""
         best = queries.new_full((len(queries), count), -torch.inf)

@@ -149,19 +149,24 @@ def tabulate(
         )
     check_size(source, 0, len(names))
 
-    body, batch, whole = _Body(source, (line, names), ragged=ragged), head[start + 1 :], True
+    body, batch = _Body(source, (line, names), ragged=ragged), head[start + 1 :]
+    kept: list[int] = []
 
     def piece() -> Table:
         if skipped := [number for number in empty if line < number < body.lines[-1]]:
             notices.append(
                 f"{source}: skipped {counted(len(skipped), 'empty row')}, from row {skipped[0]}."
             )
-        # Of several pieces none can tell that a column is empty throughout.
-        kept = [
-            i
-            for i, name in enumerate(names)
-            if name or not whole or body.columns[i].str.contains(r"\S").any()
+        used = [
+            i for i, name in enumerate(names) if name or body.columns[i].str.contains(r"\S").any()
         ]
+        kept[:] = kept or used
+        for late in set(used) - set(kept):
+            row = body.lines[body.columns[late].str.contains(r"\S").arg_true()[0]]
+            raise InputError(
+                f"{source}, row {row}: column {late + 1} has a cell, but no name and no cells far "
+                "above; name the column, or empty it."
+            )
         table = Table(
             source=source,
             names=[names[i] for i in kept],
@@ -180,7 +185,6 @@ def tabulate(
         body.extend(batch[:-10])  # the last few may yet prove to be notes
         batch = batch[-10:] + more
         if len(body.lines) * len(names) >= cells:
-            whole = False
             yield piece()
             body = _Body(source, (line, names), ragged=ragged)
     if len(_filled(names)) > 1 and (count := _footer(batch, ragged=ragged)):

@@ -93,7 +93,10 @@ def _parquet(pieces: Iterable[Table], file: IO[bytes], folder: Path | None) -> N
             given = pl.read_parquet(path.read_bytes()).get_columns()
             for position, column in enumerate(_typed(replace(table, columns=given))):
                 if (kind := _common(kinds[position])) != pl.String:
-                    given[position] = column.cast(kind, strict=False)
+                    blank = column.dtype == pl.String
+                    given[position] = (
+                        pl.Series([None] * len(column), dtype=kind) if blank else column.cast(kind)
+                    )
             _write_frame(path, _frame(table, given))
         pl.scan_parquet(paths, glob=False, hive_partitioning=False).sink_parquet(file)
 
