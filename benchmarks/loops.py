@@ -30,6 +30,10 @@ def _model(X: Array, y: Array) -> Any:
     return Model(data, kernels.Matern32(lengthscale=lengthscale, variance=np.log(2)), 0.135)
 
 
+def entry(dims: int) -> int:
+    return 3 * dims + 37  # the distance; then 1 for its root, 34 for exp and 2 for the profile
+
+
 def peak() -> Result:
     matrix = np.random.default_rng(0).normal(size=(3000, 3000))
     return {"flops": 2 * 3000**3 / fastest(lambda: matrix @ matrix.T.copy(), 8)}
@@ -111,9 +115,6 @@ def report(bench: Bench) -> None:
             beside = [f"{peer['seconds']:.2f}", f"{peer['seconds'] / ours['seconds']:.1f}x"]
         share = f"{flops / ours['seconds'] / best:.0%}"
         return [name, f"{ours['seconds']:.3f}", share, *beside, agreement]
-
-    def entry(dims: int) -> int:
-        return 3 * dims + 37  # the distance; then 1 for its root, 34 for exp and 2 for the profile
 
     table = []
     for dims in (3, 8, 26):
