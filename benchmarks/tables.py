@@ -7,7 +7,7 @@ from benchmarks.harness import Bench, Result, print_table
 
 SMALL = ("concrete", "airfoil", "energy")
 LARGE = ("power", "pol", "elevators", "kin40k", "protein", "bike")
-_PEER_SECONDS = 300
+_PEER_SECONDS = 600
 
 
 def _ours(bench: Bench, table: str, **options: str) -> Result:

@@ -154,3 +154,13 @@ def test_format_4_still_opens(name):
     assert (gp.invariances_, gp.symmetry_) == (expected["invariances"], expected["symmetry"])
     assert gp.evidence_.lower == expected["lower"]
     assert "Gain" in gp.summary()
+
+
+@pytest.mark.parametrize("name", ["local", "streamed"])
+def test_format_4s_long_tables_still_open(name):
+    expected = json.loads((FIXTURES / "format4" / "long.json").read_text())[name]
+    gp = load(FIXTURES / "format4" / f"{name}.occam")
+    found = gp.predict(np.array(expected["inputs"]), return_std=True)
+    np.testing.assert_allclose(found, expected["prediction"], rtol=1e-6)
+    assert gp.evidence_.lower == expected["lower"]
+    assert f"{expected['rows']:,} rows" in gp.summary()

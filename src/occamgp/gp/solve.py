@@ -96,7 +96,7 @@ def certified_solve(
     allowance: Callable[[int], float],
     permit: Permit,
     seed: int | None,
-    watch: Callable[[float, float], None] = lambda below, above: None,
+    watch: Callable[[float, float], None] | None = None,
     multiply: Operator | None = None,
 ) -> Solve:
     """Solve until it is proven that further steps could add at most allowance(steps) nats.
@@ -124,7 +124,8 @@ def certified_solve(
         weights, residual = start + cg.solution[:, 0], cg.residual[:, 0]
         slack = low_rank.quadratic(residual)
         above = float(weights @ (y + residual)) + slack
-        watch(above - slack, above)
+        if watch is not None:
+            watch(above - slack, above)
         if above < lowest or slack <= 2 * nats:  # the bound does not improve at every step
             best, lowest = weights, above
         # From two steps on, the quadrature knows the variance.

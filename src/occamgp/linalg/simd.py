@@ -5,19 +5,22 @@ loops name their vectors. A *narrow* vector is one hardware register of `LANES` 
 one is four registers, which keeps four independent dependency chains in flight. LLVM lowers both
 to whatever the processor has, so nothing here is tied to one instruction set.
 
-Loads and stores take an array and an offset into its flat memory.
+Loads and stores take an array and an offset into its flat memory. From an array of singles, a
+narrow vector has as many lanes as one of doubles, and a wide one twice as many.
 """
 
 import math
 import operator
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, codegen, types
+from numba.core.types.misc import unliteral
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 
@@ -33,7 +36,8 @@ def _register_lanes() -> int:
 LANES = _register_lanes()
 WIDE = 4 * LANES
 
-_DOUBLE, _INT32, _INT64 = ir.DoubleType(), ir.IntType(32), ir.IntType(64)
+_DOUBLE, _SINGLE = ir.DoubleType(), ir.FloatType()
+_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
 
 def compiled(function: Callable[..., Any]) -> Any:
@@ -57,17 +61,25 @@ def inlined(function: Callable[..., Any]) -> Any:
 
 
 class Vector(types.Type):
-    """Numba's name for LLVM's `<width x double>`."""
+    """Numba's name for LLVM's `<width x double>`, or `<width x float>`."""
 
-    def __init__(self, width: int) -> None:
-        self.width = width
-        super().__init__(name=f"Vector{width}")
+    def __init__(self, width: int, dtype: Any = types.float64) -> None:
+        self.width, self.dtype = width, dtype
+        super().__init__(name=f"Vector{width}{dtype}")
+
+
+def _element(dtype: Any) -> Any:
+    return _SINGLE if dtype == types.float32 else _DOUBLE
+
+
+def _wide(dtype: Any) -> Vector:
+    return Vector(WIDE * 64 // dtype.bitwidth, dtype)
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Vector) -> None:
-        super().__init__(manager, kind, ir.VectorType(_DOUBLE, kind.width))
+        super().__init__(manager, kind, ir.VectorType(_element(kind.dtype), kind.width))
 
 
 def _shuffle(builder: Any, vector: Any, lanes: list[int]) -> Any:
@@ -76,35 +88,37 @@ def _shuffle(builder: Any, vector: Any, lanes: list[int]) -> Any:
     )
 
 
-def _widen(builder: Any, value: Any, width: int) -> Any:
-    """Repeat a scalar or a narrow vector until it has `width` lanes."""
+def _widen(builder: Any, value: Any, kind: Vector) -> Any:
+    """Repeat a scalar or a narrow vector until it is of this kind."""
     if not isinstance(value.type, ir.VectorType):
-        value = builder.insert_element(ir.VectorType(_DOUBLE, 1)(None), value, _INT32(0))
-    count = value.type.count
+        value = builder.fptrunc(value, element := _element(kind.dtype))
+        value = builder.insert_element(ir.VectorType(element, 1)(None), value, _INT32(0))
+    count, width = value.type.count, kind.width
     return value if count == width else _shuffle(builder, value, [i % count for i in range(width)])
 
 
 def _call(builder: Any, name: str, *arguments: Any) -> Any:
     kind = arguments[0].type
+    name += f".v{kind.count}{kind.element.intrinsic_name}"
     function = cgutils.get_or_insert_function(
-        builder.module, ir.FunctionType(kind, [kind] * len(arguments)), f"{name}.v{kind.count}f64"
+        builder.module, ir.FunctionType(kind, [kind] * len(arguments)), name
     )
     return builder.call(function, arguments)
 
 
 def _widest(*kinds: Any) -> Vector | None:
-    if not all(isinstance(kind, Vector) or kind == types.float64 for kind in kinds):
+    if not all(isinstance(kind, Vector | types.Float) for kind in kinds):
         return None
-    widths = [kind.width for kind in kinds if isinstance(kind, Vector)]
-    return Vector(max(widths)) if widths else None
+    vectors = [kind for kind in kinds if isinstance(kind, Vector)]
+    return max(vectors, key=lambda kind: kind.width, default=None)
 
 
 def _lanewise(emit: Callable[..., Any]) -> Callable[..., Any]:
     """Code generator that first widens all operands to the width of the result."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        width = signature.return_type.width
-        return emit(builder, *(_widen(builder, value, width) for value in arguments))
+        kind = signature.return_type
+        return emit(builder, *(_widen(builder, value, kind) for value in arguments))
 
     return generate
 
@@ -154,22 +168,28 @@ def at_most(typing: Any, x: Any, limit: Any) -> Any:
 
 @intrinsic
 def exp_negative(typing: Any, x: Any) -> Any:
-    """exp(-x) for 0 <= x <= 700, to about one unit in the last place."""
+    """exp(-x) for 0 <= x <= 700, or 80 in singles, to about one unit in the last place."""
+    # The fraction's bits, log 2 in two parts of which the first multiplies exactly, and the terms.
+    fraction, head, rest_of_log, degrees = (
+        (23, 0.693359375, -2.12194440e-4, 6)
+        if x.dtype == types.float32
+        else (52, 0.6931471803691238, 1.9082149292705877e-10, 12)
+    )
+    integer = ir.IntType(x.dtype.bitwidth)
 
     def emit(builder: Any, x: Any) -> Any:
         def constant(value: float) -> Any:
             return ir.Constant(x.type, [value] * x.type.count)
 
-        # Adding 1.5 * 2^52 rounds to an integer and leaves it in the low bits.
-        shifter = constant(1.5 * 2.0**52)
+        # Adding this rounds to an integer and leaves it in the low bits.
+        shifter = constant(1.5 * 2.0**fraction)
         shifted = _fma(builder, x, constant(-1 / math.log(2)), shifter)
         power = builder.fsub(shifted, shifter)
-        # log 2 is split in two so that the first product is exact.
-        rest = _fma(builder, power, constant(0.6931471803691238), x)
-        rest = _fma(builder, power, constant(1.9082149292705877e-10), rest)
-        # Taylor's series to degree 12. The tail goes by Estrin's scheme, whose short dependency
-        # chains overlap; the leading 1 goes last, which keeps the rounding error small.
-        terms = [constant((-1) ** degree / math.factorial(degree)) for degree in range(1, 13)]
+        rest = _fma(builder, power, constant(head), x)
+        rest = _fma(builder, power, constant(rest_of_log), rest)
+        # Taylor's series. The tail goes by Estrin's scheme, whose short dependency chains
+        # overlap; the leading 1 goes last, which keeps the rounding error small.
+        terms = [constant((-1) ** n / math.factorial(n)) for n in range(1, degrees + 1)]
         scale = rest
         while len(terms) > 3:
             terms = [
@@ -178,8 +198,8 @@ def exp_negative(typing: Any, x: Any) -> Any:
             scale = builder.fmul(scale, scale)
         tail = _fma(builder, _fma(builder, terms[2], scale, terms[1]), scale, terms[0])
         series = _fma(builder, tail, rest, constant(1.0))
-        bits = ir.VectorType(_INT64, x.type.count)
-        exponent = builder.shl(builder.bitcast(shifted, bits), bits([52] * x.type.count))
+        bits = ir.VectorType(integer, x.type.count)
+        exponent = builder.shl(builder.bitcast(shifted, bits), bits([fraction] * x.type.count))
         return builder.bitcast(builder.add(builder.bitcast(series, bits), exponent), x.type)
 
     return x(x), _lanewise(emit)
@@ -202,7 +222,7 @@ def total(typing: Any, x: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.extract_element(_halve(builder, arguments[0], 1), _INT32(0))
 
-    return types.float64(x), generate
+    return x.dtype(x), generate
 
 
 def _halve(builder: Any, vector: Any, width: int) -> Any:
@@ -220,7 +240,7 @@ def lanes_below(typing: Any, x: Any, limit: Any) -> Any:
     """An integer whose bit i says whether lane i is below the scalar `limit`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        below = builder.fcmp_ordered("<", arguments[0], _widen(builder, arguments[1], x.width))
+        below = builder.fcmp_ordered("<", arguments[0], _widen(builder, arguments[1], x))
         return builder.zext(builder.bitcast(below, ir.IntType(x.width)), _INT64)
 
     return types.int64(x, types.float64), generate
@@ -231,39 +251,52 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any, kind: A
     return builder.bitcast(builder.gep(array.data, [arguments[1]]), kind.as_pointer())
 
 
-def _define_load(result: Any) -> Any:
+def _define_load(of_dtype: Callable[[Any], Any]) -> Any:
     @intrinsic
     def load(typing: Any, array: Any, offset: Any) -> Any:
+        result = of_dtype(array.dtype)
+
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             kind = context.get_value_type(result)
             address = _address(context, builder, signature, arguments, kind)
-            return builder.load(address, align=8, typ=kind)
+            return builder.load(address, align=array.dtype.bitwidth // 8, typ=kind)
 
         return result(array, types.intp), generate
 
     return load
 
 
-def _define_fill(width: int) -> Any:
+def _define_fill(of_dtype: Callable[[Any], Vector]) -> Any:
     @intrinsic
     def fill(typing: Any, value: Any) -> Any:
-        return Vector(width)(value), _lanewise(lambda builder, value: value)
+        return of_dtype(value)(value), _lanewise(lambda builder, value: value)
 
     return fill
 
 
-load_scalar = _define_load(types.float64)
-load_narrow = _define_load(Vector(LANES))
-load_wide = _define_load(Vector(WIDE))
-narrow = _define_fill(LANES)
-wide = _define_fill(WIDE)
+load_scalar = _define_load(lambda dtype: dtype)
+load_narrow = _define_load(partial(Vector, LANES))
+load_wide = _define_load(_wide)
+narrow = _define_fill(partial(Vector, LANES))
+wide = _define_fill(_wide)
+
+
+@intrinsic
+def by_precision(typing: Any, like: Any, double: Any, single: Any) -> Any:
+    """One or the other, settled when compiling by the elements of an array or a vector."""
+    chosen = 2 if like.dtype == types.float32 else 1
+    kind = unliteral(double)
+    return kind(like, kind, kind), lambda context, builder, signature, given: given[chosen]
 
 
 @intrinsic
 def store(typing: Any, array: Any, offset: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, signature, arguments, arguments[2].type)
-        builder.store(arguments[2], address, align=8)
+        stored = arguments[2]
+        if not isinstance(value, Vector):
+            stored = context.cast(builder, stored, value, array.dtype)
+        address = _address(context, builder, signature, arguments, stored.type)
+        builder.store(stored, address, align=array.dtype.bitwidth // 8)
         return context.get_dummy_value()
 
     return types.none(array, types.intp, value), generate
@@ -275,3 +308,9 @@ def scratch(size: int) -> Any:
     memory = np.zeros(size + 8)
     skip = (-np.int64(memory.ctypes.data) & 63) >> 3
     return memory[skip : skip + size]
+
+
+@inlined
+def scratch_like(array: Any, size: int) -> Any:
+    """`scratch` of the array's precision."""
+    return scratch(size).view(array.dtype)[:size]

@@ -134,6 +134,10 @@ class Tiles(ABC):
         """(A, P) dk(a, b) on_b and (B, P) dk(b, a) on_a, if they cost no more than a gradient."""
         return None
 
+    def in_singles(self) -> "Tiles | None":
+        """Tiles whose products are in single precision, if that is quicker."""
+        return None
+
     def reach(self, points: Tensor) -> Tensor:
         """(N,) how many lengthscales or radians from the centre each lies, where that is known.
 

@@ -1,5 +1,6 @@
 """Tiles for the built-in stationary kernels on the CPU, on the loops in `tiles.loops`."""
 
+import copy
 import math
 from typing import Any, NamedTuple
 
@@ -44,6 +45,7 @@ class CompiledTiles(Tiles):
     name = "compiled CPU tiles"
     scores_per_row = has_trees = True
     slowdown = 1.0
+    _precision: type = np.float64  # of products
 
     def __init__(self, kernel: Stationary, centre: Tensor) -> None:
         super().__init__(kernel, centre.device)
@@ -114,7 +116,7 @@ class CompiledTiles(Tiles):
         self, a: Tensor, b: Tensor, on_a: Tensor, on_b: Tensor
     ) -> tuple[Tensor, Tensor]:
         outs = [np.zeros((len(side), a.shape[1] + 1)) for side in (a, b)]
-        given = map(_array, (a, b, on_a[:, None], on_b[:, None]))
+        given = map(self._operand, (a, b, on_a[:, None], on_b[:, None]))
         blocks.derivative_products(self.kind, self.caps, *given, *outs)
         of_a, of_b = (torch.from_numpy(self._trainable_part(self.variance * out)) for out in outs)
         return of_a, of_b
@@ -125,6 +127,14 @@ class CompiledTiles(Tiles):
 
         products = self._symmetric(x, work, self.parameter_count)
         return u.numpy() @ products.numpy(), products
+
+    def in_singles(self) -> Tiles | None:
+        other = copy.copy(self)
+        other._precision = np.float32
+        return other
+
+    def _operand(self, tensor: Tensor) -> Any:
+        return np.ascontiguousarray(tensor.numpy(), self._precision)
 
     def _trainable_part(self, gradient: Vector) -> Vector:
         """From (..., D + 1) by each log lengthscale and the log variance, to the flat order."""
@@ -153,13 +163,14 @@ class CompiledTiles(Tiles):
         loop, multiple = (
             (blocks.vector_product, 1) if width == 1 else (blocks.matrix_product, LANES)
         )
-        right = pad_columns(_array(on_b), multiple)
-        left = right if on_a is None else pad_columns(_array(on_a), multiple)
-        out_a = np.zeros((len(a) + 8, right.shape[1]))
-        out_b = np.zeros((len(b) + 8 if mirror else 0, right.shape[1]))
-        loop(self.kind, self.caps, _array(a), _array(b), left, right, out_a, out_b, mirror)
+        right = pad_columns(self._operand(on_b), multiple)
+        left = right if on_a is None else pad_columns(self._operand(on_a), multiple)
+        out_a = np.zeros((len(a) + 8, right.shape[1]), right.dtype)
+        out_b = np.zeros((len(b) + 8 if mirror else 0, right.shape[1]), right.dtype)
+        loop(self.kind, self.caps, *map(self._operand, (a, b)), left, right, out_a, out_b, mirror)
         share, mirrored = (
-            torch.from_numpy(self.variance * out[:-8, -width:]) for out in (out_a, out_b)
+            torch.from_numpy(np.float64(self.variance) * out[:-8, -width:])
+            for out in (out_a, out_b)
         )
         return share, mirrored if mirror else None
 

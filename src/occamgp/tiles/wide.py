@@ -33,6 +33,9 @@ def _norms(a: Tensor, b: Tensor) -> list[Vector] | None:
 
 
 class WideTiles(CompiledTiles):
+    def in_singles(self) -> None:
+        return None
+
     def _strips(self, a: Tensor, b: Tensor) -> list[slice]:
         return chunks(len(a), _STRIP)
 

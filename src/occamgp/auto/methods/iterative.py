@@ -10,6 +10,7 @@ from occamgp.auto import costs, journal
 from occamgp.auto.methods.base import Method, Settings
 from occamgp.gp.inducing import LowRank
 from occamgp.gp.model import Model
+from occamgp.gp.singles import in_singles
 from occamgp.gp.solve import Permit, Preconditioner, Solve, certified_solve, quick_solve
 from occamgp.optimise import Optimum
 
@@ -70,10 +71,17 @@ class Iterative(Method):
             known = None
         permit = self._permit(model, _FINAL_STEPS, "solving for the bound")
         seed = self.settings.seed if known is None else None
-        multiply = journal.products(self.budget, model)
-        solve = certified_solve(
-            model, guide, low_rank, self.weights, nats, permit, seed, watch, multiply
-        )
+        run = partial(certified_solve, model, guide, low_rank, permit=permit)
+        rough, error = in_singles(model, guide, self.settings.gain(model.data))
+        multiply = journal.products(self.budget, rough)
+        watching = watch if rough is model else None  # rough steps prove nothing on the way
+        solve = run(self.weights, nats, seed=seed, watch=watching, multiply=multiply)
+        solve = replace(solve, logdet_stderr=solve.logdet_stderr + error)
+        if rough is not model and not solve.converged:  # rounding may have left the residual
+            taken, multiply = solve.steps, journal.products(self.budget, model)
+            rest = run(solve.weights, lambda more: nats(taken + more), seed=None, multiply=multiply)
+            if rest.above < solve.above:
+                known, solve = known or solve, replace(rest, steps=taken + rest.steps)
         if known is not None:
             solve = replace(solve, logdet=known.logdet, logdet_stderr=known.logdet_stderr)
         self.weights, self._last = solve.weights, (model, solve)

@@ -19,6 +19,7 @@ from occamgp.gp.joint import JointGuide
 from occamgp.gp.model import Model
 from occamgp.gp.posterior import NeighbourPosterior
 from occamgp.gp.projection import Projection, kept_entries
+from occamgp.gp.singles import in_singles
 from occamgp.optimise import Evaluation
 
 _SAMPLE, _MOST_GUIDING = 4096, 256  # rows; inducing points
@@ -81,10 +82,11 @@ class Neighbours(Iterative):
 
         def bound(model: Model) -> Evaluation:
             factor = self.factor(model, index, gradient=True)
-            solve = self._quick_solve(model, guide or factor)
+            rough = in_singles(model, guide or factor, gain)[0]
+            solve = self._quick_solve(rough, guide or factor)
             if solve.shortfall > 20 * gain:
                 raise NumericalError("CG is too far from converged to trust the gradient")
-            return bounds.neighbours_objective(model, factor, solve)
+            return bounds.neighbours_objective(rough, factor, solve)
 
         stage = "optimising the bound"
         self._climb(candidate, data, bound, stage=stage, cost=2 * product, gain=gain, most=25)

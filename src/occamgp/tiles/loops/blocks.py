@@ -3,6 +3,8 @@
 Distances come from differences, not from inner products: they are then exact for near-equal
 points, which a Matern kernel's square root would otherwise magnify, and on processors with
 separate adders the subtractions cost nothing.
+
+The three kinds of product also take points and vectors in single precision.
 """
 
 from typing import Any
@@ -10,12 +12,15 @@ from typing import Any
 from occamgp.linalg.simd import (
     LANES,
     WIDE,
+    by_precision,
     compiled,
     fma,
+    inlined,
     load_narrow,
     load_scalar,
     load_wide,
     scratch,
+    scratch_like,
     store,
     total,
     wide,
@@ -24,6 +29,18 @@ from occamgp.tiles.loops.profiles import capped_square, profile
 
 ROWS, COLUMNS = 16, 128
 TILE = ROWS * COLUMNS
+
+
+@inlined
+def _stride(a: Any) -> int:
+    """The lanes of a wide vector from this array."""
+    lanes: int = by_precision(a, WIDE, 2 * WIDE)
+    return lanes
+
+
+@inlined
+def _zeros(a: Any) -> Any:
+    return wide(a.dtype.type(0))
 
 
 @compiled
@@ -43,8 +60,8 @@ def squared_distances(caps: Any, a: Any, start: int, packed: Any, tile: Any) -> 
     numeric = dims - caps.size
     for i in range(0, min(ROWS, last + 1 - start), 2):
         upper, lower = min(start + i, last) * dims, min(start + i + 1, last) * dims
-        for j in range(0, COLUMNS, WIDE):
-            first = second = wide(0.0)
+        for j in range(0, COLUMNS, _stride(a)):
+            first = second = _zeros(a)
             for d in range(numeric):
                 columns = load_wide(packed, d * COLUMNS + j)
                 step = columns - load_scalar(a, upper + d)
@@ -62,7 +79,7 @@ def squared_distances(caps: Any, a: Any, start: int, packed: Any, tile: Any) -> 
 @compiled
 def correlations(kind: int, caps: Any, a: Any, start: int, packed: Any, tile: Any) -> None:
     squared_distances(caps, a, start, packed, tile)
-    for at in range(0, min(ROWS, a.shape[0] - start) * COLUMNS, WIDE):
+    for at in range(0, min(ROWS, a.shape[0] - start) * COLUMNS, _stride(a)):
         store(tile, at, profile(kind, load_wide(tile, at))[0])
 
 
@@ -114,8 +131,8 @@ def vector_product(
     kind: int, caps: Any, a: Any, b: Any, on_a: Any, on_b: Any, out_a: Any, out_b: Any, mirror: bool
 ) -> None:
     """out_a (A, 1) += k(a, b) on_b and, with `mirror`, out_b (B, 1) += k(b, a) on_a."""
-    packed, tile = scratch(b.shape[1] * COLUMNS), scratch(TILE)
-    weights, mirrored = scratch(COLUMNS), scratch(COLUMNS)
+    packed, tile = scratch_like(a, b.shape[1] * COLUMNS), scratch_like(a, TILE)
+    weights, mirrored = scratch_like(a, COLUMNS), scratch_like(a, COLUMNS)
     for column in range(0, b.shape[0], COLUMNS):
         pack(b, column, packed)
         pack(on_b, column, weights)
@@ -125,8 +142,8 @@ def vector_product(
             squared_distances(caps, a, row, packed, tile)
             for i in range(min(ROWS, a.shape[0] - row)):
                 weight = on_a[row + i, 0] if mirror else 0.0
-                summed = wide(0.0)
-                for j in range(0, COLUMNS, WIDE):
+                summed = _zeros(a)
+                for j in range(0, COLUMNS, _stride(a)):
                     value = profile(kind, load_wide(tile, i * COLUMNS + j))[0]
                     summed = fma(value, load_wide(weights, j), summed)
                     store(mirrored, j, fma(value, weight, load_wide(mirrored, j)))
@@ -168,7 +185,7 @@ def matrix_product(
     kind: int, caps: Any, a: Any, b: Any, on_a: Any, on_b: Any, out_a: Any, out_b: Any, mirror: bool
 ) -> None:
     """As `vector_product`, for a multiple of LANES columns. Outputs have 8 spare rows."""
-    packed, tile = scratch(b.shape[1] * COLUMNS), scratch(TILE)
+    packed, tile = scratch_like(a, b.shape[1] * COLUMNS), scratch_like(a, TILE)
     for column in range(0, b.shape[0], COLUMNS):
         pack(b, column, packed)
         columns = min(COLUMNS, b.shape[0] - column)
@@ -224,24 +241,28 @@ def derivative_products(
     The derivatives are by each log lengthscale and, last, the log variance.
     """
     dims, numeric = a.shape[1], a.shape[1] - caps.size
-    packed, tile, values = scratch(dims * COLUMNS), scratch(TILE), scratch(TILE)
-    weights, mirrored = scratch(COLUMNS), scratch((dims + 1) * COLUMNS)
+    packed, tile, values = (
+        scratch_like(a, dims * COLUMNS),
+        scratch_like(a, TILE),
+        scratch_like(a, TILE),
+    )
+    weights, mirrored = scratch_like(a, COLUMNS), scratch_like(a, (dims + 1) * COLUMNS)
     for column in range(0, b.shape[0], COLUMNS):
         pack(b, column, packed)
         pack(on_b, column, weights)
-        for at in range(0, mirrored.size, WIDE):
-            store(mirrored, at, wide(0.0))
+        for at in range(0, mirrored.size, _stride(a)):
+            store(mirrored, at, _zeros(a))
         for row in range(0, a.shape[0], ROWS):
             squared_distances(caps, a, row, packed, tile)
             rows = min(ROWS, a.shape[0] - row)
-            for at in range(0, rows * COLUMNS, WIDE):
+            for at in range(0, rows * COLUMNS, _stride(a)):
                 value, slope = profile(kind, load_wide(tile, at))
                 store(values, at, value)
                 store(tile, at, slope)
             for d in range(dims + 1):
                 for i in range(rows):
-                    summed, weight = wide(0.0), on_a[row + i, 0]
-                    for j in range(0, COLUMNS, WIDE):
+                    summed, weight = _zeros(a), on_a[row + i, 0]
+                    for j in range(0, COLUMNS, _stride(a)):
                         if d < dims:
                             step = load_wide(packed, d * COLUMNS + j) - a[row + i, d]
                             square = capped_square(step, d - numeric, caps)

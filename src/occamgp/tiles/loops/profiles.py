@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from occamgp.linalg.simd import at_most, exp_negative, fma, inlined, sqrt
+from occamgp.linalg.simd import at_most, by_precision, exp_negative, fma, inlined, sqrt
 
 SQUARED_EXPONENTIAL, MATERN12, MATERN32, MATERN52 = range(4)
 
@@ -15,7 +15,7 @@ DISTANCE_FACTOR = {
 }
 
 # exp(-150) is nothing beside 1, and its products stay clear of the slow subnormal numbers.
-_FARTHEST = 150.0
+_FARTHEST, _FARTHEST_IN_SINGLES = 150.0, 50.0
 
 
 @inlined
@@ -31,14 +31,15 @@ def profile(kind: int, squared: Any) -> tuple[Any, Any]:
     The derivative of k by a log lengthscale is the slope times that input's squared difference.
     LLVM drops the slope's work where a caller ignores it.
     """
+    farthest = by_precision(squared, _FARTHEST, _FARTHEST_IN_SINGLES)
     if kind == SQUARED_EXPONENTIAL:
-        decay = exp_negative(at_most(squared, _FARTHEST))
+        decay = exp_negative(at_most(squared, farthest))
         return decay, decay + decay
-    distance = at_most(sqrt(squared), _FARTHEST)
+    distance = at_most(sqrt(squared), farthest)
     decay = exp_negative(distance)
     if kind == MATERN12:
         # At distance zero the squared differences are zero too, so any finite slope will do.
-        return decay, decay / (distance + 1e-100)
+        return decay, decay / (distance + by_precision(squared, 1e-100, 1e-20))
     linear = fma(distance, decay, decay)
     if kind == MATERN32:
         return linear, decay
