@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +20,7 @@ _FUNCTIONS = {
     "smooth 4": _SIZES[-2:],
     "rough 8": _SIZES[-2:],
 }
-_PEER_ROWS, _PEER_SECONDS = (100_000, 30_000, 10_000), 600
+_PEER_ROWS, _PEER_SECONDS = (30_000, 100_000), 1200
 _FILE_ROWS, _PART, _LIMIT = 20_000_000, 250_000, "1.2GB"
 
 
@@ -59,21 +58,18 @@ def report(bench: Bench) -> None:
 
 
 def report_peer(bench: Bench) -> None:
-    def lines(name: str) -> Iterator[list[str]]:
-        """Down to the largest size that the peer finishes."""
-        for rows in _PEER_ROWS:
-            ours, label = _ours(bench, table := f"{name} {rows}"), f"{name} ({rows:,})"
-            given = {"data": bench.data, "table": table, "stop": _PEER_SECONDS}
-            if "stopped" not in (peer := bench.measure("contenders.gpboost", **given)):
-                both = (("rmse", ".4f"), ("nlpd", ".3f"), ("seconds", ".1f"))
-                cells = [f"{ours[key]:{form}} / {peer[key]:{form}}" for key, form in both]
-                yield [label, *cells, f"{peer['seconds'] / ours['seconds']:.0f}x"]
-                return
-            seconds = f"{ours['seconds']:.1f} / stopped at {_PEER_SECONDS}"
-            yield [label, "", "", seconds, f"over {_PEER_SECONDS / ours['seconds']:.0f}x"]
+    def line(name: str, rows: int) -> list[str]:
+        ours, label = _ours(bench, table := f"{name} {rows}"), f"{name} ({rows:,})"
+        peer = bench.measure("contenders.gpboost", data=bench.data, table=table, stop=_PEER_SECONDS)
+        if "stopped" in peer:
+            seconds = f"{ours['seconds']:.1f} / stopped at {peer['stopped']}"
+            return [label, "", "", seconds, f"over {peer['stopped'] / ours['seconds']:.0f}x"]
+        both = (("rmse", ".4f"), ("nlpd", ".3f"), ("seconds", ".1f"))
+        cells = [f"{ours[key]:{form}} / {peer[key]:{form}}" for key, form in both]
+        return [label, *cells, f"{peer['seconds'] / ours['seconds']:.1f}x"]
 
     header = ["occamgp / GPBoost", "RMSE", "NLPD", "seconds", "speed"]
-    print_table(header, (line for name in list(_FUNCTIONS)[:2] for line in lines(name)))
+    print_table(header, (line(name, n) for name in list(_FUNCTIONS)[:2] for n in _PEER_ROWS))
 
 
 def _write_file(path: str, rows: int) -> None:
