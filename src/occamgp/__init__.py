@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from occamgp.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from occamgp import kernels, likelihoods, plots, transforms
+    from occamgp import kernels, likelihoods, nets, plots, transforms
     from occamgp.comparison import compare
     from occamgp.estimators.classifier import GPClassifier
     from occamgp.estimators.fixed import log_evidence
@@ -27,6 +27,7 @@ __all__ = [
     "likelihoods",
     "load",
     "log_evidence",
+    "nets",
     "plots",
     "read_table",
     "transforms",
@@ -47,7 +48,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("kernels", "likelihoods", "plots", "transforms"):
+    if name in ("kernels", "likelihoods", "nets", "plots", "transforms"):
         return import_module(f"occamgp.{name}")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)

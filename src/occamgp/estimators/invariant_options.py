@@ -22,7 +22,7 @@ def as_list(given: Any) -> list[Any]:
     return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
-def _chain(given: Any, form: Form) -> Chain:
+def chain_from(given: Any, form: Form) -> Chain:
     parts = []
     for each in as_list(given):
         if isinstance(each, type) and issubclass(each, Transform):
@@ -85,7 +85,7 @@ def plan_from(given: Mapping[str, Any], form: Form, classes: int, device: torch.
     if count is not None and options.count("inducing_points", count, least=2) > _MOST_INDUCING:
         raise InputError(f"inducing_points may be at most {_MOST_INDUCING:,}; got {count:,}.")
     return Plan(
-        chain=_chain(given["transforms"], form),
+        chain=chain_from(given["transforms"], form),
         groups=_groups(given["symmetry"], form),
         stochastic=logistic or method == _STOCHASTIC,
         logistic=logistic,

@@ -1,0 +1,122 @@
+"""A Gaussian process on the features that a network computes."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from sklearn.base import clone
+from torch import Tensor, nn
+
+from occamgp.errors import InputError
+from occamgp.estimators import options
+from occamgp.estimators.classifier import GPClassifier
+from occamgp.estimators.regressor import GPRegressor
+from occamgp.nets.batches import Batches, Loader
+from occamgp.nets.calling import Snapshot, as_inputs, checked, placed, trial
+from occamgp.tables.table import Floats
+
+_ROWS = 64
+
+
+class _Reached(Exception):
+    """Ends a forward pass at the wanted layer."""
+
+
+def _last_linear(snapshot: Snapshot, inputs: Tensor) -> nn.Module:
+    called: list[nn.Module] = []
+    linear = [each for each in snapshot.model.modules() if isinstance(each, nn.Linear)]
+    snapshot(inputs, watchers={each: lambda *_, own=each: called.append(own) for each in linear})
+    if not called:
+        raise InputError(
+            "The model calls no nn.Linear; name a layer, or give layer='' for its output."
+        )
+    return called[-1]
+
+
+class FeatureGP:
+    """Fits a GP to what one layer of a network gives. The network is neither trained nor changed.
+
+    Args:
+        model, loader: As for `Laplace`.
+        layer: A name from `model.named_modules()`, whose output is averaged over any positions.
+            By default the features are the inputs of the last `nn.Linear`.
+        gp: A `GPRegressor` or `GPClassifier` with your options, which is copied. By default
+            targets of a whole-number type are classes.
+
+    Attributes:
+        gp_: The fitted GP, whose inputs are `features`.
+        evidence_: Its `Evidence`, given the features.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loader: Loader,
+        *,
+        layer: str | None = None,
+        gp: GPRegressor | GPClassifier | None = None,
+    ) -> None:
+        if not isinstance(gp, GPRegressor | GPClassifier | None):
+            raise InputError(f"gp must be a GPRegressor or a GPClassifier; got {gp!r}.")
+        self._snapshot, self._takes_input = Snapshot(model := checked(model)), layer is None
+        modules = dict(model.named_modules())
+        if layer is not None and layer not in modules:
+            options.one_of("layer", layer, [name for name in modules if name.count(".") < 3])
+        batches = Batches(loader)
+        first = placed(batches.first, self._snapshot.like)
+        with trial(first), torch.no_grad():
+            self._module = _last_linear(self._snapshot, first) if layer is None else modules[layer]
+        self._signals = any(isinstance(each, nn.Conv1d) for each in modules.values())
+        parts = [(self._of([inputs]), y.cpu()) for inputs, y in batches.chunks(_ROWS)]
+        features, targets = (torch.cat(each) for each in zip(*parts, strict=True))
+        if targets.is_floating_point():
+            targets, default = targets.double(), GPRegressor()
+        else:
+            default = GPClassifier()
+        self.gp_: Any = clone(default if gp is None else gp).fit(features.numpy(), targets.numpy())
+        self.evidence_ = self.gp_.evidence_
+
+    def _seen(self, inputs: Tensor) -> Tensor:
+        seen = []
+
+        def watch(given: Any, made: Any) -> None:
+            seen.append(given if self._takes_input else made)
+            if not self._takes_input:
+                raise _Reached
+
+        with trial(inputs), torch.no_grad(), suppress(_Reached):
+            self._snapshot(inputs, watchers={self._module: watch})
+        found = seen[-1] if seen else None
+        found = found[0] if isinstance(found, tuple) else found
+        if not isinstance(found, Tensor) or found.shape[:1] != inputs.shape[:1]:
+            raise InputError(
+                "That layer is never called, or gives no tensor with the rows first; name another."
+            )
+        return found
+
+    def _of(self, chunks: Iterable[Tensor]) -> Tensor:
+        def pooled(found: Tensor) -> Tensor:
+            if found.ndim == 3 and not self._signals:  # tokens, with their features last
+                return found.mean(1)
+            return found.flatten(2).mean(2) if found.ndim > 2 else found.reshape(len(found), -1)
+
+        like = self._snapshot.like
+        found = torch.cat([pooled(self._seen(placed(each, like))).cpu() for each in chunks])
+        if not found.isfinite().all():
+            raise InputError("The features hold NaN or infinity; look for such weights.")
+        return found.double()
+
+    def features(self, inputs: Any) -> Floats:
+        """(n, F)."""
+        return self._of(as_inputs(inputs).split(_ROWS)).numpy()
+
+    def predict(self, inputs: Any, **given: Any) -> Any:
+        """The GP's `predict`, with its options."""
+        return self.gp_.predict(self.features(inputs), **given)
+
+    def predict_proba(self, inputs: Any) -> Any:
+        """(n, classes), in the order of `gp_.classes_`."""
+        if not isinstance(self.gp_, GPClassifier):
+            raise InputError("Probabilities need a GPClassifier; use predict.")
+        return self.gp_.predict_proba(self.features(inputs))

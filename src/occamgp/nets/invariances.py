@@ -1,0 +1,162 @@
+"""Training a network while it learns how much of each transformation its targets ignore."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from occamgp.auto.budget import Progress
+from occamgp.errors import InputError
+from occamgp.estimators import options, progress
+from occamgp.estimators.invariant import Transforms
+from occamgp.estimators.invariant_options import chain_from
+from occamgp.invariance.inputs import Form
+from occamgp.nets.approximation import Problem
+from occamgp.nets.averaging import Copies, InvariantNet
+from occamgp.nets.batches import Batches, Loader
+from occamgp.nets.calling import checked, gradients_on
+from occamgp.nets.climbers import LastLayer, Method, WholeEvidence
+from occamgp.nets.laplace import Laplace
+from occamgp.nets.observation import Observation
+from occamgp.nets.rivals import Augerino, Implicit
+from occamgp.nets.training import Descent, due, epochs_for
+from occamgp.transforms.base import Chain
+from occamgp.transforms.checks import check_own
+
+LAPLACE, LAST_LAYER, AUGERINO, IMPLICIT = "laplace", "last_layer", "augerino", "implicit"
+# In units of each range's own step. No gradient could widen a range of 0, so none falls to it.
+_START, _LEAST, _RATE = 0.4, 0.1, 0.4
+_STEPS, _FEWEST_EPOCHS, _ROUNDS, _BURN_IN = 1500, 10, 80, 0.05
+_MOST_CHANNELS = 4
+
+
+def _form(first: Tensor) -> Form:
+    """The shape of one input, as the invariant GPs name it: with channels last."""
+    shape = tuple(first.shape[1:])
+    if not first.is_floating_point() or not 1 <= len(shape) <= 3:
+        raise InputError(
+            "Invariances need floats: images (B, C, H, W) or (B, H, W), or signals (B, L) or "
+            f"(B, C, L); got {tuple(first.shape)} of {first.dtype}."
+        )
+    if len(shape) == 3 and shape[2] <= _MOST_CHANNELS < shape[0]:
+        raise InputError(
+            f"One input has shape {shape}, which looks like (H, W, C); put the channels first."
+        )
+    if len(shape) == 2 and shape[0] <= _MOST_CHANNELS:
+        return Form(shape[1:])
+    return Form((*shape[1:], shape[0]) if len(shape) == 3 else shape)
+
+
+class _Ranges:
+    """Adam on the free ranges, each in units of its own step and within its limits."""
+
+    def __init__(self, chain: Chain, rounds: int) -> None:
+        def limits(each: Any) -> tuple[float, float, float]:
+            least = max(each.least, _LEAST * each.step)
+            default = each.step if each.least else 0.0 if each.fixed else _START * each.step
+            start = default if each.given is None else each.given
+            return (start, start, start) if each.fixed else (start, min(least, start), each.limit)
+
+        self._units = torch.tensor([each.step for each in chain.ranges], dtype=torch.float64)
+        table = self._units.new_tensor([limits(each) for each in chain.ranges])
+        self.values, self._low, self._high = table.T.clone()
+        self._steps = torch.zeros_like(self._units)
+        self._optimiser = torch.optim.Adam([self._steps], _RATE, (0.7, 0.95), maximize=True)
+        self._schedule = torch.optim.lr_scheduler.LambdaLR(
+            self._optimiser, lambda done: min(1.0, 2.5 * (1 - done / rounds))
+        )
+
+    def climb(self, gradient: Tensor) -> Tensor:
+        if not gradient.isfinite().all():
+            raise InputError("The ranges' gradient is NaN or infinite; lower learning_rate.")
+        self._steps.zero_().grad = gradient
+        self._optimiser.step()
+        self._schedule.step()
+        self.values = (self.values + self._steps * self._units).clamp(self._low, self._high)
+        return self.values
+
+
+def _method(name: str, validation: Loader | None) -> Callable[[Problem, Copies], Method]:
+    name = options.one_of("method", name, (LAPLACE, LAST_LAYER, AUGERINO, IMPLICIT))
+    if (name == IMPLICIT) != (validation is not None):
+        raise InputError(
+            f"method={IMPLICIT!r} needs validation=, a loader of rows that are not trained on, and "
+            "no other method takes one."
+        )
+    if validation is None:
+        return {LAPLACE: WholeEvidence, LAST_LAYER: LastLayer, AUGERINO: Augerino}[name]
+    held_out = Batches(validation)
+
+    def implicit(problem: Problem, copies: Copies) -> Method:
+        Observation.of(problem.observation.name, problem.network.example, held_out.targets)
+        if held_out.first.shape[1:] != problem.batches.first.shape[1:]:
+            raise InputError("The validation inputs must have the training inputs' shape.")
+        return Implicit(problem, copies, held_out)
+
+    return implicit
+
+
+def learn_invariances(
+    model: nn.Module,
+    loader: Loader,
+    *,
+    method: str = LAPLACE,
+    transforms: Transforms = "affine",
+    likelihood: str = "auto",
+    validation: Loader | None = None,
+    copies: int = 16,
+    epochs: int | None = None,
+    learning_rate: float = 0.01,
+    verbose: bool | str = "auto",
+) -> InvariantNet:
+    """Train `model` in place, with the half-ranges of `transforms`, and return its average over them.
+
+    Args:
+        method: "laplace" climbs the evidence of all the weights, and "last_layer" that of the last
+            layer. "augerino" and "implicit" use none; the latter needs a `validation` loader.
+        transforms: As for `InvariantGPClassifier`.
+        copies: Of each input in a training step; an even number.
+        epochs: By default enough for 1,500 steps, and at least 10.
+
+    The other arguments are those of `train`.
+    """
+    shown, make = progress.Display(verbose, compiles=False), _method(method, validation)
+    if options.count("copies", copies, least=2) % 2:
+        raise InputError(f"copies come in mirrored pairs, so it must be even; got {copies}.")
+    if isinstance(model := checked(model), InvariantNet):
+        raise InputError("This network is already averaged; give its .model to train on.")
+    with gradients_on():
+        batches = Batches(loader)
+        form = _form(batches.first)
+        chain = chain_from(transforms, form)
+        if not chain.ranges:
+            raise InputError("There are no transforms to learn; name some, or use nets.train.")
+        epochs = epochs_for(epochs, batches, _STEPS, _FEWEST_EPOCHS)
+        rounds = due(epochs * batches.per_epoch, _ROUNDS, _BURN_IN)
+        ranges = _Ranges(chain, len(rounds))
+        views = Copies(chain, ranges.values, copies, signals=form.is_flat)
+        check_own(chain, views.planes(batches.first))
+        problem = Problem(model, batches, likelihood=likelihood, views=views)
+        trainer, descent = make(problem, views), Descent(problem, epochs, learning_rate)
+    if method == LAPLACE:
+        problem.warn(stacklevel=2)
+    history = [ranges.values]
+    with shown, descent.running(problem.network.snapshot.restore):
+        for step in descent.steps(trainer.loss):
+            if step in rounds:
+                views.ranges = ranges.climb(trainer.gradient())
+                history.append(views.ranges)
+                problem.network.snapshot.refresh()
+                shown.show(
+                    Progress(f"learning invariances, round {len(history) - 1} of {len(rounds)}")
+                )
+    found = InvariantNet(model, views, form.shape, history)
+    if method in (LAPLACE, LAST_LAYER):
+        layers = "all" if method == LAPLACE else "last"
+        with gradients_on():
+            final = Problem(
+                model, batches, likelihood=likelihood, layers=layers, views=found._views
+            )
+        found.evidence_ = Laplace._of(final).evidence_
+    return found

@@ -1,0 +1,112 @@
+"""How a network's outputs meet its targets: with Gaussian noise, or as the logits of classes."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from occamgp import evidence
+from occamgp.errors import InputError
+from occamgp.estimators import options
+from occamgp.evidence import Evidence
+from occamgp.likelihoods.named import ONE_HOT
+
+GAUSSIAN, SOFTMAX = "gaussian", "softmax"
+_MEASURES = {GAUSSIAN: "density", SOFTMAX: "probability", ONE_HOT: "density of codes"}
+
+
+def _check_labels(targets: Tensor, width: int, shapes: str) -> None:
+    if width < 2 or targets[0].numel() != 1:
+        raise InputError(
+            f"{shapes} Classes need one output for each class, at least two, and one label for "
+            f"each row. For regression, give likelihood={GAUSSIAN!r}."
+        )
+    labels = targets.double()
+    wrong = labels[(labels != labels.round()) | (labels < 0) | (labels >= width)]
+    if len(wrong):
+        raise InputError(
+            f"The model has {width:,} outputs, so labels must be whole numbers from 0 to "
+            f"{width - 1:,}, but one is {float(wrong[0]):g}; renumber them, or add outputs."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    """`targets` are all the loader's, and `width` is the number of outputs for one row."""
+
+    name: str
+    width: int
+    targets: Tensor
+
+    @classmethod
+    def of(cls, given: object, outputs: Tensor, targets: Tensor) -> "Observation":
+        """`outputs` are those of a few rows. "auto" takes whole-number types for classes."""
+        name = options.one_of("likelihood", given, ("auto", *_MEASURES))
+        if name == "auto":
+            name = GAUSSIAN if targets.is_floating_point() else SOFTMAX
+        one, wanted = tuple(outputs.shape[1:]), tuple(targets.shape[1:])
+        shapes = f"For each row the model gives shape {one}, and the target has shape {wanted}."
+        if name != GAUSSIAN:
+            _check_labels(targets, math.prod(one), shapes)
+        elif [size for size in one if size != 1] != [size for size in wanted if size != 1]:
+            raise InputError(
+                f"{shapes} Regression needs them alike. For classes, give the labels as whole "
+                f"numbers, with likelihood={SOFTMAX!r}."
+            )
+        return cls(name, math.prod(one), targets)
+
+    @property
+    def has_noise(self) -> bool:
+        return self.name != SOFTMAX
+
+    @property
+    def rank(self) -> int:
+        """Of the likelihood's Hessian in one row's outputs."""
+        return self.width - (not self.has_noise)
+
+    @property
+    def count(self) -> int:
+        """Of the numbers that have noise."""
+        return len(self.targets) * self.width * self.has_noise
+
+    @property
+    def variance(self) -> float:
+        """A scale for the noise."""
+        if self.name != GAUSSIAN:
+            return 1 / self.width
+        return float(self.targets.double().var(0, correction=0).mean()) or 1.0
+
+    def misfit(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Over a batch: half the sum of squared errors, or minus the log likelihood of classes."""
+        outputs, targets = outputs.reshape(len(targets), self.width), targets.to(outputs.device)
+        if self.name == SOFTMAX:
+            return torch.nn.functional.cross_entropy(
+                outputs, targets.long().flatten(), reduction="sum"
+            )
+        if self.name == ONE_HOT:
+            targets = torch.nn.functional.one_hot(targets.long().flatten(), self.width)
+        wanted = targets.to(outputs).reshape(outputs.shape)
+        return torch.nn.functional.mse_loss(outputs, wanted, reduction="sum") / 2
+
+    def roots(self, outputs: Tensor) -> Tensor:
+        """(rank, B, C) vectors whose outer products sum to the misfit's Hessian in the outputs."""
+        if self.has_noise:
+            return unit_vectors(outputs)
+        root = (outputs.log_softmax(dim=1) / 2).exp()
+        weights = root.T[:, :, None]
+        every = weights * (unit_vectors(outputs) - root.square())
+        # They are dependent, so a reflection clears the last, and saves its backward pass.
+        return every[:-1] - every[-1] * weights[:-1] / (1 + weights[-1])
+
+    def labelled(self, found: Evidence) -> Evidence:
+        """With the rows and fingerprint that a GP of these targets would have."""
+        columns = self.targets.double().reshape(len(self.targets), -1).T.numpy()
+        marks = evidence.total([evidence.of_targets(Evidence(), each) for each in columns])
+        return replace(found, rows=marks.rows, targets=marks.targets, measure=_MEASURES[self.name])
+
+
+def unit_vectors(outputs: Tensor) -> Tensor:
+    """(C, B, C) for outputs (B, C)."""
+    identity = torch.eye(outputs.shape[1], dtype=outputs.dtype, device=outputs.device)
+    return identity[:, None].expand(-1, len(outputs), -1)

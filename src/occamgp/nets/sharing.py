@@ -1,0 +1,116 @@
+"""Weight sharing that is learned from a family of tasks (Zhou, Knowles and Finn 2021)."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from occamgp.errors import InputError
+from occamgp.estimators import options
+from occamgp.nets.batches import Batches, Pair
+from occamgp.nets.calling import Snapshot, checked, gradients_on, placed
+from occamgp.nets.network import Network
+from occamgp.nets.observation import Observation
+from occamgp.parameters import trainable
+
+_TASKS_PER_STEP, _INNER_STEPS, _INNER_RATE = 8, 3, 0.1
+
+
+class SharedLinear(nn.Module):
+    """A linear layer without a bias, whose weight is a sum of a few patterns.
+
+    Attributes:
+        patterns: (size, out_features, in_features), which all tasks share.
+        coefficients: (size,), which each task has for itself.
+    """
+
+    def __init__(self, in_features: int, out_features: int, size: int) -> None:
+        super().__init__()
+        named = {"size": size, "out_features": out_features, "in_features": in_features}
+        shape = [options.count(name, value, least=1) for name, value in named.items()]
+        self.patterns = nn.Parameter(torch.randn(shape) / math.sqrt(in_features * size))
+        self.coefficients = nn.Parameter(torch.ones(size))
+
+    @property
+    def weight(self) -> Tensor:
+        """(out_features, in_features)."""
+        return torch.tensordot(self.coefficients, self.patterns, 1)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return nn.functional.linear(inputs, self.weight)
+
+    def extra_repr(self) -> str:
+        size, made, given = self.patterns.shape
+        return f"in_features={given}, out_features={made}, size={size}"
+
+
+def _checked_tasks(tasks: Iterable[Pair]) -> tuple[list[Pair], Batches]:
+    listed = list(tasks) if isinstance(tasks, Iterable) else []
+    if len(listed) < 2:
+        raise InputError("tasks must be a list of pairs (inputs, targets); give many, not one.")
+    batches = Batches(listed)
+    if min(len(targets) for _, targets in listed) < 2:
+        raise InputError("Each task needs two rows or more, to adapt on some and score the rest.")
+    return listed, batches
+
+
+def learn_sharing(
+    model: nn.Module,
+    tasks: Iterable[Pair],
+    *,
+    likelihood: str = "auto",
+    steps: int = 500,
+    learning_rate: float = 0.01,
+) -> list[float]:
+    """Train `model` in place, so that a few steps on its `SharedLinear` coefficients fit any task.
+
+    Each task is a pair (inputs, targets). Half its rows adapt the coefficients, and the loss on
+    the others trains all the weights. The patterns end frozen. Returns that loss at each step.
+    """
+    model = checked(model)
+    shared = {n: m for n, m in model.named_modules() if type(m) is SharedLinear}
+    if not shared:
+        raise InputError("The model has no SharedLinear layer; put one in place of an nn.Linear.")
+    steps, rate = options.count("steps", steps, least=1), learning_rate
+    listed, batches = _checked_tasks(tasks)
+    network = Network(model, batches.first)
+    observation = Observation.of(likelihood, network.example, batches.targets)
+    own = {f"{n}.coefficients".lstrip("."): layer.coefficients for n, layer in shared.items()}
+    log_rates = nn.Parameter(network.like.new_full((len(own),), math.log(_INNER_RATE)))
+    optimiser = torch.optim.Adam(
+        [*trainable(model), log_rates], options.positive("learning_rate", rate, "for Adam")
+    )
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
+    scale = observation.width * observation.variance if observation.has_noise else 1.0
+
+    def loss(coefficients: dict[str, Tensor], task: Pair, rows: Tensor) -> Tensor:
+        inputs = placed(task[0][rows], network.like)
+        outputs = torch.func.functional_call(model, coefficients, (inputs,))
+        return observation.misfit(outputs, task[1][rows]) / (len(rows) * scale)
+
+    def after_adapting(task: Pair) -> Tensor:
+        (seen, scored), now = torch.randperm(len(task[1])).chunk(2), dict[str, Tensor](own)
+        for _ in range(_INNER_STEPS):
+            slopes = torch.autograd.grad(loss(now, task, seen), [*now.values()], create_graph=True)
+            moves = zip(now, slopes, log_rates.exp(), strict=True)
+            now = {name: now[name] - length * slope for name, slope, length in moves}
+        return loss(now, task, scored)
+
+    losses, start = [], Snapshot(model)
+    with gradients_on():
+        for _ in range(steps):
+            chosen = torch.randperm(len(listed))[:_TASKS_PER_STEP].tolist()
+            value = torch.stack([after_adapting(listed[i]) for i in chosen]).mean()
+            if not value.isfinite():
+                start.restore()
+                raise InputError("The loss became NaN or infinite; standardise the tasks' data.")
+            value.backward()
+            nn.utils.clip_grad_norm_(optimiser.param_groups[0]["params"], 1.0)
+            optimiser.step()
+            optimiser.zero_grad()
+            schedule.step()
+            losses.append(float(value.detach()))
+    for layer in shared.values():
+        layer.patterns.requires_grad_(False)
+    return losses

@@ -1,0 +1,120 @@
+"""Weight decay and noise that follow the evidence during training (Immer et al. 2021)."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from occamgp.errors import InputError
+from occamgp.estimators import options
+from occamgp.nets.approximation import Approximation, Problem, Setting
+from occamgp.nets.batches import Loader
+from occamgp.nets.calling import gradients_on
+from occamgp.nets.laplace import Laplace, Precision, problem_for
+
+# The best setting for half-trained weights would shrink them for good, so each move is limited.
+_MOST_MOVE = 0.5  # in a logarithm
+_START = 1.0
+
+
+class EvidenceTuner:
+    """The steps of `train`, for a loop of your own. The arguments are those of `Laplace`.
+
+    Minimise `loss` with no other weight decay, call `update` every few epochs, and end with `finish`.
+
+    Attributes:
+        history_: The evidence at each update, in nats.
+        prior_precision_, noise_variance_: Those that `loss` now uses.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loader: Loader,
+        *,
+        likelihood: str = "auto",
+        curvature: str = "kron",
+        prior_precision: Precision = None,
+        noise_variance: float | None = None,
+    ) -> None:
+        self._start(
+            problem_for(
+                model,
+                loader,
+                likelihood=likelihood,
+                curvature_kind=curvature,
+                prior_precision=prior_precision,
+                noise_variance=noise_variance,
+            )
+        )
+
+    @classmethod
+    def _of(cls, problem: Problem) -> "EvidenceTuner":
+        tuner = cls.__new__(cls)
+        tuner._start(problem)
+        return tuner
+
+    def _start(self, problem: Problem) -> None:
+        self._problem, snapshot = problem, problem.network.snapshot
+        named = dict(snapshot.model.named_parameters())
+        self._weights = [[named[n] for n in layer.parameters] for layer in problem.network.layers]
+        self._best = -math.inf, snapshot.state
+        self._optimum: Setting | None = None
+        self.history_: list[float] = []
+        start = Setting(np.full(len(problem.names), _START), 0.1 * problem.observation.variance)
+        self._adopt(problem.filled(start))
+
+    def _adopt(self, setting: Setting) -> None:
+        self._setting, problem = setting, self._problem
+        self.prior_precision_ = dict(zip(problem.names, setting.precisions.tolist(), strict=True))
+        self.noise_variance_ = setting.noise if problem.observation.has_noise else None
+        halves = torch.from_numpy(setting.precisions / (2 * len(problem.batches)))
+        sizes = torch.tensor([layer.size for layer in problem.network.layers])
+        like = problem.network.like
+        halves = halves.to(torch.promote_types(like.dtype, torch.float32))
+        self._decays = halves.repeat_interleave(sizes).to(like.device)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Minus the log posterior per row, up to a constant, from the model's outputs on a batch."""
+        observation = self._problem.observation
+        if outputs.numel() != len(targets) * observation.width:
+            raise InputError(
+                f"loss takes the model's outputs and then their targets; got shapes "
+                f"{tuple(outputs.shape)} and {tuple(targets.shape)}."
+            )
+        weights = torch.cat([each.reshape(-1) for layer in self._weights for each in layer])
+        penalty = weights.to(self._decays).square() @ self._decays
+        return observation.misfit(outputs, targets) / (len(targets) * self._setting.noise) + penalty
+
+    def _step(self) -> Approximation:
+        self._problem.network.snapshot.refresh()
+        found = self._problem.approximation()
+        self._optimum = found.best_setting(self._optimum, gain=0.05)
+        self.history_.append(found.evidence(self._optimum).estimate)
+        move = np.clip(self._optimum.logs - self._setting.logs, -_MOST_MOVE, _MOST_MOVE)
+        self._adopt(self._problem.filled(Setting.from_logs(self._setting.logs + move)))
+        return found
+
+    def update(self, *, settled: bool = True) -> float:
+        """Returns the evidence of the present weights, and moves the decay and noise towards it.
+
+        The approximation assumes a mode, and flatters weights that large steps still shake. Say that
+        they are not `settled`, and they are kept only until the next update.
+        """
+        with gradients_on():
+            self._step()
+        value = self.history_[-1] if options.switch("settled", settled) else -math.inf
+        if value >= self._best[0]:
+            self._best = value, self._problem.network.snapshot.state
+        return self.history_[-1]
+
+    def _restore(self) -> None:
+        self._problem.network.snapshot.restore(self._best[1])
+
+    def finish(self) -> Laplace:
+        """Puts the weights with the best evidence back in the model, and returns their posterior."""
+        if not self.history_:
+            self.update()
+        self._restore()
+        return Laplace._of(self._problem.frozen())
