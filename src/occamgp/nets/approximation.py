@@ -137,8 +137,8 @@ class Problem:
         sizes = len(self.batches), self.observation.rank, self.network.copies
         found, misfit = forms.empty(self.kind, self.network.layers, *sizes), 0.0
         whole, network = found.needs_jacobians, self.network
-        apart = not whole and any(layer.positions > 1 for layer in network.layers)
-        size = network.chunk(1 if apart else self.observation.rank, jacobians=whole)
+        apart = not whole and network.copies * max(each.positions for each in network.layers) > 1
+        size = network.chunk(network.copies if apart else self.observation.rank, jacobians=whole)
         for inputs, targets in self.batches.chunks(size):
             outputs, parts = network.slopes_in_parts(inputs, self.observation.roots, apart=apart)
             misfit += float(self.observation.misfit(outputs.cpu().double(), targets))

@@ -9,15 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from occamgp.errors import InputError
 from occamgp.linalg import dense
 from occamgp.nets.approximation import Approximation, Problem, Setting
 from occamgp.nets.averaging import Copies
 from occamgp.nets.curvature import Blocks, wide
+from occamgp.nets.observation import Observation
 from occamgp.nets.tuning import EvidenceTuner
 
 
 class Method(ABC):
-    """A loss for the weights, and a gradient for the ranges to climb."""
+    """A loss for the weights, and a gradient for the ranges to climb.
+
+    Attributes:
+        rounds_before, rounds: Steps on the ranges before those on the weights, and at most among them.
+    """
+
+    rounds_before, rounds = 0, 60
 
     def __init__(self, problem: Problem, copies: Copies) -> None:
         self.problem, self.copies = problem, copies
@@ -35,6 +43,10 @@ class Method(ABC):
     @abstractmethod
     def gradient(self) -> Tensor:
         """(K,)."""
+
+    def value(self) -> float | None:
+        """What the last `gradient` was of, at the present ranges, if ranges can be judged by it."""
+        return None
 
 
 def evidence_gradient(
@@ -55,7 +67,7 @@ def evidence_gradient(
         signs = 2 * torch.randint(2, (*roots.shape[:2], 1), device=roots.device) - 1
         return (roots * signs).sum(0, keepdim=True)
 
-    size = network.chunk(4 * (1 if sampled else observation.rank))
+    size = network.chunk(16 * (1 if sampled else observation.rank))
     with copies.differentiable() as ranges:
         for inputs, targets in found.problem.batches.chunks(size):
             outputs, slopes = network.slopes(inputs, directions, graph=True)
@@ -72,63 +84,81 @@ class WholeEvidence(Method):
         found = self.tuner._step()
         return evidence_gradient(found, self.tuner._setting, self.copies, sampled=True)
 
+    def value(self) -> float:
+        return self.problem.approximation().evaluate(self.tuner._setting)[0]
+
+
+def _mode(
+    features: Tensor, targets: Tensor, start: Tensor, ridge: float, observation: Observation
+) -> Tensor:
+    """The weights (C, F) of a linear layer on `features` (N, F) that maximise its posterior."""
+    # Gaussian noise has just this Hessian, so one step is exact; a softmax takes a few.
+    hessian = features.T @ features / (1 if observation.has_noise else 3 * observation.width)
+    hessian.diagonal().add_(ridge)
+    root = dense.inverse_factor(dense.cholesky(hessian))
+    move = torch.zeros_like(start, requires_grad=True)
+    optimiser = torch.optim.LBFGS([move], max_iter=25, line_search_fn="strong_wolfe")
+
+    def cost() -> Tensor:
+        weights = start + move @ root
+        value = observation.misfit(features @ weights.T, targets)
+        value = value + ridge * weights.square().sum() / 2
+        (move.grad,) = torch.autograd.grad(value, move)
+        return value.detach()
+
+    optimiser.step(cost)
+    return start + move.detach() @ root
+
 
 class LastLayer(Method):
-    """The evidence of the last layer, solved afresh on frozen features (Schwoebel et al. 2022)."""
+    """The evidence of the last layer, solved afresh on frozen features (Schwoebel et al. 2022).
+
+    The features pay no penalty, so they soon fit the data under whatever ranges they are trained
+    with, and hold them there. Most rounds therefore come before the first step on the weights.
+    """
+
+    rounds_before, rounds = 45, 15
 
     def __init__(self, problem: Problem, copies: Copies) -> None:
         super().__init__(problem, copies)
-        name = problem.observation.name
-        self._last = Problem(
-            self.model, problem.batches, likelihood=name, layers="last", views=copies
+        self.last = last = Problem(
+            self.model,
+            problem.batches,
+            likelihood=problem.observation.name,
+            layers="last",
+            views=copies,
         )
+        (layer,) = last.network.layers
+        if not last.network.ends_in(layer, problem.batches.first):
+            raise InputError(
+                f"method='last_layer' needs the model's output to be that of its last nn.Linear, "
+                f"{layer.name!r}; remove what follows it, or use method='laplace'."
+            )
         self._setting = Setting(np.ones(1), self.tuner._setting.noise)
-
-    def _features(self) -> tuple[Tensor, Tensor]:
-        """(N, F) averaged over the copies, with a last column of ones for a bias; the targets."""
-        network = self._last.network
-        parts = [
-            (network.slopes(inputs, lambda f: f[None])[1][0].averaged().inputs.flatten(1), targets)
-            for inputs, targets in self._last.batches.chunks(network.chunk(1))
-        ]
-        return wide(torch.cat([x for x, _ in parts])), torch.cat([y for _, y in parts])
+        self._head = wide(last.network.like).new_zeros(layer.shape)
 
     def _solve(self) -> None:
-        """Move the snapshot's last layer to its posterior mode."""
-        (features, targets), (layer,) = self._features(), self._last.network.layers
-        observation, state = self._last.observation, self._last.network.snapshot.state
+        """Put the mode in the snapshot's last layer. The model keeps its own."""
+        network, parts = self.last.network, []
+        for inputs, targets in self.last.batches.chunks(network.chunk(16)):
+            (slopes,) = network.slopes(inputs, lambda outputs: outputs[None])[1]
+            parts.append((wide(slopes.averaged().inputs.flatten(1)), targets))
+        features, targets = (torch.cat(each) for each in zip(*parts, strict=True))
         ridge = 1 / float(self._setting.ratios[0])
-        system = features.T @ features / (1 if observation.has_noise else 20)
-        system.diagonal().add_(ridge)
-        root = dense.inverse_factor(dense.cholesky(system))
-        whitened = features @ root.T
-        start = torch.cat([state[n].reshape(observation.width, -1) for n in layer.parameters], 1)
-        start = wide(start)
-        move = torch.zeros_like(start, requires_grad=True)
-        optimiser = torch.optim.LBFGS([move], max_iter=20, line_search_fn="strong_wolfe")
-
-        def cost() -> Tensor:
-            optimiser.zero_grad()
-            weights = start + move @ root
-            value = (
-                observation.misfit(features @ weights.T, targets)
-                + ridge * weights.square().sum() / 2
-            )
-            value.backward()
-            return value
-
-        optimiser.step(cost)
-        solved = (start + move.detach() @ root).split(
-            state[next(iter(layer.parameters))].shape[1], 1
-        )
-        for name, part in zip(layer.parameters, solved, strict=True):
-            state[name] = part.to(state[name]).reshape(state[name].shape)
+        self._head = _mode(features, targets, self._head, ridge, self.last.observation)
+        state, sizes = network.snapshot.state, network.layers[0].parameters
+        columns = self._head.split([size // len(self._head) for size in sizes.values()], dim=1)
+        for name, part in zip(sizes, columns, strict=True):
+            state[name].copy_(part.reshape(state[name].shape))
 
     def gradient(self) -> Tensor:
         self.copies.redraw()
-        self._last.network.snapshot.refresh()
+        self.last.network.snapshot.refresh()
         self._solve()
-        found = self._last.approximation()
+        found = self.last.approximation()
         gradient = evidence_gradient(found, self._setting, self.copies, sampled=True)
         self._setting = found.best_setting(self._setting, gain=0.05)
         return gradient
+
+    def value(self) -> float:
+        return self.last.approximation().evaluate(self._setting)[0]

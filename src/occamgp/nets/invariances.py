@@ -1,7 +1,8 @@
 """Training a network while it learns how much of each transformation its targets ignore."""
 
+import itertools
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -21,14 +22,15 @@ from occamgp.nets.laplace import Laplace
 from occamgp.nets.observation import Observation
 from occamgp.nets.rivals import Augerino, Implicit
 from occamgp.nets.training import Descent, due, epochs_for
-from occamgp.transforms.base import Chain
+from occamgp.transforms.base import Chain, Range
 from occamgp.transforms.checks import check_own
 
 LAPLACE, LAST_LAYER, AUGERINO, IMPLICIT = "laplace", "last_layer", "augerino", "implicit"
 # In units of each range's own step. No gradient could widen a range of 0, so none falls to it.
 _START, _LEAST, _RATE = 0.4, 0.1, 0.4
-_STEPS, _FEWEST_EPOCHS, _ROUNDS, _BURN_IN = 1500, 10, 80, 0.05
-_MOST_CHANNELS = 4
+_STEPS, _FEWEST_EPOCHS, _BURN_IN = 1500, 10, 0.05
+_LEAPS = 0.35, 0.5, 0.65  # shares of the rounds
+_MOST_CHANNELS, _REWARD = 4, 0.01
 
 
 def _form(first: Tensor) -> Form:
@@ -48,23 +50,29 @@ def _form(first: Tensor) -> Form:
     return Form((*shape[1:], shape[0]) if len(shape) == 3 else shape)
 
 
+def _starts_and_limits(chain: Chain) -> Tensor:
+    """(3, K)."""
+
+    def of(each: Range) -> tuple[float, float, float]:
+        least = max(each.least, _LEAST * each.step)
+        default = each.step if each.least else 0.0 if each.fixed else _START * each.step
+        start = default if each.given is None else each.given
+        return (start, start, start) if each.fixed else (start, min(least, start), each.limit)
+
+    return torch.tensor([of(each) for each in chain.ranges], dtype=torch.float64).T.contiguous()
+
+
 class _Ranges:
     """Adam on the free ranges, each in units of its own step and within its limits."""
 
     def __init__(self, chain: Chain, rounds: int) -> None:
-        def limits(each: Any) -> tuple[float, float, float]:
-            least = max(each.least, _LEAST * each.step)
-            default = each.step if each.least else 0.0 if each.fixed else _START * each.step
-            start = default if each.given is None else each.given
-            return (start, start, start) if each.fixed else (start, min(least, start), each.limit)
-
         self._units = torch.tensor([each.step for each in chain.ranges], dtype=torch.float64)
-        table = self._units.new_tensor([limits(each) for each in chain.ranges])
-        self.values, self._low, self._high = table.T.clone()
+        self.values, self._low, self._high = _starts_and_limits(chain)
         self._steps = torch.zeros_like(self._units)
-        self._optimiser = torch.optim.Adam([self._steps], _RATE, (0.7, 0.95), maximize=True)
+        rate = _RATE * min(1.0, (Method.rounds / rounds) ** 0.7)
+        self._optimiser = torch.optim.Adam([self._steps], rate, (0.7, 0.95), maximize=True)
         self._schedule = torch.optim.lr_scheduler.LambdaLR(
-            self._optimiser, lambda done: min(1.0, 2.5 * (1 - done / rounds))
+            self._optimiser, lambda done: min(1.0, 3 * (1 - done / rounds))
         )
 
     def climb(self, gradient: Tensor) -> Tensor:
@@ -76,16 +84,34 @@ class _Ranges:
         self.values = (self.values + self._steps * self._units).clamp(self._low, self._high)
         return self.values
 
+    def leap(self, method: Method) -> Tensor:
+        """Double each wide range where that gains. Half of a full turn is a local optimum."""
+        wide = (self.values > 2 * self._units) & (self.values < self._high)
+        best = method.value() if wide.any() else None
+        for index in wide.nonzero().ravel() if best is not None else ():
+            method.copies.ranges = tried = self.values.clone()
+            tried[index] = torch.minimum(2 * tried[index], self._high[index])
+            if (value := method.value()) is not None and best is not None and value > best:
+                best, self.values = value, tried
+        return self.values
 
-def _method(name: str, validation: Loader | None) -> Callable[[Problem, Copies], Method]:
+
+def _method(
+    name: str, validation: Loader | None, reward: float | None
+) -> Callable[[Problem, Copies], Method]:
     name = options.one_of("method", name, (LAPLACE, LAST_LAYER, AUGERINO, IMPLICIT))
     if (name == IMPLICIT) != (validation is not None):
         raise InputError(
             f"method={IMPLICIT!r} needs validation=, a loader of rows that are not trained on, and "
             "no other method takes one."
         )
+    if name == AUGERINO:
+        reward = options.positive("reward", _REWARD if reward is None else reward, "of nats a row")
+        return partial(Augerino, reward=reward)
+    if reward is not None:
+        raise InputError(f"Only method={AUGERINO!r} takes a reward; leave it out.")
     if validation is None:
-        return {LAPLACE: WholeEvidence, LAST_LAYER: LastLayer, AUGERINO: Augerino}[name]
+        return WholeEvidence if name == LAPLACE else LastLayer
     held_out = Batches(validation)
 
     def implicit(problem: Problem, copies: Copies) -> Method:
@@ -105,6 +131,7 @@ def learn_invariances(
     transforms: Transforms = "affine",
     likelihood: str = "auto",
     validation: Loader | None = None,
+    reward: float | None = None,
     copies: int = 16,
     epochs: int | None = None,
     learning_rate: float = 0.01,
@@ -116,12 +143,13 @@ def learn_invariances(
         method: "laplace" climbs the evidence of all the weights, and "last_layer" that of the last
             layer. "augerino" and "implicit" use none; the latter needs a `validation` loader.
         transforms: As for `InvariantGPClassifier`.
+        reward: Augerino's, for wide ranges; 0.01 by default.
         copies: Of each input in a training step; an even number.
         epochs: By default enough for 1,500 steps, and at least 10.
 
     The other arguments are those of `train`.
     """
-    shown, make = progress.Display(verbose, compiles=False), _method(method, validation)
+    shown, make = progress.Display(verbose, compiles=False), _method(method, validation, reward)
     if options.count("copies", copies, least=2) % 2:
         raise InputError(f"copies come in mirrored pairs, so it must be even; got {copies}.")
     if isinstance(model := checked(model), InvariantNet):
@@ -133,24 +161,24 @@ def learn_invariances(
         if not chain.ranges:
             raise InputError("There are no transforms to learn; name some, or use nets.train.")
         epochs = epochs_for(epochs, batches, _STEPS, _FEWEST_EPOCHS)
-        rounds = due(epochs * batches.per_epoch, _ROUNDS, _BURN_IN)
-        ranges = _Ranges(chain, len(rounds))
-        views = Copies(chain, ranges.values, copies, signals=form.is_flat)
+        views = Copies(chain, _starts_and_limits(chain)[0], copies, signals=form.is_flat)
         check_own(chain, views.planes(batches.first))
         problem = Problem(model, batches, likelihood=likelihood, views=views)
         trainer, descent = make(problem, views), Descent(problem, epochs, learning_rate)
     if method == LAPLACE:
         problem.warn(stacklevel=2)
-    history = [ranges.values]
+    due_after = due(epochs * batches.per_epoch, trainer.rounds, _BURN_IN)
+    ranges, history = _Ranges(chain, count := trainer.rounds_before + len(due_after)), [views.ranges]
+    leaps = {round(share * count) for share in _LEAPS}
+    among = (step for step in descent.steps(trainer.loss) if step in due_after)
     with shown, descent.running(problem.network.snapshot.restore):
-        for step in descent.steps(trainer.loss):
-            if step in rounds:
-                views.ranges = ranges.climb(trainer.gradient())
-                history.append(views.ranges)
-                problem.network.snapshot.refresh()
-                shown.show(
-                    Progress(f"learning invariances, round {len(history) - 1} of {len(rounds)}")
-                )
+        for _ in itertools.chain(range(trainer.rounds_before), among):
+            views.ranges = ranges.climb(trainer.gradient())
+            if len(history) in leaps:
+                views.ranges = ranges.leap(trainer)
+            problem.network.snapshot.refresh()
+            shown.show(Progress(f"learning invariances, round {len(history)} of {count}"))
+            history.append(views.ranges)
     found = InvariantNet(model, views, form.shape, history)
     if method in (LAPLACE, LAST_LAYER):
         layers = "all" if method == LAPLACE else "last"

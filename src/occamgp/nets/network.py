@@ -136,6 +136,12 @@ class Network:
                 "rows; use nn.Dropout, and batch norm with running statistics."
             )
 
+    def ends_in(self, layer: Layer, inputs: Tensor) -> bool:
+        """Whether the model's output is just that of this layer, at one position."""
+        outputs, calls = self._traced(placed(inputs, self.like), {})
+        plain = layer.factored and layer.positions == 1
+        return plain and torch.equal(outputs.ravel(), calls[layer][0][1].ravel())
+
     def chunk(self, directions: int, *, jacobians: bool = False) -> int:
         """How many rows to take at a time."""
         entries = 0

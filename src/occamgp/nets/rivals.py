@@ -12,22 +12,26 @@ from occamgp.nets.calling import mode, placed
 from occamgp.nets.climbers import Method
 from occamgp.parameters import trainable
 
-_REWARD = 0.01  # on the length of the vector of full ranges
 _TERMS, _POWER_STEPS, _ROWS = 5, 3, 512
 
 
 class Augerino(Method):
-    """The training loss under one draw for each input, less a reward for width (Benton et al. 2020)."""
+    """The training loss under one draw for each input (Benton et al. 2020).
 
-    def __init__(self, problem: Problem, copies: Copies) -> None:
+    It is lowered by `reward` times the length of the vector of full ranges.
+    """
+
+    rounds = 3000
+
+    def __init__(self, problem: Problem, copies: Copies, reward: float) -> None:
         super().__init__(problem, copies)
-        self._gradients: list[Tensor] = []
+        self._reward, self._gradients = reward, list[Tensor]()
 
     def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
         with self.copies.differentiable() as ranges:
             ranges.register_hook(self._gradients.append)
             value = self.tuner.loss(self.model(self.copies.one_each(inputs)), targets)
-        return value - (_REWARD * torch.linalg.vector_norm(2 * ranges)).to(value)
+        return value - (self._reward * torch.linalg.vector_norm(2 * ranges)).to(value)
 
     def gradient(self) -> Tensor:
         found, self._gradients = torch.stack(self._gradients).mean(0), []
@@ -69,6 +73,8 @@ def _largest_eigenvalue(times: Callable[[Tensor], Tensor], vector: Tensor) -> Te
 
 class Implicit(Method):
     """The validation loss, differentiated through the weights' optimum."""
+
+    rounds = 150
 
     def __init__(self, problem: Problem, copies: Copies, validation: Batches) -> None:
         super().__init__(problem, copies)
