@@ -1,5 +1,6 @@
 """The networks and data of the benchmarks about `occamgp.nets`."""
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,7 +46,7 @@ def mlp(*widths: int, activation: str = "Tanh", bias: bool = True) -> Any:
     from torch import nn
 
     layers = [nn.Flatten()]
-    for given, made in zip(widths, widths[1:], strict=False):
+    for given, made in pairwise(widths):
         layers += [nn.Linear(given, made, bias=bias), getattr(nn, activation)()]
     return nn.Sequential(*layers[:-1])
 
@@ -55,7 +56,7 @@ def cnn(side: int, channels: tuple[int, ...], *hidden: int, bias: bool = True) -
     from torch import nn
 
     layers = []
-    for given, made in zip((1, *channels), channels, strict=False):
+    for given, made in pairwise((1, *channels)):
         layers += [nn.Conv2d(given, made, 3, padding=1, bias=bias), nn.MaxPool2d(2), nn.ReLU()]
     features = channels[-1] * (side >> len(channels)) ** 2
     return nn.Sequential(*layers, *mlp(features, *hidden, 10, activation="ReLU", bias=bias))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from occamgp.errors import InputError
-from occamgp.evidence import Evidence, best_known
+from occamgp.evidence import LAPLACE, Evidence, best_known
 
 _VERDICTS = ("open", "likely", "proven")  # weakest first
 _STANDARD_ERRORS = 3
@@ -15,6 +15,7 @@ _NOTE = (
     f"{_STANDARD_ERRORS} standard errors."
 )
 _ELBO_NOTE = "An ELBO lies below the evidence by an unknown amount, so it shows no model worse."
+_LAPLACE_NOTE = "A network's Laplace estimate has an unknown error, so its place is always open."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +52,12 @@ class Comparison:
             for name, *numbers, verdict in table
         ]
         notes = [_NOTE, *[_ELBO_NOTE] * any(row[1].startswith("ELBO") for row in table)]
+        notes += [_LAPLACE_NOTE] * any(map(_is_laplace, self.evidences))
         return "\n".join([*lines, "", *notes])
+
+
+def _is_laplace(evidence: Evidence) -> bool:
+    return evidence.method.startswith(LAPLACE)
 
 
 def _nats(value: float) -> str:
@@ -73,6 +79,11 @@ def _verdict(better: Evidence, worse: Evidence) -> str:
 
 
 def _check_alike(named: list[tuple[str, Evidence]]) -> None:
+    if len(forms := sorted({each.method for _, each in named if _is_laplace(each)})) > 1:
+        raise InputError(
+            f"{forms[0]!r} and {forms[1]!r} are different approximations, which do not compare; "
+            "give every network the same curvature and layers."
+        )
     (first, one), *others = named
     for name, other in others:
         if one.measure != other.measure:

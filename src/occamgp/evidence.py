@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+LAPLACE = "laplace"  # begins the method of a network's evidence
 _MOST_SORTED = 50_000
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from occamgp.errors import InputError, NumericalError
 from occamgp.estimators import options
-from occamgp.evidence import Evidence
+from occamgp.evidence import LAPLACE, Evidence
 from occamgp.nets import forms
 from occamgp.nets.batches import Batches
 from occamgp.nets.curvature import NOT_FINITE, Curvature
@@ -40,7 +40,7 @@ class Setting:
 
     @property
     def logs(self) -> Vector:
-        return np.log(np.append(self.precisions, self.noise))
+        return np.append(np.log(self.precisions), math.log(self.noise))
 
     @property
     def ratios(self) -> Vector:
@@ -83,7 +83,7 @@ class Problem:
         noise_variance: float | None = None,
         views: Views | None = None,
     ) -> None:
-        self.kind = options.one_of("curvature", curvature_kind, (KRON, FULL, DIAG))
+        kind = options.one_of("curvature", curvature_kind, (KRON, FULL, DIAG, "auto"))
         self.last = options.one_of("layers", layers, ("all", "last")) == "last"
         self.batches = batches
         self.network = Network(model, batches.first, last=self.last, views=views)
@@ -96,6 +96,7 @@ class Problem:
             noise = options.positive("noise_variance", noise_variance, "in y's units squared")
         self.held = Setting(_given_precisions(prior_precision, self.names), noise)
         rank = len(batches) * self.observation.rank
+        self.kind = forms.affordable(self.network.layers, rank) if kind == "auto" else kind
         forms.check_fits(self.kind, self.network.layers, rank, self.network.like.device)
 
     def notices(self) -> list[str]:
@@ -168,14 +169,15 @@ class Approximation:
         setting = Setting.from_logs(logs)
         value, effective = self.evaluate(setting, gradient=True)
         pulls = np.append(setting.precisions * self.norms, 2 * self.misfit / setting.noise)
-        wanted = np.append(effective, self.problem.observation.count - effective.sum())
+        slope = np.append(effective, effective.sum() - self.problem.observation.count)
+        slope += np.append(-pulls[:-1], pulls[-1])
 
         def guess() -> Vector:
             # The log determinant's second derivative is between 0 and the effective parameters.
             of_ratios = np.hstack([np.eye(len(effective)), np.ones((len(effective), 1))])
             return np.asarray(np.diag(pulls) + 0.4 * of_ratios.T * effective @ of_ratios) / 2
 
-        return Evaluation(value, (wanted - pulls) / 2, guess)
+        return Evaluation(value, slope / 2, guess)
 
     def best_setting(self, start: Setting | None = None, *, gain: float = 1e-5) -> Setting:
         """The evidence is concave in the logarithms, so this is its only maximum."""
@@ -202,5 +204,5 @@ class Approximation:
                 "The curvature swamps the prior in rounding; raise prior_precision or "
                 "noise_variance, or standardise the data."
             ) from None
-        method = f"laplace {self.problem.kind}" + " last layer" * self.problem.last
+        method = f"{LAPLACE} {self.problem.kind}" + " last layer" * self.problem.last
         return self.problem.observation.labelled(Evidence(estimate=value, method=method))

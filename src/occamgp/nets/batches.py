@@ -78,7 +78,7 @@ class Batches:
 
     def __init__(self, loader: Loader) -> None:
         _check_kind(loader)
-        self._loader, self._kept, targets, size = loader, list[Pair](), [], 0
+        self._loader, self._kept, targets, size = loader, list[Pair](), list[Tensor](), 0
         for x, y in self._read():
             for name, values in (("inputs", x), ("targets", y)):
                 if not values.sum().isfinite() and not values.isfinite().all():

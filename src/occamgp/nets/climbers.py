@@ -1,6 +1,6 @@
 """The two ways in which the evidence chooses a network's invariances.
 
-Both average the outputs over copies of each input, and alternate between the weights and the ranges.
+Both average the outputs over copies of each input, and take turns with the weights.
 """
 
 from abc import ABC, abstractmethod
@@ -22,7 +22,7 @@ class Method(ABC):
     """A loss for the weights, and a gradient for the ranges to climb.
 
     Attributes:
-        rounds_before, rounds: Steps on the ranges before those on the weights, and at most among them.
+        rounds_before, rounds: Steps on the ranges before those on the weights, and among them.
     """
 
     rounds_before, rounds = 0, 60
@@ -35,7 +35,7 @@ class Method(ABC):
         self.copies.redraw()
         every = self.copies(inputs)
         outputs: Tensor = self.model(every.flatten(0, 1))
-        return outputs.unflatten(0, every.shape[:2]).mean(0)
+        return torch.unflatten(outputs, 0, every.shape[:2]).mean(0)
 
     def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
         return self.tuner.loss(self.averaged(inputs), targets)

@@ -9,6 +9,13 @@ from occamgp.nets.layers import Layer
 from occamgp.nets.whole import InRows, InWeights
 
 FULL, KRON, DIAG = "full", "kron", "diag"
+_FULL_UP_TO, _MOST_JACOBIAN = 1500, 2e7
+
+
+def affordable(layers: list[Layer], outputs: int) -> str:
+    """Kronecker factors overcount the parameters that few rows determine, and so the noise."""
+    small = outputs <= _FULL_UP_TO and outputs * sum(each.size for each in layers) <= _MOST_JACOBIAN
+    return FULL if small else KRON
 
 
 def _entries(kind: str, layers: list[Layer], outputs: int) -> tuple[float, bool]:

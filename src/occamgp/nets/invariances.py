@@ -67,7 +67,8 @@ class _Ranges:
 
     def __init__(self, chain: Chain, rounds: int) -> None:
         self._units = torch.tensor([each.step for each in chain.ranges], dtype=torch.float64)
-        self.values, self._low, self._high = _starts_and_limits(chain)
+        table = _starts_and_limits(chain)
+        self.values, self._low, self._high = table[0], table[1], table[2]
         self._steps = torch.zeros_like(self._units)
         rate = _RATE * min(1.0, (Method.rounds / rounds) ** 0.7)
         self._optimiser = torch.optim.Adam([self._steps], rate, (0.7, 0.95), maximize=True)
@@ -137,7 +138,7 @@ def learn_invariances(
     learning_rate: float = 0.01,
     verbose: bool | str = "auto",
 ) -> InvariantNet:
-    """Train `model` in place, with the half-ranges of `transforms`, and return its average over them.
+    """Train `model` in place, with the half-ranges of `transforms`, and return its average.
 
     Args:
         method: "laplace" climbs the evidence of all the weights, and "last_layer" that of the last
@@ -168,7 +169,10 @@ def learn_invariances(
     if method == LAPLACE:
         problem.warn(stacklevel=2)
     due_after = due(epochs * batches.per_epoch, trainer.rounds, _BURN_IN)
-    ranges, history = _Ranges(chain, count := trainer.rounds_before + len(due_after)), [views.ranges]
+    ranges, history = (
+        _Ranges(chain, count := trainer.rounds_before + len(due_after)),
+        [views.ranges],
+    )
     leaps = {round(share * count) for share in _LEAPS}
     among = (step for step in descent.steps(trainer.loss) if step in due_after)
     with shown, descent.running(problem.network.snapshot.restore):

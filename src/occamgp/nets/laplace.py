@@ -27,7 +27,7 @@ def problem_for(model: nn.Module, loader: Loader, **given: Any) -> Problem:
     """For a public function to call directly, so that warnings point at its caller."""
     model, views = checked(model), None
     if isinstance(model, InvariantNet):
-        model, views = model.model, model._views
+        views, model = model._views, model.model
     with gradients_on():
         problem = Problem(model, Batches(loader), views=views, **given)
     problem.warn(stacklevel=3)
@@ -42,7 +42,8 @@ class Laplace:
         loader: Gives batches of (inputs, targets), as often as asked.
         likelihood: "gaussian", "softmax", or "one_hot" for regression on the labels' codes. "auto"
             takes targets of a whole-number type for the labels of a softmax.
-        curvature: "kron", "full" or "diag", the form of the Gauss-Newton matrix.
+        curvature: "kron", "full" or "diag", the form of the Gauss-Newton matrix. "auto" is "full"
+            for few rows, and otherwise "kron".
         layers: "all", or "last" to hold all but the last `nn.Linear` fixed.
         prior_precision: One number, a list by layer, or a dict by the layer's name.
         noise_variance: In the targets' units squared.
@@ -61,7 +62,7 @@ class Laplace:
         loader: Loader,
         *,
         likelihood: str = "auto",
-        curvature: str = "kron",
+        curvature: str = "auto",
         layers: str = "all",
         prior_precision: Precision = None,
         noise_variance: float | None = None,
@@ -104,7 +105,7 @@ class Laplace:
         with trial(inputs), torch.no_grad():
             network.outputs(placed(inputs[:2], network.like))
         whole = self._approximation.curvature.needs_jacobians or network.copies > 1
-        return inputs.split(network.chunk(self._problem.observation.width, jacobians=whole))
+        return torch.split(inputs, network.chunk(self._problem.observation.width, jacobians=whole))
 
     def _linearised(self, inputs: Any) -> Iterator[tuple[Tensor, Tensor]]:
         """The outputs' means (B, C) and covariances (B, C, C), chunk by chunk."""
@@ -172,7 +173,7 @@ def laplace_evidence(
     loader: Loader,
     *,
     likelihood: str = "auto",
-    curvature: str = "kron",
+    curvature: str = "auto",
     layers: str = "all",
     prior_precision: Precision = None,
     noise_variance: float | None = None,

@@ -228,9 +228,12 @@ class Network:
         weights = self._weights(layers)
 
         def along(weights: dict[str, Tensor], row: Tensor, own: Tensor) -> Tensor:
-            return own @ self.snapshot(row[None], weights).ravel()  # type: ignore[no-any-return]
+            outputs: Tensor = self.snapshot(row[None], weights).ravel()
+            return own @ outputs + 0 * next(iter(weights.values())).sum()  # even if none is used
 
-        if self._vectorises:
+        # PyTorch's vectorised layer norm has wrong second derivatives.
+        spoiled = graph and any(isinstance(m, nn.LayerNorm) for m in self.snapshot.model.modules())
+        if self._vectorises and not spoiled:
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "There is a performance drop")

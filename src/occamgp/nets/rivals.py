@@ -31,7 +31,7 @@ class Augerino(Method):
         with self.copies.differentiable() as ranges:
             ranges.register_hook(self._gradients.append)
             value = self.tuner.loss(self.model(self.copies.one_each(inputs)), targets)
-        return value - (self._reward * torch.linalg.vector_norm(2 * ranges)).to(value)
+        return value - (self._reward * (2 * ranges).square().sum().sqrt()).to(value)
 
     def gradient(self) -> Tensor:
         found, self._gradients = torch.stack(self._gradients).mean(0), []

@@ -35,7 +35,7 @@ class SharedLinear(nn.Module):
     @property
     def weight(self) -> Tensor:
         """(out_features, in_features)."""
-        return torch.tensordot(self.coefficients, self.patterns, 1)
+        return torch.einsum("k,koi->oi", self.coefficients, self.patterns)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return nn.functional.linear(inputs, self.weight)

@@ -80,7 +80,7 @@ def train(
     loader: Loader,
     *,
     likelihood: str = "auto",
-    curvature: str = "kron",
+    curvature: str = "auto",
     prior_precision: Precision = None,
     noise_variance: float | None = None,
     epochs: int | None = None,

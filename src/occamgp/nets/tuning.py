@@ -15,13 +15,15 @@ from occamgp.nets.laplace import Laplace, Precision, problem_for
 
 # The best setting for half-trained weights would shrink them for good, so each move is limited.
 _MOST_MOVE = 0.5  # in a logarithm
+# Shares of the way to the best precisions. Decay makes a softmax less sure, which asks for more.
+_SHARE, _SOFTMAX_SHARE = 0.3, 0.1
 _START = 1.0
 
 
 class EvidenceTuner:
     """The steps of `train`, for a loop of your own. The arguments are those of `Laplace`.
 
-    Minimise `loss` with no other weight decay, call `update` every few epochs, and end with `finish`.
+    Minimise `loss` with no other weight decay, `update` every few epochs, and then `finish`.
 
     Attributes:
         history_: The evidence at each update, in nats.
@@ -34,7 +36,7 @@ class EvidenceTuner:
         loader: Loader,
         *,
         likelihood: str = "auto",
-        curvature: str = "kron",
+        curvature: str = "auto",
         prior_precision: Precision = None,
         noise_variance: float | None = None,
     ) -> None:
@@ -76,7 +78,7 @@ class EvidenceTuner:
         self._decays = halves.repeat_interleave(sizes).to(like.device)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Minus the log posterior per row, up to a constant, from the model's outputs on a batch."""
+        """Minus the log posterior per row, up to a constant, from a batch's outputs."""
         observation = self._problem.observation
         if outputs.numel() != len(targets) * observation.width:
             raise InputError(
@@ -92,15 +94,17 @@ class EvidenceTuner:
         found = self._problem.approximation()
         self._optimum = found.best_setting(self._optimum, gain=0.05)
         self.history_.append(found.evidence(self._optimum).estimate)
-        move = np.clip(self._optimum.logs - self._setting.logs, -_MOST_MOVE, _MOST_MOVE)
+        share = _SHARE if self._problem.observation.has_noise else _SOFTMAX_SHARE
+        shares = np.append(np.full(len(self._weights), share), 1.0)
+        move = (shares * (self._optimum.logs - self._setting.logs)).clip(-_MOST_MOVE, _MOST_MOVE)
         self._adopt(self._problem.filled(Setting.from_logs(self._setting.logs + move)))
         return found
 
     def update(self, *, settled: bool = True) -> float:
         """Returns the evidence of the present weights, and moves the decay and noise towards it.
 
-        The approximation assumes a mode, and flatters weights that large steps still shake. Say that
-        they are not `settled`, and they are kept only until the next update.
+        The approximation assumes a mode, and flatters weights that large steps still shake. Say
+        that they are not `settled`, and they are kept only until the next update.
         """
         with gradients_on():
             self._step()
@@ -113,7 +117,7 @@ class EvidenceTuner:
         self._problem.network.snapshot.restore(self._best[1])
 
     def finish(self) -> Laplace:
-        """Puts the weights with the best evidence back in the model, and returns their posterior."""
+        """Puts the weights of the best evidence back in the model, and returns their posterior."""
         if not self.history_:
             self.update()
         self._restore()
