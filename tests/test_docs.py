@@ -8,15 +8,18 @@ from pathlib import Path
 import pytest
 
 import occamgp
+from occamgp import nets
 from occamgp.cli import run
 from occamgp.estimators.base import Described
 from occamgp.estimators.explaining import Explaining
 from occamgp.estimators.invariant import InvariantGP
 from occamgp.estimators.predicting import Predicting
+from occamgp.nets.averaging import InvariantNet
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+_TORCH = ("self", "extra_repr")
 
 
 @pytest.mark.parametrize(
@@ -43,9 +46,10 @@ def test_links_lead_somewhere(page):
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs" / "reference.md").read_text()
     public = [*occamgp.__all__, *occamgp.kernels.__all__, *occamgp.plots.__all__]
-    public += [*occamgp.likelihoods.__all__, *occamgp.transforms.__all__]
+    public += [*occamgp.likelihoods.__all__, *occamgp.transforms.__all__, *nets.__all__]
     groups = (Described, Predicting, Explaining, occamgp.GPClassifier, occamgp.GPRegressor)
     groups += (InvariantGP, occamgp.InvariantGPClassifier)
+    groups += (nets.Laplace, nets.EvidenceTuner, nets.FeatureGP, InvariantNet)
     methods = {n: m for g in groups for n, m in vars(g).items() if not n.startswith(("_", "set_"))}
     public += methods
     for function in (
@@ -56,7 +60,8 @@ def test_the_reference_names_everything_public():
         occamgp.load,
         occamgp.read_table,
         occamgp.Evidence,
-        *methods.values(),
+        *(getattr(nets, name) for name in nets.__all__),
+        *(each for each in methods.values() if callable(each)),
     ):
         public += inspect.signature(function).parameters
-    assert [name for name in public if name not in reference and name != "self"] == []
+    assert [name for name in public if name not in reference and name not in _TORCH] == []

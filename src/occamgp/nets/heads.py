@@ -111,9 +111,9 @@ class FeatureGP:
         """(n, F)."""
         return self._of(as_inputs(inputs).split(_ROWS)).numpy()
 
-    def predict(self, inputs: Any, **given: Any) -> Any:
+    def predict(self, inputs: Any, **option: Any) -> Any:
         """The GP's `predict`, with its options."""
-        return self.gp_.predict(self.features(inputs), **given)
+        return self.gp_.predict(self.features(inputs), **option)
 
     def predict_proba(self, inputs: Any) -> Any:
         """(n, classes), in the order of `gp_.classes_`."""
