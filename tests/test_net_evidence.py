@@ -1,6 +1,7 @@
 """A network's Laplace evidence and predictions, against dense algebra."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -157,9 +158,13 @@ def test_every_kind_of_layer_has_its_exact_curvature_and_a_fallback_is_stated(na
         assert found.estimate == pytest.approx(true, rel=1e-8)
     if name in OTHERS:
         with pytest.warns(UserWarning, match="diagonal curvature"):
-            assert "diagonal" in nets.Laplace(model, batches(X, y), **held).summary()
+            assert (
+                "diagonal" in nets.Laplace(model, batches(X, y), curvature="kron", **held).summary()
+            )
     else:
-        assert "diagonal" not in nets.Laplace(model, batches(X, y), **held).summary()
+        assert (
+            "diagonal" not in nets.Laplace(model, batches(X, y), curvature="kron", **held).summary()
+        )
 
 
 def test_the_last_layer_is_a_linear_model_on_its_features():
@@ -203,6 +208,36 @@ def test_the_model_is_left_as_found_and_later_changes_do_not_reach_the_posterior
     assert mean.dtype == std.dtype == torch.float32
     nn.init.zeros_(model[0].weight)
     torch.testing.assert_close(fitted.predict(X, return_std=True), (mean, std))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+def test_modules_with_two_names_or_weight_norm_survive_and_the_posterior_pickles():
+    twice = nn.Linear(3, 3)
+    model = nn.Sequential(twice, nn.Tanh(), twice, nn.utils.weight_norm(nn.Linear(3, 4)))
+    before, plain = list(model.parameters()), model[3].weight
+    fitted = nets.Laplace(model, ROWS)
+    assert all(a is b for a, b in zip(before, model.parameters(), strict=True))
+    assert model[3].weight is plain
+    fitted = nets.Laplace(mlp(), ROWS, curvature="kron")
+    found = fitted.predict(X, return_std=True)
+    torch.testing.assert_close(
+        pickle.loads(pickle.dumps(fitted)).predict(X, return_std=True), found
+    )
+
+
+def test_a_head_that_starts_at_zero_hides_no_tied_weights():
+    model = nn.Sequential(tied(), nn.Linear(3, 4))
+    nn.init.zeros_(model[1].weight)
+    with pytest.warns(UserWarning, match="diagonal curvature: '0.0'"):
+        nets.laplace_evidence(model, ROWS, curvature="kron")
+
+
+def test_chunks_allow_for_the_layers_that_are_held_fixed():
+    model = nn.Sequential(
+        nn.Conv2d(1, 8, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2)
+    )
+    rows = network.Network(model, torch.zeros(3, 1, 64, 64), last=True).chunk(1)
+    assert rows * 8 * 64 * 64 <= network._ENTRIES
 
 
 def test_batches_of_any_size_order_or_precision_give_one_answer(monkeypatch):
@@ -252,6 +287,7 @@ BAD = {
     "the loss, are NaN": lambda: (BROKEN, ROWS, {}),
     "one tensor of floats": lambda: (nn.GRU(3, 4), ROWS, {}),
     "depends on the other rows": lambda: (nn.Sequential(mlp(), nn.Softmax(0)), ROWS, {}),
+    "remove its softmax": lambda: (mlp(3, 5).append(nn.Softmax(1)), [(X, LABELS)], {}),
     "no trainable": lambda: (mlp().requires_grad_(False), ROWS, {}),
     "GB of memory.*curvature='kron'": lambda: (
         HUGE,

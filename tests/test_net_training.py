@@ -74,6 +74,24 @@ def test_ones_own_loop_gets_the_posterior_as_its_loss_and_the_best_settled_weigh
     torch.testing.assert_close(model.state_dict(), kept)
 
 
+def test_training_leaves_a_frozen_batch_norm_and_warns_of_targets_out_of_reach():
+    (X, y), frozen = wave(30, 0), nn.BatchNorm1d(1).requires_grad_(False).eval()
+    with pytest.warns(UserWarning) as warned:
+        nets.train(nn.Sequential(frozen, mlp()), [(X + 1, y + 100)], epochs=2)
+    assert any("subtract their mean" in str(each.message) for each in warned)
+    assert not frozen.running_mean.any()
+
+
+@pytest.mark.parametrize(("layer", "features"), [("1", 4), ("2", 3)])
+def test_features_keep_the_channels_of_signals_and_the_last_axis_of_tokens(layer, features):
+    (X, y), model = (
+        problem((2, 6), 1),
+        nn.Sequential(nn.Conv1d(2, 4, 1), nn.Tanh(), nn.Linear(6, 3)),
+    )
+    head = nets.FeatureGP(model, [(X, y[:, 0])], layer=layer, gp=GPRegressor(kernel="se"))
+    assert head.features(X).shape == (20, features)
+
+
 class Failing(nn.Sequential):
     """Goes wrong on its 25th step of training."""
 

@@ -114,6 +114,8 @@ class Problem:
                 "Normalisation layers make the scale of the weights before them arbitrary, so "
                 "their priors and the evidence mean little; leave them out, or use layers='last'."
             )
+        if self.last and not self.network.ends_in(self.network.layers[0], self.batches.first):
+            found.append(f"The last trainable nn.Linear, {self.names[0]!r}, is not the output.")
         return found
 
     def warn(self, stacklevel: int) -> None:

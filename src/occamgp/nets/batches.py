@@ -101,7 +101,7 @@ class Batches:
         if next(self._read(), None) is None:
             raise InputError(_ONCE)
         self.targets, self.per_epoch = torch.cat(targets), len(targets)
-        if getattr(loader, "drop_last", False):
+        if getattr(getattr(loader, "batch_sampler", None), "drop_last", False):
             warnings.warn(
                 f"The loader has drop_last=True, so the evidence is of the {len(self):,} rows that "
                 "one pass gave. Turn it off to compare models.",

@@ -26,11 +26,20 @@ def checked(model: Any) -> nn.Module:
     return inner
 
 
+def _is_held(module: nn.Module) -> bool:
+    """As the batch norm of a frozen backbone is, whose statistics training must not move."""
+    own = list(module.parameters())
+    return not module.training and bool(own) and not any(each.requires_grad for each in own)
+
+
 @contextmanager
 def mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     before = [(module, module.training) for module in model.modules()]
+    held = [module for module in model.modules() if training and _is_held(module)]
     try:
         model.train(training)
+        for module in held:
+            module.eval()
         yield
     finally:
         for module, flag in before:
@@ -59,23 +68,33 @@ def as_inputs(given: Any) -> Tensor:
     return inputs
 
 
+def _named(module: nn.Module, **how: Any) -> Iterator[tuple[str, Tensor]]:
+    return chain(module.named_parameters(**how), module.named_buffers(**how))
+
+
 class Snapshot:
     """A module in eval mode, with a copy of the weights and buffers that it had when taken."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.refresh()
+        # PyTorch's own handling of ties loses the weights of a module that has two names.
+        first = {id(value): name for name, value in _named(model)}
+        self._slots = {
+            name: first[id(value)]
+            for prefix, module in model.named_modules()
+            for name, value in _named(module, prefix=prefix, recurse=False, remove_duplicate=False)
+        }
         floats = (each for each in self.state.values() if each.is_floating_point())
         self.like = next(floats, torch.empty(0)).new_empty(0)
 
     def refresh(self) -> None:
-        named = chain(self.model.named_parameters(), self.model.named_buffers())
-        self.state = {name: value.detach().clone() for name, value in named}
+        self.state = {name: value.detach().clone() for name, value in _named(self.model)}
 
     def restore(self, state: Mapping[str, Tensor] | None = None) -> None:
         """Write the snapshot's state, or an earlier one, into the module itself."""
         state = state or self.state
-        for name, value in chain(self.model.named_parameters(), self.model.named_buffers()):
+        for name, value in _named(self.model):
             value.detach().copy_(state[name])
         self.refresh()
 
@@ -93,9 +112,16 @@ class Snapshot:
         with mode(self.model, training=False), ExitStack() as hooks:
             for module in watchers or {}:
                 hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+            for module in self.model.modules():
+                # Weight norm leaves its results in plain attributes.
+                plain = {k: v for k, v in vars(module).items() if isinstance(v, Tensor)}
+                hooks.callback(vars(module).update, plain)
+                if inputs.is_cuda and isinstance(module, nn.RNNBase):  # no gradient in eval mode
+                    hooks.enter_context(torch.backends.cudnn.flags(enabled=False))
             state = self.state | dict(changed or {})
-            # A copy, should the module work in place.
-            return torch.func.functional_call(self.model, state, (inputs.clone(),))
+            slots = {slot: state[name] for slot, name in self._slots.items()}
+            inputs = inputs.clone()  # should the module work in place
+            return torch.func.functional_call(self.model, slots, (inputs,), tie_weights=False)
 
 
 @contextmanager

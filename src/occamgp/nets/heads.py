@@ -17,16 +17,23 @@ from occamgp.nets.calling import Snapshot, as_inputs, checked, placed, trial
 from occamgp.tables.table import Floats
 
 _ROWS = 64
+_OF_SIGNALS = nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.GroupNorm
 
 
 class _Reached(Exception):
     """Ends a forward pass at the wanted layer."""
 
 
-def _last_linear(snapshot: Snapshot, inputs: Tensor) -> nn.Module:
+def _calls(snapshot: Snapshot, inputs: Tensor) -> list[nn.Module]:
+    """In the order in which they end."""
     called: list[nn.Module] = []
-    linear = [each for each in snapshot.model.modules() if isinstance(each, nn.Linear)]
-    snapshot(inputs, watchers={each: lambda *_, own=each: called.append(own) for each in linear})
+    modules = snapshot.model.modules()
+    snapshot(inputs, watchers={each: lambda *_, own=each: called.append(own) for each in modules})
+    return called
+
+
+def _last_linear(snapshot: Snapshot, inputs: Tensor) -> nn.Module:
+    called = [each for each in _calls(snapshot, inputs) if isinstance(each, nn.Linear)]
     if not called:
         raise InputError(
             "The model calls no nn.Linear; name a layer, or give layer='' for its output."
@@ -67,7 +74,7 @@ class FeatureGP:
         first = placed(batches.first, self._snapshot.like)
         with trial(first), torch.no_grad():
             self._module = _last_linear(self._snapshot, first) if layer is None else modules[layer]
-        self._signals = any(isinstance(each, nn.Conv1d) for each in modules.values())
+            self._signals = self._after_signals(first)
         parts = [(self._of([inputs]), y.cpu()) for inputs, y in batches.chunks(_ROWS)]
         features, targets = (torch.cat(each) for each in zip(*parts, strict=True))
         if targets.is_floating_point():
@@ -76,6 +83,14 @@ class FeatureGP:
             default = GPClassifier()
         self.gp_: Any = clone(default if gp is None else gp).fit(features.numpy(), targets.numpy())
         self.evidence_ = self.gp_.evidence_
+
+    def _after_signals(self, inputs: Tensor) -> bool:
+        """Whether the last layer with weights up to here is one that puts its channels first."""
+        called = _calls(self._snapshot, inputs)
+        before = called[: called.index(self._module) + 1] if self._module in called else []
+        weighted = [each for each in before if list(each.parameters(recurse=False))]
+        weighted = weighted[:-1] if self._takes_input else weighted
+        return bool(weighted) and isinstance(weighted[-1], _OF_SIGNALS)
 
     def _seen(self, inputs: Tensor) -> Tensor:
         seen = []

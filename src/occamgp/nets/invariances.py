@@ -33,7 +33,7 @@ _LEAPS = 0.35, 0.5, 0.65  # shares of the rounds
 _MOST_CHANNELS, _REWARD = 4, 0.01
 
 
-def _form(first: Tensor) -> Form:
+def _form(first: Tensor, model: nn.Module) -> Form:
     """The shape of one input, as the invariant GPs name it: with channels last."""
     shape = tuple(first.shape[1:])
     if not first.is_floating_point() or not 1 <= len(shape) <= 3:
@@ -45,7 +45,8 @@ def _form(first: Tensor) -> Form:
         raise InputError(
             f"One input has shape {shape}, which looks like (H, W, C); put the channels first."
         )
-    if len(shape) == 2 and shape[0] <= _MOST_CHANNELS:
+    of_signals = any(isinstance(each, nn.Conv1d) for each in model.modules())
+    if len(shape) == 2 and (shape[0] <= _MOST_CHANNELS or of_signals):
         return Form(shape[1:])
     return Form((*shape[1:], shape[0]) if len(shape) == 3 else shape)
 
@@ -128,7 +129,7 @@ def learn_invariances(
     model: nn.Module,
     loader: Loader,
     *,
-    method: str = LAPLACE,
+    method: str = LAST_LAYER,
     transforms: Transforms = "affine",
     likelihood: str = "auto",
     validation: Loader | None = None,
@@ -157,7 +158,7 @@ def learn_invariances(
         raise InputError("This network is already averaged; give its .model to train on.")
     with gradients_on():
         batches = Batches(loader)
-        form = _form(batches.first)
+        form = _form(batches.first, model)
         chain = chain_from(transforms, form)
         if not chain.ranges:
             raise InputError("There are no transforms to learn; name some, or use nets.train.")
@@ -191,4 +192,4 @@ def learn_invariances(
                 model, batches, likelihood=likelihood, layers=layers, views=found._views
             )
         found.evidence_ = Laplace._of(final).evidence_
-    return found
+    return found.eval()

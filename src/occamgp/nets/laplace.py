@@ -18,9 +18,10 @@ from occamgp.nets.batches import Batches, Loader
 from occamgp.nets.calling import as_inputs, checked, gradients_on, placed, trial
 from occamgp.nets.curvature import Covariances
 from occamgp.nets.observation import GAUSSIAN, SOFTMAX, unit_vectors
+from occamgp.rows import chunks
 
 Precision = float | Sequence[float] | Mapping[str, float] | None
-_NODES = 512
+_NODES, _ENTRIES = 512, 2**20
 
 
 def problem_for(model: nn.Module, loader: Loader, **given: Any) -> Problem:
@@ -91,6 +92,9 @@ class Laplace:
         self.prior_precision_ = dict(zip(problem.names, setting.precisions.tolist(), strict=True))
         self.noise_variance_ = setting.noise if problem.observation.has_noise else None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_covariances"}
+
     @cached_property
     def _covariances(self) -> Covariances:
         return self._approximation.curvature.posterior(self._setting.ratios)
@@ -144,8 +148,9 @@ class Laplace:
             values, vectors = torch.linalg.eigh(covariances)
             # The symmetric root is the one that is continuous in the inputs.
             roots = (vectors * values.clamp(min=0).sqrt()[:, None]) @ vectors.mT
-            logits = means.to(roots)[:, None] + roots.new_tensor(nodes) @ roots
-            found.append(logits.softmax(dim=2).mean(dim=1).to(means))
+            for rows in chunks(len(means), 1 + _ENTRIES // nodes.size):
+                logits = means[rows, None].to(roots) + roots.new_tensor(nodes) @ roots[rows]
+                found.append(logits.softmax(dim=2).mean(dim=1).to(means))
         return torch.cat(found)
 
     def summary(self) -> str:

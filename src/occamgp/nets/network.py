@@ -2,21 +2,19 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from occamgp.errors import InputError
-from occamgp.nets.calling import Snapshot, gradients_on, placed, trial
+from occamgp.nets import trial
+from occamgp.nets.calling import Snapshot, gradients_on, placed
 from occamgp.nets.layers import Layer, Slopes, layers_of
 from occamgp.rows import chunks
 
 Views = Callable[[Tensor], Tensor]  # from inputs (B, ...) to their copies (S, B, ...)
 Directions = Callable[[Tensor], Tensor]  # from outputs (B, C) to vectors (K, B, C)
-_Calls = dict[Layer, list[tuple[Tensor, Tensor]]]
 _Pair = tuple[Tensor, Iterable[Tensor]]
 
 _ENTRIES = 2**24  # of the largest values that a chunk of rows needs
@@ -25,25 +23,6 @@ _pull = partial(torch.autograd.grad, retain_graph=True, materialize_grads=True)
 
 def _single(inputs: Tensor) -> Tensor:
     return inputs[None]
-
-
-def _check_outputs(outputs: Any, rows: int) -> None:
-    if not isinstance(outputs, Tensor) or not outputs.is_floating_point():
-        kind = outputs.dtype if isinstance(outputs, Tensor) else type(outputs).__name__
-        raise InputError(
-            f"The model must return one tensor of floats, but returns {kind}; wrap it in a module "
-            "that picks out the predictions or the logits."
-        )
-    if outputs.shape[:1] != (rows,):
-        raise InputError(
-            f"For {rows} rows the model gives shape {tuple(outputs.shape)}; it must keep the rows "
-            "on its first axis."
-        )
-    if not outputs.isfinite().all():
-        raise InputError(
-            "The model's outputs, and so the loss, are NaN or infinite; look for such weights, or "
-            "start from fresh ones."
-        )
 
 
 class Network:
@@ -62,93 +41,26 @@ class Network:
         if not self.layers:
             raise InputError("The model has no trainable weights; set requires_grad on some.")
         self.copies = len(self.views(placed(first, self.like)))
+        rows = placed(first[torch.arange(3) % len(first)], self.like)
+        self.example, self._activations = trial.example(self.snapshot, rows)
         with gradients_on():
-            self._try(placed(first[torch.arange(3) % len(first)], self.like), last=last)
+            self.layers = trial.tried(self.snapshot, self.layers, rows, last=last)
         self._vectorises = True
-
-    def _traced(self, inputs: Tensor, weights: dict[str, Tensor]) -> tuple[Any, _Calls]:
-        """The output, and what each factored layer took and gave, in the order of the calls."""
-        calls: _Calls = {}
-
-        def watch(layer: Layer, given: Tensor, made: Tensor) -> Tensor:
-            made = made if made.requires_grad else made.detach().requires_grad_()
-            calls.setdefault(layer, []).append((given, made))
-            return made.clone()  # an activation may work in place
-
-        watchers = {each.module: partial(watch, each) for each in self.layers if each.factored}
-        return self.snapshot(inputs, weights, watchers), calls
-
-    def _weights(self, layers: list[Layer]) -> dict[str, Tensor]:
-        names = (name for layer in layers for name in layer.parameters)
-        return {name: self.snapshot.state[name].detach().requires_grad_() for name in names}
-
-    def _try(self, inputs: Tensor, *, last: bool) -> None:
-        """Keeps a layer factored only if that gives autograd's gradient for the first row alone.
-
-        That finds tied weights, subclasses that do more, and rows that are not on the first axis.
-        """
-        weights = self._weights(self.layers)
-        with trial(inputs):
-            outputs, calls = self._traced(inputs, weights)
-        _check_outputs(outputs, len(inputs))
-        if not outputs.requires_grad:
-            raise InputError("The model's outputs have no gradient; remove its detach or no_grad.")
-        self.example = outputs.detach()
-        self._check_rows_are_apart(inputs)
-        if last:
-            final = [each for each in calls if isinstance(each.module, nn.Linear)][-1:]
-            if not final:
-                raise InputError("The model calls no trainable nn.Linear; use layers='all'.")
-            self.layers = final
-        row = outputs[0].ravel()
-        probe = row @ torch.arange(1, len(row) + 1).sqrt().cos().to(row)
-        made = {layer: found[0][1] for layer, found in calls.items() if len(found) == 1}
-        wanted = [*weights.values(), *made.values()]
-        found = torch.autograd.grad(probe, wanted, materialize_grads=True)
-        gradients: dict[Any, Tensor] = dict(zip([*weights, *made], found, strict=True))
-
-        def tried(layer: Layer) -> Layer:
-            plain = replace(layer, factored=False)
-            if layer not in made or made[layer].ndim < 2 or len(made[layer]) != len(inputs):
-                return plain
-            try:
-                given = layer.inputs(calls[layer][0][0])
-                slopes = Slopes.of_copies(given, [layer.outputs(gradients[layer])], 1)
-                ours = slopes.jacobians().reshape(len(inputs), *layer.shape)
-            except RuntimeError:
-                return plain
-            true = torch.cat([gradients[n].reshape(len(ours[0]), -1) for n in layer.parameters], 1)
-            agrees = self._close(ours[0], true) and not ours[1:].any()
-            return replace(layer, positions=given.shape[1]) if agrees else plain
-
-        self.layers = [tried(layer) for layer in self.layers]
-
-    def _close(self, found: Tensor, true: Tensor) -> bool:
-        allowed = max(1e-2 if true.is_cuda else 0, 3 * torch.finfo(true.dtype).eps ** 0.5)  # TF32
-        return bool((found - true).abs().max() <= allowed * true.abs().max())
-
-    def _check_rows_are_apart(self, inputs: Tensor) -> None:
-        with torch.no_grad():
-            again = self.snapshot(inputs[[0, 0, 1]])
-        if not self._close(torch.cat([again[1:], self.example[2:]]), self.example):
-            raise InputError(
-                "In eval mode, the model's output for a row is random or depends on the other "
-                "rows; use nn.Dropout, and batch norm with running statistics."
-            )
 
     def ends_in(self, layer: Layer, inputs: Tensor) -> bool:
         """Whether the model's output is just that of this layer, at one position."""
-        outputs, calls = self._traced(placed(inputs, self.like), {})
+        outputs, calls = trial.traced(self.snapshot, self.layers, placed(inputs, self.like), {})
         plain = layer.factored and layer.positions == 1
         return plain and torch.equal(outputs.ravel(), calls[layer][0][1].ravel())
 
     def chunk(self, directions: int, *, jacobians: bool = False) -> int:
         """How many rows to take at a time."""
-        entries = 0
+        entries = self.copies * self._activations
         for layer in self.layers:
             outputs, inputs = layer.shape
             entries += self.copies * layer.positions * (inputs + directions * outputs)
             entries += directions * layer.size * (jacobians or layer.positions > 1)
+            entries += self.copies * self.example[0].numel() * layer.size * (not layer.factored)
         return max(1, _ENTRIES // entries)
 
     def squared_norms(self) -> list[float]:
@@ -178,7 +90,7 @@ class Network:
         with gradients_on():
             copies = self.views(placed(inputs, self.like))
             rows = copies.flatten(0, 1) if graph else copies.detach().flatten(0, 1)
-            each, calls = self._traced(rows, {})
+            each, calls = trial.traced(self.snapshot, self.layers, rows, {})
             each = each.reshape(len(rows), -1)
         layers = [layer for layer in self.layers if layer.factored]
         if any(len(calls.get(layer, ())) != 1 for layer in layers):
@@ -225,7 +137,8 @@ class Network:
         self, layers: list[Layer], rows: Tensor, vectors: Tensor, graph: bool
     ) -> dict[str, Tensor]:
         """(K, B, ...) by parameter."""
-        weights = self._weights(layers)
+        names = (name for layer in layers for name in layer.parameters)
+        weights = {name: self.snapshot.state[name].detach().requires_grad_() for name in names}
 
         def along(weights: dict[str, Tensor], row: Tensor, own: Tensor) -> Tensor:
             outputs: Tensor = self.snapshot(row[None], weights).ravel()

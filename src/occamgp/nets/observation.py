@@ -54,6 +54,9 @@ class Observation:
                 f"{shapes} Regression needs them alike. For classes, give the labels as whole "
                 f"numbers, with likelihood={SOFTMAX!r}."
             )
+        sums = outputs.reshape(len(outputs), -1).float().sum(1)
+        if name == SOFTMAX and (outputs >= 0).all() and ((sums - 1).abs() < 1e-4).all():
+            raise InputError("The model gives probabilities, not logits; remove its softmax.")
         return cls(name, math.prod(one), targets)
 
     @property
@@ -77,9 +80,18 @@ class Observation:
             return 1 / self.width
         return float(self.targets.double().var(0, correction=0).mean()) or 1.0
 
+    def is_out_of_reach(self, outputs: Tensor) -> bool:
+        """Whether ordinary steps would fail to take these first outputs to the targets."""
+        if self.name != GAUSSIAN:
+            return False
+        start, spread = outputs.cpu().double().reshape(-1, self.width), self.variance**0.5
+        offset = (self.targets.double().reshape(-1, self.width).mean(0) - start.mean(0)).abs().max()
+        return bool(offset > 10 * spread or spread > 30 * max(1.0, float(start.abs().max())))
+
     def misfit(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Over a batch: half the sum of squared errors, or minus the log likelihood of classes."""
         outputs, targets = outputs.reshape(len(targets), self.width), targets.to(outputs.device)
+        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
         if self.name == SOFTMAX:
             return torch.nn.functional.cross_entropy(
                 outputs, targets.long().flatten(), reduction="sum"

@@ -29,7 +29,7 @@ class SharedLinear(nn.Module):
         super().__init__()
         named = {"size": size, "out_features": out_features, "in_features": in_features}
         shape = [options.count(name, value, least=1) for name, value in named.items()]
-        self.patterns = nn.Parameter(torch.randn(shape) / math.sqrt(in_features * size))
+        self.patterns = nn.Parameter(0.3 * torch.randn(shape) / math.sqrt(in_features * size))
         self.coefficients = nn.Parameter(torch.ones(size))
 
     @property
@@ -74,6 +74,8 @@ def learn_sharing(
         raise InputError("The model has no SharedLinear layer; put one in place of an nn.Linear.")
     steps, rate = options.count("steps", steps, least=1), learning_rate
     listed, batches = _checked_tasks(tasks)
+    for layer in shared.values():
+        layer.patterns.requires_grad_(True)
     network = Network(model, batches.first)
     observation = Observation.of(likelihood, network.example, batches.targets)
     own = {f"{n}.coefficients".lstrip("."): layer.coefficients for n, layer in shared.items()}
@@ -86,7 +88,7 @@ def learn_sharing(
 
     def loss(coefficients: dict[str, Tensor], task: Pair, rows: Tensor) -> Tensor:
         inputs = placed(task[0][rows], network.like)
-        outputs = torch.func.functional_call(model, coefficients, (inputs,))
+        outputs = torch.func.functional_call(model, coefficients, (inputs,), tie_weights=False)
         return observation.misfit(outputs, task[1][rows]) / (len(rows) * scale)
 
     def after_adapting(task: Pair) -> Tensor:

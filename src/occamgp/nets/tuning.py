@@ -1,6 +1,7 @@
 """Weight decay and noise that follow the evidence during training (Immer et al. 2021)."""
 
 import math
+import warnings
 
 import numpy as np
 import torch
@@ -18,6 +19,10 @@ _MOST_MOVE = 0.5  # in a logarithm
 # Shares of the way to the best precisions. Decay makes a softmax less sure, which asks for more.
 _SHARE, _SOFTMAX_SHARE = 0.3, 0.1
 _START = 1.0
+_OUT_OF_REACH = (
+    "The targets' mean or scale is far from that of the model's outputs, and training is likely to "
+    "fail; subtract their mean and divide by their standard deviation."
+)
 
 
 class EvidenceTuner:
@@ -40,16 +45,15 @@ class EvidenceTuner:
         prior_precision: Precision = None,
         noise_variance: float | None = None,
     ) -> None:
-        self._start(
-            problem_for(
-                model,
-                loader,
-                likelihood=likelihood,
-                curvature_kind=curvature,
-                prior_precision=prior_precision,
-                noise_variance=noise_variance,
-            )
+        problem = problem_for(
+            model,
+            loader,
+            likelihood=likelihood,
+            curvature_kind=curvature,
+            prior_precision=prior_precision,
+            noise_variance=noise_variance,
         )
+        self._start(problem)
 
     @classmethod
     def _of(cls, problem: Problem) -> "EvidenceTuner":
@@ -59,6 +63,8 @@ class EvidenceTuner:
 
     def _start(self, problem: Problem) -> None:
         self._problem, snapshot = problem, problem.network.snapshot
+        if problem.observation.is_out_of_reach(problem.network.example):
+            warnings.warn(_OUT_OF_REACH, stacklevel=4)
         named = dict(snapshot.model.named_parameters())
         self._weights = [[named[n] for n in layer.parameters] for layer in problem.network.layers]
         self._best = -math.inf, snapshot.state
