@@ -144,7 +144,7 @@ def test_fixed_ranges_stay_and_the_result_opens_from_its_state():
     ("given", "message"),
     [
         ({"method": "implicit"}, "needs validation"),
-        ({"validation": []}, "no other method takes one"),
+        ({"validation": []}, "uses no validation rows"),
         ({"reward": 0.1}, "Only method='augerino'"),
         ({"copies": 3}, "must be even"),
         ({"transforms": None}, "no transforms"),

@@ -72,6 +72,11 @@ def test_ones_own_loop_gets_the_posterior_as_its_loss_and_the_best_settled_weigh
     assert tuner.update() < best and tuner.update(settled=False) < best
     assert tuner.finish().evidence_.estimate == pytest.approx(best)
     torch.testing.assert_close(model.state_dict(), kept)
+    model.load_state_dict(start)
+    late = nets.EvidenceTuner(model, batches(X, labels), prior_precision=tuner.prior_precision_)
+    late.update()
+    model.load_state_dict(kept)
+    assert late.finish().evidence_.estimate == pytest.approx(best)
 
 
 def test_training_leaves_a_frozen_batch_norm_and_warns_of_targets_out_of_reach():
@@ -79,6 +84,7 @@ def test_training_leaves_a_frozen_batch_norm_and_warns_of_targets_out_of_reach()
     with pytest.warns(UserWarning) as warned:
         nets.train(nn.Sequential(frozen, mlp()), [(X + 1, y + 100)], epochs=2)
     assert any("subtract their mean" in str(each.message) for each in warned)
+    assert any("no better than a constant" in str(each.message) for each in warned)
     assert not frozen.running_mean.any()
 
 

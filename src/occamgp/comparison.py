@@ -82,7 +82,7 @@ def _check_alike(named: list[tuple[str, Evidence]]) -> None:
     if len(forms := sorted({each.method for _, each in named if _is_laplace(each)})) > 1:
         raise InputError(
             f"{forms[0]!r} and {forms[1]!r} are different approximations, which do not compare; "
-            "give every network the same curvature and layers."
+            "give nets.Laplace each network, with the same curvature and layers."
         )
     (first, one), *others = named
     for name, other in others:

@@ -91,6 +91,9 @@ class Snapshot:
     def refresh(self) -> None:
         self.state = {name: value.detach().clone() for name, value in _named(self.model)}
 
+    def is_current(self) -> bool:
+        return all(torch.equal(value, self.state[name]) for name, value in _named(self.model))
+
     def restore(self, state: Mapping[str, Tensor] | None = None) -> None:
         """Write the snapshot's state, or an earlier one, into the module itself."""
         state = state or self.state

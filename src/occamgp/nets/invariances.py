@@ -102,11 +102,10 @@ def _method(
     name: str, validation: Loader | None, reward: float | None
 ) -> Callable[[Problem, Copies], Method]:
     name = options.one_of("method", name, (LAPLACE, LAST_LAYER, AUGERINO, IMPLICIT))
-    if (name == IMPLICIT) != (validation is not None):
-        raise InputError(
-            f"method={IMPLICIT!r} needs validation=, a loader of rows that are not trained on, and "
-            "no other method takes one."
-        )
+    if name == IMPLICIT and validation is None:
+        raise InputError(f"method={name!r} needs validation=, a loader of rows not trained on.")
+    if name != IMPLICIT and validation is not None:
+        raise InputError(f"method={name!r} uses no validation rows; train on them too.")
     if name == AUGERINO:
         reward = options.positive("reward", _REWARD if reward is None else reward, "of nats a row")
         return partial(Augerino, reward=reward)

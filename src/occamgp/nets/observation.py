@@ -80,6 +80,15 @@ class Observation:
             return 1 / self.width
         return float(self.targets.double().var(0, correction=0).mean()) or 1.0
 
+    @property
+    def constant_misfit(self) -> float:
+        """Over all rows, of the best prediction that ignores the inputs."""
+        if self.name == GAUSSIAN:
+            return self.count * self.variance / 2
+        counts = self.targets.unique(return_counts=True)[1].double()
+        shares = counts / len(self.targets)
+        return float(counts @ (-shares.log() if self.name == SOFTMAX else (1 - shares) / 2))
+
     def is_out_of_reach(self, outputs: Tensor) -> bool:
         """Whether ordinary steps would fail to take these first outputs to the targets."""
         if self.name != GAUSSIAN:

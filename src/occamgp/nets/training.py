@@ -110,4 +110,4 @@ def train(
             if step in updates:
                 stage = f"training, epoch {step // problem.batches.per_epoch:,} of {epochs:,}"
                 shown.show(Progress(stage, tuner.update(settled=step >= _SETTLED * max(updates))))
-    return tuner.finish()
+    return tuner._finish()

@@ -19,6 +19,10 @@ _MOST_MOVE = 0.5  # in a logarithm
 # Shares of the way to the best precisions. Decay makes a softmax less sure, which asks for more.
 _SHARE, _SOFTMAX_SHARE = 0.3, 0.1
 _START = 1.0
+_NOTHING_LEARNED = (
+    "The network fits its own rows no better than a constant. Unless the inputs say nothing, "
+    "standardise them, or try another learning rate or more epochs."
+)
 _OUT_OF_REACH = (
     "The targets' mean or scale is far from that of the model's outputs, and training is likely to "
     "fail; subtract their mean and divide by their standard deviation."
@@ -124,7 +128,14 @@ class EvidenceTuner:
 
     def finish(self) -> Laplace:
         """Puts the weights of the best evidence back in the model, and returns their posterior."""
-        if not self.history_:
+        return self._finish()
+
+    def _finish(self) -> Laplace:
+        if not (self.history_ and self._problem.network.snapshot.is_current()):
             self.update()
         self._restore()
-        return Laplace._of(self._problem.frozen())
+        with gradients_on():
+            fitted = Laplace._of(self._problem.frozen())
+        if fitted._approximation.misfit > 0.98 * self._problem.observation.constant_misfit:
+            warnings.warn(_NOTHING_LEARNED, stacklevel=3)
+        return fitted
