@@ -128,7 +128,7 @@ class Snapshot:
 
 
 @contextmanager
-def trial(inputs: Tensor) -> Iterator[None]:
+def naming_inputs(inputs: Tensor) -> Iterator[None]:
     """Says which inputs a module failed on."""
     try:
         yield

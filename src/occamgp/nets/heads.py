@@ -13,7 +13,7 @@ from occamgp.estimators import options
 from occamgp.estimators.classifier import GPClassifier
 from occamgp.estimators.regressor import GPRegressor
 from occamgp.nets.batches import Batches, Loader
-from occamgp.nets.calling import Snapshot, as_inputs, checked, placed, trial
+from occamgp.nets.calling import Snapshot, as_inputs, checked, naming_inputs, placed
 from occamgp.tables.table import Floats
 
 _ROWS = 64
@@ -72,7 +72,7 @@ class FeatureGP:
             options.one_of("layer", layer, [name for name in modules if name.count(".") < 3])
         batches = Batches(loader)
         first = placed(batches.first, self._snapshot.like)
-        with trial(first), torch.no_grad():
+        with naming_inputs(first), torch.no_grad():
             self._module = _last_linear(self._snapshot, first) if layer is None else modules[layer]
             self._signals = self._after_signals(first)
         parts = [(self._of([inputs]), y.cpu()) for inputs, y in batches.chunks(_ROWS)]
@@ -100,7 +100,7 @@ class FeatureGP:
             if not self._takes_input:
                 raise _Reached
 
-        with trial(inputs), torch.no_grad(), suppress(_Reached):
+        with naming_inputs(inputs), torch.no_grad(), suppress(_Reached):
             self._snapshot(inputs, watchers={self._module: watch})
         found = seen[-1] if seen else None
         found = found[0] if isinstance(found, tuple) else found

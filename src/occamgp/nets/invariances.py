@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 
 from occamgp.auto.budget import Progress
@@ -20,14 +19,12 @@ from occamgp.nets.calling import checked, gradients_on
 from occamgp.nets.climbers import LastLayer, Method, WholeEvidence
 from occamgp.nets.laplace import Laplace
 from occamgp.nets.observation import Observation
+from occamgp.nets.ranges import Ranges, starts_and_limits
 from occamgp.nets.rivals import Augerino, Implicit
 from occamgp.nets.training import Descent, due, epochs_for
-from occamgp.transforms.base import Chain, Range
 from occamgp.transforms.checks import check_own
 
 LAPLACE, LAST_LAYER, AUGERINO, IMPLICIT = "laplace", "last_layer", "augerino", "implicit"
-# In units of each range's own step. No gradient could widen a range of 0, so none falls to it.
-_START, _LEAST, _RATE = 0.4, 0.1, 0.4
 _STEPS, _FEWEST_EPOCHS, _BURN_IN = 1500, 10, 0.05
 _LEAPS = 0.35, 0.5, 0.65  # shares of the rounds
 _MOST_CHANNELS, _REWARD = 4, 0.01
@@ -49,53 +46,6 @@ def _form(first: Tensor, model: nn.Module) -> Form:
     if len(shape) == 2 and (shape[0] <= _MOST_CHANNELS or of_signals):
         return Form(shape[1:])
     return Form((*shape[1:], shape[0]) if len(shape) == 3 else shape)
-
-
-def _starts_and_limits(chain: Chain) -> Tensor:
-    """(3, K)."""
-
-    def of(each: Range) -> tuple[float, float, float]:
-        least = max(each.least, _LEAST * each.step)
-        default = each.step if each.least else 0.0 if each.fixed else _START * each.step
-        start = default if each.given is None else each.given
-        return (start, start, start) if each.fixed else (start, min(least, start), each.limit)
-
-    return torch.tensor([of(each) for each in chain.ranges], dtype=torch.float64).T.contiguous()
-
-
-class _Ranges:
-    """Adam on the free ranges, each in units of its own step and within its limits."""
-
-    def __init__(self, chain: Chain, rounds: int) -> None:
-        self._units = torch.tensor([each.step for each in chain.ranges], dtype=torch.float64)
-        table = _starts_and_limits(chain)
-        self.values, self._low, self._high = table[0], table[1], table[2]
-        self._steps = torch.zeros_like(self._units)
-        rate = _RATE * min(1.0, (Method.rounds / rounds) ** 0.7)
-        self._optimiser = torch.optim.Adam([self._steps], rate, (0.7, 0.95), maximize=True)
-        self._schedule = torch.optim.lr_scheduler.LambdaLR(
-            self._optimiser, lambda done: min(1.0, 3 * (1 - done / rounds))
-        )
-
-    def climb(self, gradient: Tensor) -> Tensor:
-        if not gradient.isfinite().all():
-            raise InputError("The ranges' gradient is NaN or infinite; lower learning_rate.")
-        self._steps.zero_().grad = gradient
-        self._optimiser.step()
-        self._schedule.step()
-        self.values = (self.values + self._steps * self._units).clamp(self._low, self._high)
-        return self.values
-
-    def leap(self, method: Method) -> Tensor:
-        """Double each wide range where that gains. Half of a full turn is a local optimum."""
-        wide = (self.values > 2 * self._units) & (self.values < self._high)
-        best = method.value() if wide.any() else None
-        for index in wide.nonzero().ravel() if best is not None else ():
-            method.copies.ranges = tried = self.values.clone()
-            tried[index] = torch.minimum(2 * tried[index], self._high[index])
-            if (value := method.value()) is not None and best is not None and value > best:
-                best, self.values = value, tried
-        return self.values
 
 
 def _method(
@@ -162,17 +112,15 @@ def learn_invariances(
         if not chain.ranges:
             raise InputError("There are no transforms to learn; name some, or use nets.train.")
         epochs = epochs_for(epochs, batches, _STEPS, _FEWEST_EPOCHS)
-        views = Copies(chain, _starts_and_limits(chain)[0], copies, signals=form.is_flat)
+        views = Copies(chain, starts_and_limits(chain)[0], copies, signals=form.is_flat)
         check_own(chain, views.planes(batches.first))
         problem = Problem(model, batches, likelihood=likelihood, views=views)
         trainer, descent = make(problem, views), Descent(problem, epochs, learning_rate)
     if method == LAPLACE:
         problem.warn(stacklevel=2)
     due_after = due(epochs * batches.per_epoch, trainer.rounds, _BURN_IN)
-    ranges, history = (
-        _Ranges(chain, count := trainer.rounds_before + len(due_after)),
-        [views.ranges],
-    )
+    count, history = trainer.rounds_before + len(due_after), [views.ranges]
+    ranges = Ranges(chain, count)
     leaps = {round(share * count) for share in _LEAPS}
     among = (step for step in descent.steps(trainer.loss) if step in due_after)
     with shown, descent.running(problem.network.snapshot.restore):

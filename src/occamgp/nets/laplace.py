@@ -15,7 +15,7 @@ from occamgp.likelihoods.quadrature import hypercube
 from occamgp.nets.approximation import Problem
 from occamgp.nets.averaging import InvariantNet
 from occamgp.nets.batches import Batches, Loader
-from occamgp.nets.calling import as_inputs, checked, gradients_on, placed, trial
+from occamgp.nets.calling import as_inputs, checked, gradients_on, naming_inputs, placed
 from occamgp.nets.curvature import Covariances
 from occamgp.nets.observation import GAUSSIAN, SOFTMAX, unit_vectors
 from occamgp.rows import chunks
@@ -106,7 +106,7 @@ class Laplace:
                 f"inputs have shape {tuple(inputs.shape)}, and a batch of the loader's had "
                 f"{tuple(first.shape)}; give the rows on a first axis, even if there is one."
             )
-        with trial(inputs), torch.no_grad():
+        with naming_inputs(inputs), torch.no_grad():
             network.outputs(placed(inputs[:2], network.like))
         whole = self._approximation.curvature.needs_jacobians or network.copies > 1
         return torch.split(inputs, network.chunk(self._problem.observation.width, jacobians=whole))

@@ -70,10 +70,10 @@ class Network:
             for layer in self.layers
         ]
 
-    def outputs(self, inputs: Tensor, changed: dict[str, Tensor] | None = None) -> Tensor:
+    def outputs(self, inputs: Tensor) -> Tensor:
         """(B, C)."""
         copies = self.views(placed(inputs, self.like))
-        found: Tensor = self.snapshot(copies.flatten(0, 1), changed)
+        found: Tensor = self.snapshot(copies.flatten(0, 1))
         return found.reshape(*copies.shape[:2], -1).mean(0)
 
     def slopes(

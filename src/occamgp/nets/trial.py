@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from occamgp.errors import InputError
-from occamgp.nets.calling import Snapshot, trial
+from occamgp.nets.calling import Snapshot, naming_inputs
 from occamgp.nets.layers import Layer, Slopes
 
 Calls = dict[Layer, list[tuple[Tensor, Tensor]]]
@@ -74,7 +74,7 @@ def example(snapshot: Snapshot, inputs: Tensor) -> Example:
         sizes.extend(part.numel() for part in parts if isinstance(part, Tensor))
 
     leaves = [each for each in snapshot.model.modules() if not list(each.children())]
-    with trial(inputs):
+    with naming_inputs(inputs):
         outputs = snapshot(inputs, watchers=dict.fromkeys(leaves, count))
     _check_outputs(outputs, len(inputs))
     if not _close(snapshot(inputs[[0, 0, 1]])[1:], outputs[:2]):
