@@ -128,7 +128,7 @@ def report(bench: Bench) -> None:
             for how in ("ours", "search")
         )
         process = bench.measure("net_training.gp", **given)
-        times = [mean(run["seconds"] for run in runs) for runs in (own, searched)]
+        times = [runs[0]["seconds"] for runs in (own, searched)]
         return [
             name,
             *(_mean_and_range(own, key) for key in ("nll", "network")),
