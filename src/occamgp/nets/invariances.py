@@ -78,7 +78,7 @@ def learn_invariances(
     model: nn.Module,
     loader: Loader,
     *,
-    method: str = LAST_LAYER,
+    method: str = LAPLACE,
     transforms: Transforms = "affine",
     likelihood: str = "auto",
     validation: Loader | None = None,
