@@ -32,13 +32,13 @@ def _calls(snapshot: Snapshot, inputs: Tensor) -> list[nn.Module]:
     return called
 
 
-def _last_linear(snapshot: Snapshot, inputs: Tensor) -> nn.Module:
-    called = [each for each in _calls(snapshot, inputs) if isinstance(each, nn.Linear)]
-    if not called:
+def _last_linear(called: list[nn.Module]) -> nn.Module:
+    linear = [each for each in called if isinstance(each, nn.Linear)]
+    if not linear:
         raise InputError(
             "The model calls no nn.Linear; name a layer, or give layer='' for its output."
         )
-    return called[-1]
+    return linear[-1]
 
 
 class FeatureGP:
@@ -73,8 +73,9 @@ class FeatureGP:
         batches = Batches(loader)
         first = placed(batches.first, self._snapshot.like)
         with naming_inputs(first), torch.no_grad():
-            self._module = _last_linear(self._snapshot, first) if layer is None else modules[layer]
-            self._signals = self._after_signals(first)
+            called = _calls(self._snapshot, first)
+        self._module = _last_linear(called) if layer is None else modules[layer]
+        self._signals = self._after_signals(called)
         parts = [(self._of([inputs]), y.cpu()) for inputs, y in batches.chunks(_ROWS)]
         features, targets = (torch.cat(each) for each in zip(*parts, strict=True))
         if targets.is_floating_point():
@@ -84,9 +85,8 @@ class FeatureGP:
         self.gp_: Any = clone(default if gp is None else gp).fit(features.numpy(), targets.numpy())
         self.evidence_ = self.gp_.evidence_
 
-    def _after_signals(self, inputs: Tensor) -> bool:
+    def _after_signals(self, called: list[nn.Module]) -> bool:
         """Whether the last layer with weights up to here is one that puts its channels first."""
-        called = _calls(self._snapshot, inputs)
         before = called[: called.index(self._module) + 1] if self._module in called else []
         weighted = [each for each in before if list(each.parameters(recurse=False))]
         weighted = weighted[:-1] if self._takes_input else weighted

@@ -49,10 +49,11 @@ class Ranges:
     def leap(self, method: Method) -> Tensor:
         """Double each wide range where that gains. Half of a full turn is a local optimum."""
         wide = (self.values > 2 * self._units) & (self.values < self._high)
-        best = method.value() if wide.any() else None
-        for index in wide.nonzero().ravel() if best is not None else ():
+        if not wide.any() or (best := method.value()) is None:
+            return self.values
+        for index in wide.nonzero().ravel():
             method.copies.ranges = tried = self.values.clone()
             tried[index] = torch.minimum(2 * tried[index], self._high[index])
-            if (value := method.value()) is not None and best is not None and value > best:
+            if (value := method.value()) is not None and value > best:
                 best, self.values = value, tried
         return self.values

@@ -30,7 +30,7 @@ _OUT_OF_REACH = (
 
 
 class EvidenceTuner:
-    """The steps of `train`, for a loop of your own. The arguments are those of `Laplace`.
+    """The steps of `train`, for a loop of your own. The arguments are as for `train`.
 
     Minimise `loss` with no other weight decay, `update` every few epochs, and then `finish`.
 
