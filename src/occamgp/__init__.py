@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 from occamgp.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from occamgp import kernels, likelihoods, nets, plots, transforms
+    from occamgp import deep, kernels, likelihoods, nets, plots, transforms
     from occamgp.comparison import compare
     from occamgp.estimators.classifier import GPClassifier
+    from occamgp.estimators.convolutional import ConvGPClassifier
+    from occamgp.estimators.deep import DeepGPClassifier, DeepGPRegressor
     from occamgp.estimators.fixed import log_evidence
     from occamgp.estimators.invariant import InvariantGPClassifier, InvariantGPRegressor
     from occamgp.estimators.loading import load
@@ -17,12 +19,16 @@ if TYPE_CHECKING:
     from occamgp.tables.reader import read_table
 
 __all__ = [
+    "ConvGPClassifier",
+    "DeepGPClassifier",
+    "DeepGPRegressor",
     "Evidence",
     "GPClassifier",
     "GPRegressor",
     "InvariantGPClassifier",
     "InvariantGPRegressor",
     "compare",
+    "deep",
     "kernels",
     "likelihoods",
     "load",
@@ -35,6 +41,9 @@ __all__ = [
 
 # Imported on first use, so that `occamgp --help` need not wait for torch.
 _HOMES = {
+    "ConvGPClassifier": "occamgp.estimators.convolutional",
+    "DeepGPClassifier": "occamgp.estimators.deep",
+    "DeepGPRegressor": "occamgp.estimators.deep",
     "Evidence": "occamgp.evidence",
     "GPClassifier": "occamgp.estimators.classifier",
     "GPRegressor": "occamgp.estimators.regressor",
@@ -48,7 +57,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("kernels", "likelihoods", "nets", "plots", "transforms"):
+    if name in ("deep", "kernels", "likelihoods", "nets", "plots", "transforms"):
         return import_module(f"occamgp.{name}")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)

@@ -11,8 +11,8 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
+from occamgp import checks
 from occamgp.errors import InputError
-from occamgp.estimators import options
 from occamgp.estimators.classifier import GPClassifier
 from occamgp.estimators.regressor import GPRegressor
 from occamgp.report import classes, pictures
@@ -28,7 +28,7 @@ Estimator = GPRegressor | GPClassifier
 
 def _position(what: str, given: Any, names: Sequence[str]) -> int:
     if not isinstance(given, Integral):
-        return names.index(options.one_of(what, given, names))
+        return names.index(checks.one_of(what, given, names))
     if not 0 <= int(given) < len(names):
         raise InputError(f"There is no {what} {given}; positions run from 0 to {len(names) - 1}.")
     return int(given)

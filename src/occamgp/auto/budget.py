@@ -60,7 +60,7 @@ class Budget:
         journal: Journal | None = None,
         effort: float | None = None,
     ) -> None:
-        self.spent, self.journal, self._effort = 0.0, journal, effort or EFFORT
+        self.spent, self.journal, self.effort = 0.0, journal, effort or EFFORT
         self.refusal: str | None = None
         self._time_limit = time_limit
         self._started = time.perf_counter() if time_limit is not None else math.nan
@@ -83,7 +83,7 @@ class Budget:
             late = elapsed + expected > self._time_limit * (1.0 if final else _TRAINING_SHARE)
             if ranks.agreed_number(late):
                 return self._refuse(TIME_LIMIT)
-        if self.spent + work > self._effort * ranks.count() * (2 if final else 1):
+        if self.spent + work > self.effort * ranks.count() * (2 if final else 1):
             return self._refuse(BOUNDED_EFFORT)
         return True
 

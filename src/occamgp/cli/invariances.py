@@ -10,12 +10,13 @@ import torch
 
 from occamgp import evidence
 from occamgp.auto.budget import INTERRUPTED
+from occamgp.checks import one_of
 from occamgp.cli.columns import tell
 from occamgp.cli.outputs import check_outputs, save_model
 from occamgp.errors import InputError
 from occamgp.estimators.base import write_page
 from occamgp.estimators.invariant import InvariantGPClassifier, InvariantGPRegressor
-from occamgp.estimators.options import device_for, one_of
+from occamgp.estimators.options import device_for
 from occamgp.fitted import invariance_words as words
 from occamgp.invariance.inputs import Form, as_array, spread_in
 from occamgp.tables.files.images import read_archive, read_folder

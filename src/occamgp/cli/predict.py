@@ -13,11 +13,12 @@ from typing import IO
 import numpy as np
 import polars as pl
 
+from occamgp import checks
+from occamgp.auto import progress
 from occamgp.auto.budget import Progress
 from occamgp.cli.columns import is_number, known_noise, names_in, tell
 from occamgp.cli.outputs import check_output
 from occamgp.errors import InputError
-from occamgp.estimators import options, progress
 from occamgp.estimators.base import column_of
 from occamgp.fitted.classes import ClassPredictor
 from occamgp.fitted.prediction import TAIL_DRIVEN, Predictor, typical_known_noise
@@ -235,7 +236,7 @@ def predict_file(
     quiet: bool,
 ) -> None:
     asked = {f"q{each}": each for each in _quantiles(quantiles)}
-    probabilities = dict(zip(("lower", "upper"), options.interval_ends(level), strict=True)) | asked
+    probabilities = dict(zip(("lower", "upper"), checks.interval_ends(level), strict=True)) | asked
     if output is not None:
         check_output(output, model_path, path)
     model, _ = files.load(model_path, Templates())

@@ -18,6 +18,7 @@ from occamgp.report import display
 from occamgp.storage import files
 from occamgp.storage.atomic import write_atomically
 from occamgp.storage.model import Classification, Regression
+from occamgp.tables.layout import Layout
 from occamgp.tables.table import Floats
 
 Model = TypeVar("Model", Regression, Classification)
@@ -42,10 +43,7 @@ class Described(Generic[Model]):
     def _hold(self, model: Model) -> None:
         self._model, reasons = model, [target.account.stop_reason for target in model.targets]
         self.stop_reason_: str = min(reasons, key=_WORST_FIRST.index)
-        self.n_features_in_: int = len(model.layout.columns)
-        self.__dict__.pop("feature_names_in_", None)
-        if model.layout.named:
-            self.feature_names_in_: Any = np.array(model.layout.names, dtype=object)
+        name_columns(self, model.layout)
 
     def summary(self) -> str:
         """What was chosen, why the fit stopped, and what to worry about."""
@@ -73,6 +71,14 @@ class Described(Generic[Model]):
 
 class HoldsModel(Described[Regression]):
     _predictors: list[Predictor]
+
+
+def name_columns(estimator: Any, layout: Layout) -> None:
+    """Set scikit-learn's attributes for the inputs."""
+    estimator.n_features_in_ = len(layout.columns)
+    estimator.__dict__.pop("feature_names_in_", None)
+    if layout.named:
+        estimator.feature_names_in_ = np.array(layout.names, dtype=object)
 
 
 def write_page(page: str, path: str | os.PathLike[str] | None) -> str:

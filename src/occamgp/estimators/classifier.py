@@ -10,10 +10,11 @@ import torch
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin
 
-from occamgp import rows
+from occamgp import checks, rows
+from occamgp.auto import progress
 from occamgp.auto.inference import VARIATIONAL
 from occamgp.errors import InputError
-from occamgp.estimators import inputs, options, progress
+from occamgp.estimators import inputs, options
 from occamgp.estimators.base import Described
 from occamgp.estimators.class_fit import ClassFit
 from occamgp.estimators.training import Recipe, fit_all
@@ -49,7 +50,32 @@ def _likelihood_for(given: Any, method: str, labels: Labels) -> Likelihood | Non
     return None if name == ONE_HOT else BY_NAME[name]()
 
 
-class GPClassifier(Described[Classification], ClassifierMixin, BaseEstimator):
+class Classifying(ClassifierMixin):
+    """What follows from a classifier's probabilities."""
+
+    classes_: Any
+
+    def predict_proba(self, X: Any) -> Floats:
+        raise NotImplementedError
+
+    def predict(self, X: Any) -> Any:
+        """(n,) the likeliest class of each input."""
+        likeliest = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[likeliest]
+
+    def score(self, X: Any, y: Any, sample_weight: ArrayLike | None = None) -> float:
+        """The accuracy, over the inputs that have a label."""
+        found = self.predict(X)
+        truth, present = label_array(y, len(found))
+        weights = np.ones(len(found)) if sample_weight is None else np.asarray(sample_weight)
+        if set(truth[present].tolist()).isdisjoint(self.classes_.tolist()):
+            known = ", ".join(map(repr, self.classes_[:3].tolist()))
+            warnings.warn(f"y holds none of the classes, which are such as {known}.", stacklevel=2)
+            return 0.0
+        return float(np.average(found[present] == truth[present], weights=weights[present]))
+
+
+class GPClassifier(Described[Classification], Classifying, BaseEstimator):
     """A Gaussian process for two or more classes, with probabilities that need no tuning.
 
     Args:
@@ -122,7 +148,7 @@ class GPClassifier(Described[Classification], ClassifierMixin, BaseEstimator):
     ) -> Self:
         """`on_accepted` is called once nothing can be refused any more."""
         shown = progress.Display(self.verbose)
-        method = options.one_of("method", self.method, ("auto", *VARIATIONAL))
+        method = checks.one_of("method", self.method, ("auto", *VARIATIONAL))
         with rows.team():
             kernels, adapt = options.candidate_kernels(self.kernel, layout)
             recipe = Recipe(
@@ -161,22 +187,3 @@ class GPClassifier(Described[Classification], ClassifierMixin, BaseEstimator):
         """(n, classes) the probabilities at X (n, D), in the order of `classes_`."""
         encoded = inputs.encode(self._fitted().layout, X, "GPClassifier", stacklevel=3)
         return self._predictor.probabilities(encoded)
-
-    def predict(self, X: Any) -> Any:
-        """(n,) the likeliest class of each row."""
-        likeliest = self.predict_proba(X).argmax(axis=1)
-        return self.classes_[likeliest]
-
-    def score(self, X: Any, y: Any, sample_weight: ArrayLike | None = None) -> float:
-        """The accuracy, over the rows that have a label."""
-        return accuracy(self.predict(X), y, self.classes_, sample_weight)
-
-
-def accuracy(found: Any, y: Any, classes: Any, sample_weight: ArrayLike | None) -> float:
-    truth, present = label_array(y, len(found))
-    weights = np.ones(len(found)) if sample_weight is None else np.asarray(sample_weight)
-    if set(truth[present].tolist()).isdisjoint(classes.tolist()):
-        known = ", ".join(map(repr, classes[:3].tolist()))
-        warnings.warn(f"y holds none of the classes, which are such as {known}.", stacklevel=3)
-        return 0.0
-    return float(np.average(found[present] == truth[present], weights=weights[present]))

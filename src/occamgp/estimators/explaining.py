@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from occamgp import evidence, rows
+from occamgp import checks, evidence, rows
 from occamgp.errors import InputError
 from occamgp.estimators import options
 from occamgp.estimators.base import HoldsModel, by_target
@@ -26,7 +26,7 @@ def _joined(found: list[RowScores]) -> RowScores:
 
 def _given_count(given: Any, count: int) -> int:
     whole = isinstance(given, Integral) and not isinstance(given, bool)
-    found = int(given) if whole else round(options.share("given", given) * count)
+    found = int(given) if whole else round(checks.share("given", given) * count)
     if not 0 < found < count:
         raise InputError(
             f"given must leave some of the {count:,} rows on each side; {given!r} does not."
@@ -39,7 +39,7 @@ class Explaining(HoldsModel):
 
     def hyperparameters(self, *, level: float = 0.95) -> pl.DataFrame:
         """Each learned value, with an interval from a Laplace approximation to their posterior."""
-        model, level = self._fitted(), options.share("level", level)
+        model, level = self._fitted(), checks.share("level", level)
         with rows.team():
             found = [
                 {"target": each.target.name} | asdict(bar)
@@ -72,8 +72,8 @@ class Explaining(HoldsModel):
 
         It is the mean over `shuffles` random orders of the rows; with 0, for their own order.
         """
-        shuffles, found = options.count("shuffles", shuffles, least=0), []
-        seed = options.seed_from(random_state)
+        shuffles, found = checks.count("shuffles", shuffles, least=0), []
+        seed = checks.seed_from(random_state)
         for each in training_rows(self._fitted()):
             generator, size = np.random.default_rng(seed), len(each.values)
             orders = [generator.permutation(size) for _ in range(shuffles)] or [np.arange(size)]

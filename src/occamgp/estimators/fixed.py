@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from occamgp import rows
+from occamgp import checks, rows
 from occamgp.auto.fixed import evidence_at
 from occamgp.auto.inference import METHODS
 from occamgp.errors import InputError
@@ -40,7 +40,7 @@ def log_evidence(
             f"kernel must be a Kernel with its values set, such as "
             f"kernels.Matern32(lengthscale=1.0, variance=1.0); got {kernel!r}."
         )
-    method = options.one_of("method", method, METHODS)
+    method = checks.one_of("method", method, METHODS)
     settings = options.settings_from(tolerance, time_limit, random_state)
     place = options.device_for(device, X)
     inputs = all_numbers(as_inputs(X))
@@ -50,7 +50,7 @@ def log_evidence(
     refuse_bad_values(inputs, "X")
     refuse_bad_values(columns, "y")
     targets, noises = columns[:, 0], as_noise(noise_variance, np.isfinite(columns))[:, 0]
-    options.positive("noise_variance", float(noises.min()), "in y's units, squared")
+    checks.positive("noise_variance", float(noises.min()), "in y's units, squared")
     noise = float(np.median(noises))
     with rows.team():
         kernel = copy.deepcopy(kernel).to(device=place, dtype=torch.float64)

@@ -8,18 +8,18 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from scipy.special import ndtri
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
-from occamgp import rows
+from occamgp import checks, rows
+from occamgp.auto import progress
 from occamgp.auto.methods import Settings
-from occamgp.errors import InputError
-from occamgp.estimators import options, progress
+from occamgp.estimators import options
 from occamgp.estimators.base import storable, write_page
-from occamgp.estimators.classifier import accuracy
+from occamgp.estimators.classifier import Classifying
 from occamgp.estimators.invariant_options import plan_from
 from occamgp.estimators.training import fit_all
 from occamgp.fitted.invariance_words import summarise
@@ -27,7 +27,7 @@ from occamgp.invariance.fit import InvariantFit
 from occamgp.invariance.inputs import Form, as_array
 from occamgp.invariance.model import Invariances, InvariantModel
 from occamgp.storage import invariant
-from occamgp.tables.arrays import as_targets
+from occamgp.tables.arrays import as_one_target
 from occamgp.tables.labels import as_labels
 from occamgp.tables.layout import missing_target_notices
 from occamgp.tables.table import Floats
@@ -151,7 +151,7 @@ class InvariantGP(BaseEstimator):
         invariant.save(Path(path), self._fitted(), given)
 
 
-class InvariantGPClassifier(ClassifierMixin, InvariantGP):
+class InvariantGPClassifier(Classifying, InvariantGP):
     """A GP classifier that learns from the evidence how much of each transformation labels ignore.
 
     Args:
@@ -206,15 +206,6 @@ class InvariantGPClassifier(ClassifierMixin, InvariantGP):
         model = self._fitted()
         return model.probabilities(model.invariances.form.new_planes(X))
 
-    def predict(self, X: Any) -> Any:
-        """(n,) the likeliest class of each input."""
-        likeliest = self.predict_proba(X).argmax(axis=1)
-        return self.classes_[likeliest]
-
-    def score(self, X: Any, y: Any, sample_weight: ArrayLike | None = None) -> float:
-        """The accuracy, over the inputs that have a label."""
-        return accuracy(self.predict(X), y, self.classes_, sample_weight)
-
 
 class InvariantGPRegressor(RegressorMixin, InvariantGP):
     """As `InvariantGPClassifier`, for one number for each input, with Gaussian noise.
@@ -224,23 +215,13 @@ class InvariantGPRegressor(RegressorMixin, InvariantGP):
     """
 
     def _targets(self, y: Any, count: int) -> tuple[Floats, NDArray[Any] | None]:
-        try:
-            targets, _ = as_targets(y, count)
-        except InputError:
-            if np.asarray(y, dtype=object).ndim and any(isinstance(each, str) for each in y):
-                raise InputError(
-                    "y holds text; give numbers, or use InvariantGPClassifier for classes."
-                ) from None
-            raise
-        if targets.shape[1] > 1:
-            raise InputError(f"y has {targets.shape[1]} columns; fit one target at a time.")
-        return targets[:, 0], None
+        return as_one_target(y, count, "InvariantGPClassifier")[1], None
 
     def predict(self, X: Any, *, return_std: bool = False, latent: bool = False) -> Any:
         """Means (n,), and maybe the std of a new observation or, if `latent`, of the function."""
-        model, latent = self._fitted(), options.switch("latent", latent)
+        model, latent = self._fitted(), checks.switch("latent", latent)
         means, variances = model.solved.marginals(
-            model.invariances.form.new_planes(X), variances=options.switch("return_std", return_std)
+            model.invariances.form.new_planes(X), variances=checks.switch("return_std", return_std)
         )
         mean = means[:, 0].numpy() + model.offsets
         variance = variances[:, 0].numpy() + (0.0 if latent else model.solved.noise_variance)
@@ -250,6 +231,6 @@ class InvariantGPRegressor(RegressorMixin, InvariantGP):
         self, X: Any, *, level: float = 0.95, latent: bool = False
     ) -> tuple[Floats, Floats]:
         """The two ends (n,) of each central interval."""
-        low, high = ndtri(options.interval_ends(level))
+        low, high = ndtri(checks.interval_ends(level))
         mean, std = self.predict(X, return_std=True, latent=latent)
         return mean + low * std, mean + high * std

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from occamgp import checks
 from occamgp.errors import InputError
-from occamgp.estimators import options
 from occamgp.invariance.fit import Plan
 from occamgp.invariance.inputs import Form
 from occamgp.transforms import Affine, Permutations, Shift, Transform, groups, named
@@ -38,7 +38,7 @@ def chain_from(given: Any, form: Form) -> Chain:
             )
         known = isinstance(each, Transform)
         parts.append(
-            copy.deepcopy(each) if known else options.one_of("transform", each, named.NAMES)
+            copy.deepcopy(each) if known else checks.one_of("transform", each, named.NAMES)
         )
     chain = Chain(named.made(parts, signals=form.is_flat))
     if form.is_flat and any(isinstance(part, Affine) for part in chain.parts):
@@ -64,7 +64,7 @@ def _groups(given: Any, form: Form) -> list[Group]:
     )
     for each in as_list(given):
         if not isinstance(group := each, Permutations):
-            group = groups.BY_NAME[options.one_of("symmetry", each or "none", groups.BY_NAME)]
+            group = groups.BY_NAME[checks.one_of("symmetry", each or "none", groups.BY_NAME)]
         if (reason := group.misfit(*form.size)) is not None:
             raise InputError(f"The symmetry {group.name} {reason}; choose another.")
         found[group.name] = group
@@ -73,16 +73,16 @@ def _groups(given: Any, form: Form) -> list[Group]:
 
 def plan_from(given: Mapping[str, Any], form: Form, classes: int, device: torch.device) -> Plan:
     """`given` are the estimator's arguments, and `classes` is 0 for regression."""
-    method = options.one_of("method", given["method"], ("auto", _STOCHASTIC))
+    method = checks.one_of("method", given["method"], ("auto", _STOCHASTIC))
     likelihood = given.get("likelihood", "one_hot")
-    logistic = options.one_of("likelihood", likelihood, ("one_hot", _POLYA_GAMMA)) == _POLYA_GAMMA
+    logistic = checks.one_of("likelihood", likelihood, ("one_hot", _POLYA_GAMMA)) == _POLYA_GAMMA
     if logistic and classes > 2:
         raise InputError(
             f"The likelihood {_POLYA_GAMMA!r} is for two classes, not {classes}; use 'one_hot'."
         )
     count = given["inducing_points"]
     count = None if isinstance(count, str) and count == "auto" else count
-    if count is not None and options.count("inducing_points", count, least=2) > _MOST_INDUCING:
+    if count is not None and checks.count("inducing_points", count, least=2) > _MOST_INDUCING:
         raise InputError(f"inducing_points may be at most {_MOST_INDUCING:,}; got {count:,}.")
     return Plan(
         chain=chain_from(given["transforms"], form),

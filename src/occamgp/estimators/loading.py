@@ -5,15 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from occamgp.estimators.classifier import GPClassifier
+from occamgp.estimators.convolutional import ConvGPClassifier
+from occamgp.estimators.deep import DeepGPClassifier, DeepGPRegressor
 from occamgp.estimators.invariant import InvariantGPClassifier, InvariantGPRegressor, Transforms
 from occamgp.estimators.invariant_options import as_list
 from occamgp.estimators.regressor import GPRegressor
 from occamgp.invariance.model import InvariantModel
 from occamgp.kernels import Kernel
 from occamgp.likelihoods import Likelihood
-from occamgp.storage import files
+from occamgp.storage import deep, files
 from occamgp.storage.model import Regression
 from occamgp.storage.parts import Templates
+
+_DEEP = {kind.__name__: kind for kind in (DeepGPRegressor, DeepGPClassifier, ConvGPClassifier)}
 
 
 def load(
@@ -32,6 +36,8 @@ def load(
     kind: Any = GPRegressor if isinstance(model, Regression) else GPClassifier
     if isinstance(model, InvariantModel):
         kind = InvariantGPRegressor if model.classes is None else InvariantGPClassifier
+    elif isinstance(model, deep.DeepModel):
+        kind = _DEEP[deep.kind_of(model)]
     estimator = kind(**arguments)
     estimator._adopt(model)
     return estimator

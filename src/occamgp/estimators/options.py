@@ -1,79 +1,22 @@
 """Checks on the options that the estimators and `log_evidence` share."""
 
-import difflib
-import math
 from collections.abc import Callable, Collection
-from numbers import Integral, Real
 from typing import Any
 
-import numpy as np
 import torch
 
+from occamgp import checks
 from occamgp.auto.budget import Budget, Progress
 from occamgp.auto.methods import Settings
 from occamgp.errors import InputError
 from occamgp.kernels import Kernel, text
 from occamgp.kernels.stationary import BY_NAME
 from occamgp.likelihoods import Likelihood
-from occamgp.parameters import Vector
 from occamgp.tables.layout import CATEGORY, UNUSED, Layout
 from occamgp.tables.table import Hints, Table
 
 # The first gets the most starts, and its optimum seeds the others.
 _AUTO_KERNELS = ("matern32", "matern12", "matern52", "se")
-
-
-def one_of(option: str, value: Any, choices: Collection[str]) -> str:
-    if isinstance(value, str) and value in choices:
-        return value
-    close = difflib.get_close_matches(str(value).lower(), choices, n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
-    listed = ", ".join(map(repr, choices))
-    raise InputError(f"Unknown {option} {value!r}; choose from {listed}.{hint}")
-
-
-def positive(option: str, value: Any, unit: str) -> float:
-    if isinstance(value, np.ndarray | torch.Tensor) and value.ndim == 0:
-        value = value.item()
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise InputError(f"{option} must be a positive, finite number ({unit}); got {value!r}.")
-    return float(value)
-
-
-def switch(option: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise InputError(f"{option} must be True or False; got {value!r}.")
-    return bool(value)
-
-
-def probabilities(option: str, value: Any) -> Vector:
-    """One number, or a list of them."""
-    found = np.asarray(value)
-    if (
-        found.dtype.kind != "f"
-        or found.ndim > 1
-        or not (found.size and np.all((found > 0) & (found < 1)))
-    ):
-        raise InputError(f"{option} must lie strictly between 0 and 1; got {value!r}.")
-    return found.astype(np.float64)
-
-
-def share(option: str, value: Any) -> float:
-    if probabilities(option, value).ndim:
-        raise InputError(f"{option} must be one number between 0 and 1; got {value!r}.")
-    return float(value)
-
-
-def count(option: str, value: Any, *, least: int) -> int:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{option} must be a whole number from {least} up; got {value!r}.")
-    return int(value)
-
-
-def interval_ends(level: Any) -> Vector:
-    """The probabilities below the two ends of a central interval."""
-    half = share("level", level) / 2
-    return np.array([0.5 - half, 0.5 + half])
 
 
 def candidate_kernels(kernel: Any, layout: Layout) -> tuple[list[Kernel], bool]:
@@ -106,7 +49,7 @@ def likelihood_name(given: Any, names: Collection[str]) -> str:
             f"likelihood must be one of {', '.join(map(repr, names))}, or of a subclass of "
             f"occamgp.likelihoods.Likelihood; got {type(given).__name__}."
         )
-    return one_of("likelihood", given, names)
+    return checks.one_of("likelihood", given, names)
 
 
 def own_likelihood(given: Likelihood) -> Likelihood:
@@ -117,23 +60,17 @@ def own_likelihood(given: Likelihood) -> Likelihood:
     return given
 
 
-def seed_from(random_state: Any) -> int:
-    if random_state is None:
-        return int(np.random.default_rng().integers(2**31))
-    if isinstance(random_state, np.random.RandomState | np.random.Generator):
-        return int.from_bytes(random_state.bytes(4), "little")
-    return count("random_state", random_state, least=0)
-
-
 def settings_from(
     tolerance: Any,
     time_limit: Any,
     random_state: Any,
     listener: Callable[[Progress], None] | None = None,
 ) -> Settings:
-    seconds = None if time_limit is None else positive("time_limit", time_limit, "of seconds")
-    tolerance = positive("tolerance", tolerance, "of nats per row")
-    return Settings(tolerance, seed_from(random_state), Budget(seconds, listener))
+    seconds = (
+        None if time_limit is None else checks.positive("time_limit", time_limit, "of seconds")
+    )
+    tolerance = checks.positive("tolerance", tolerance, "of nats per row")
+    return Settings(tolerance, checks.seed_from(random_state), Budget(seconds, listener))
 
 
 def device_for(device: Any, inputs: Any) -> torch.device:

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from occamgp import rows
+from occamgp import checks, rows
 from occamgp.auto.inference import affords_products
 from occamgp.auto.solvers import solver_for
 from occamgp.errors import InputError
-from occamgp.estimators import inputs, options
+from occamgp.estimators import inputs
 from occamgp.estimators.base import HoldsModel, by_target, column_of
 from occamgp.fitted.differentiable import Differentiable
 from occamgp.fitted.paths import Paths
@@ -121,7 +121,7 @@ class Predicting(HoldsModel):
         noise_variance: ArrayLike | None = None,
     ) -> Any:
         """(n, Q) values below which each of Q probabilities lies; (n,) for a single number."""
-        wanted = options.probabilities("quantiles", quantiles)
+        wanted = checks.probabilities("quantiles", quantiles)
         found = self._predictives(X, "variance", latent, noise_variance)
         return by_target(
             [each.quantiles(wanted.ravel()).reshape(-1, *wanted.shape) for each in found]
@@ -136,7 +136,7 @@ class Predicting(HoldsModel):
         noise_variance: ArrayLike | None = None,
     ) -> tuple[Floats, Floats]:
         """The central interval (low, high), each (n,), that holds `level` of the probability."""
-        wanted = options.interval_ends(level)
+        wanted = checks.interval_ends(level)
         found = self._predictives(X, "variance", latent, noise_variance)
         ends = by_target([each.quantiles(wanted) for each in found])
         return ends[:, 0], ends[:, 1]
@@ -151,8 +151,8 @@ class Predicting(HoldsModel):
         noise_variance: ArrayLike | None = None,
     ) -> Floats:
         """Joint draws (n, n_samples), or (n, T, n_samples), of new observations or the function."""
-        n_samples = options.count("n_samples", n_samples, least=1)
-        generator = np.random.default_rng(options.seed_from(random_state))
+        n_samples = checks.count("n_samples", n_samples, least=1)
+        generator = np.random.default_rng(checks.seed_from(random_state))
         found = self._predictives(X, "covariance", latent, noise_variance)
         draws = [each.samples(generator, n_samples) for each in found]
         return draws[0] if len(draws) == 1 else np.stack(draws, axis=1)
@@ -161,8 +161,8 @@ class Predicting(HoldsModel):
         self, n_samples: int = 1, *, random_state: int | np.random.RandomState | None = 0
     ) -> SampledFunctions:
         """Draws of the function itself, which can be evaluated anywhere and differentiated."""
-        layout, n_samples = self._fitted().layout, options.count("n_samples", n_samples, least=1)
-        generator = np.random.default_rng(options.seed_from(random_state))
+        layout, n_samples = self._fitted().layout, checks.count("n_samples", n_samples, least=1)
+        generator = np.random.default_rng(checks.seed_from(random_state))
         return SampledFunctions(
             layout, [Paths(each, n_samples, generator) for each in self._predictors]
         )
@@ -197,7 +197,7 @@ class Predicting(HoldsModel):
 
         It solves until the limits are `tolerance` times the std, and times the variance.
         """
-        model, tolerance = self._fitted(), options.share("tolerance", tolerance)
+        model, tolerance = self._fitted(), checks.share("tolerance", tolerance)
         if any(target.warp is not None for target in model.targets):
             raise InputError(
                 "Limits are proven for a Gaussian, which a warp bends; fit warp_(y) without a "

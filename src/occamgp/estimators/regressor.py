@@ -14,12 +14,13 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
 
-from occamgp import evidence, ranks, rows
+from occamgp import checks, evidence, ranks, rows
+from occamgp.auto import progress
 from occamgp.auto.inference import METHODS, VARIATIONAL
 from occamgp.auto.methods import Settings
 from occamgp.auto.variational.bounds import INVERSE_FREE
 from occamgp.errors import InputError
-from occamgp.estimators import inputs, options, progress, streaming
+from occamgp.estimators import inputs, options, streaming
 from occamgp.estimators.base import by_target, column_of
 from occamgp.estimators.explaining import Explaining
 from occamgp.estimators.latent import LatentTargetFit
@@ -133,7 +134,7 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
             lazy := streaming.LazyRows(X, y, heteroscedastic=bool(self.heteroscedastic))
         ).fits_in(memory):
             self._check_streamed(noise_variance is not None)
-            X, targets, names = lazy.sample(memory, options.seed_from(self.random_state))
+            X, targets, names = lazy.sample(memory, checks.seed_from(self.random_state))
             layout, encoded, notices = inputs.learn(X, self.categorical)
             source: Source | None = lazy.source(layout)
         else:
@@ -163,7 +164,7 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
                 "A known noise variance goes with neither a warp, which changes its units, nor "
                 "heteroscedastic, which learns it; choose one."
             )
-        method = options.one_of("method", self.method, METHODS)
+        method = checks.one_of("method", self.method, METHODS)
         of_scale = [
             (self.memory_limit is not None, "A memory limit"),
             (running.checkpoint is not None, "A checkpoint"),
@@ -191,7 +192,7 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
                 )
 
     def _check_streamed(self, known_noise: bool) -> None:
-        method = options.one_of("method", self.method, METHODS)
+        method = checks.one_of("method", self.method, METHODS)
         for given, what in (
             (method not in streaming.METHODS, f"method {method!r}"),
             (self._likelihood() is not None, "that likelihood"),
@@ -242,9 +243,9 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
                 kernels=kernels,
                 adapt=adapt,
                 likelihood=likelihood,
-                method=options.one_of("method", self.method, METHODS),
-                warp=options.switch("warp", self.warp),
-                heteroscedastic=options.switch("heteroscedastic", self.heteroscedastic),
+                method=checks.one_of("method", self.method, METHODS),
+                warp=checks.switch("warp", self.warp),
+                heteroscedastic=checks.switch("heteroscedastic", self.heteroscedastic),
                 device=device,
                 settings=(settings := self._settings(shown, len(encoded), encoded, len(names))),
             )
@@ -296,8 +297,8 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
         targets = self._targets_like([y] if isinstance(y, Real) else y, len(encoded))
         noise = in_order(noise_variance, names)
         known = None if noise is None else as_noise(noise, ~np.isnan(targets))
-        shown, refit = progress.Display(self.verbose), options.switch("refit", refit)
-        method = options.one_of("method", self.method, METHODS)
+        shown, refit = progress.Display(self.verbose), checks.switch("refit", refit)
+        method = checks.one_of("method", self.method, METHODS)
         settings = self._settings(shown, model.rows + len(encoded), encoded, len(names))
         self._check_options(model.targets[0].likelihood, known, Running())
         for notice in missing_target_notices(targets, names):

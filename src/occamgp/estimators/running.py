@@ -10,8 +10,8 @@ import torch
 
 from occamgp import ranks
 from occamgp.auto.budget import INTERRUPTED, Budget
+from occamgp.checks import switch
 from occamgp.errors import InputError
-from occamgp.estimators.options import switch
 from occamgp.storage.checkpoint import Checkpoint, digest
 from occamgp.version import __version__
 

@@ -55,7 +55,7 @@ def constant_columns(model: AnyModel, target: Target) -> NDArray[np.bool_]:
     return constant
 
 
-def _list(label: str, items: list[str]) -> Lines:
+def in_lines(label: str, items: list[str]) -> Lines:
     """Items that are never split across lines."""
     if len(items) > _MOST_LISTED:
         items = [*items[:_MOST_LISTED], f"and {len(items) - _MOST_LISTED:,} more"]
@@ -69,12 +69,12 @@ def _list(label: str, items: list[str]) -> Lines:
         yield label, ", ".join(line)
 
 
-def _column_lines(layout: Layout) -> Lines:
+def column_lines(layout: Layout) -> Lines:
     columns = [(printable(column.name), column) for column in layout.columns]
     levels = [f"{name} ({len(c.categories):,})" for name, c in columns if c.kind == kinds.CATEGORY]
-    yield from _list("Categories", levels)
-    yield from _list("Dates, times", [name for name, c in columns if c.kind in _UNITS])
-    yield from _list("Left out", [f"{name} ({c.reason})" for name, c in columns if c.reason])
+    yield from in_lines("Categories", levels)
+    yield from in_lines("Dates, times", [name for name, c in columns if c.kind in _UNITS])
+    yield from in_lines("Left out", [f"{name} ({c.reason})" for name, c in columns if c.reason])
 
 
 def _data_lines(model: AnyModel, target: Target) -> Lines:
@@ -93,11 +93,11 @@ def _data_lines(model: AnyModel, target: Target) -> Lines:
         stale = "; the calibration is from before" * (target.likelihood is None)
         yield "", f"{counted(added, 'row')} added without training{stale}"
     names = np.array([printable(name) for name in model.layout.names], dtype=object)
-    yield from _list("Constant", names[used & constant_columns(model, target)].tolist())
+    yield from in_lines("Constant", names[used & constant_columns(model, target)].tolist())
     gaps = [
         f"{name} ({count:,})" for name, count in zip(names, features.gaps, strict=True) if count
     ]
-    yield from _list("Missing", gaps)
+    yield from in_lines("Missing", gaps)
 
 
 def _per_input(
@@ -143,18 +143,18 @@ def _kernel_lines(model: AnyModel, target: Target) -> Lines:
             pairs.append(
                 f"{shared[0]:.4g} {words}" if alike else f"one {words}, each in units of its spread"
             )
-        yield from _list("Lengthscales", pairs)
+        yield from in_lines("Lengthscales", pairs)
     else:
         yield "Kernel", name
         for label, part, columns in parts:
-            yield from _list(f"  {label}", list(_part_values(model, target, part, columns)))
+            yield from in_lines(f"  {label}", list(_part_values(model, target, part, columns)))
     compressed = {
         columns[each.column]
         for _, part, columns in parts
         if isinstance(part, Stationary)
         for each in part._geometry.compressed
     }
-    yield from _list("Compressed", [printable(names[column]) for column in sorted(compressed)])
+    yield from in_lines("Compressed", [printable(names[column]) for column in sorted(compressed)])
     if (found := target.account.structure) is not None:
         yield (
             "Structure",
@@ -174,12 +174,14 @@ def _noise(target: TargetModel) -> str:
 
 def _likelihood_lines(likelihood: Likelihood) -> Lines:
     values = [f"{name} {written(value)}" for name, value in likelihood._values().items()]
-    yield from _list("Likelihood", [name_of(likelihood), *values])
+    yield from in_lines("Likelihood", [name_of(likelihood), *values])
 
 
 def _class_lines(target: ClassModel) -> Lines:
     pairs = zip(target.classes, target.counts, strict=True)
-    yield from _list("Classes", [f"{printable(str(label))} ({count:,})" for label, count in pairs])
+    yield from in_lines(
+        "Classes", [f"{printable(str(label))} ({count:,})" for label, count in pairs]
+    )
     if target.likelihood is not None:
         yield from _likelihood_lines(target.likelihood)
         if len(target.posteriors) > 1:
@@ -214,7 +216,7 @@ def _inference_lines(target: Target) -> Lines:
     best: dict[str, float] = {}
     for name, score in sorted(account.tried, key=lambda pair: -pair[1]):
         best.setdefault(name, score)
-    yield from _list("Runners-up", [f"{name} {score:,.1f}" for name, score in best.items()][1:])
+    yield from in_lines("Runners-up", [f"{name} {score:,.1f}" for name, score in best.items()][1:])
     if account.coverage is not None:
         yield "Calibration", f"{account.coverage:.1%} of left-out rows lie in their 95% interval"
     yield "Stopped", f"{account.stop_reason}: {stop_in_words(target)}"
@@ -223,7 +225,7 @@ def _inference_lines(target: Target) -> Lines:
 def target_lines(model: AnyModel, target: Target, *, first: bool) -> Lines:
     yield from _data_lines(model, target)
     if first:
-        yield from _column_lines(model.layout)
+        yield from column_lines(model.layout)
     if isinstance(target, TargetModel) and target.warp is not None:
         yield "Warp", str(target.warp)
     yield from _kernel_lines(model, target)

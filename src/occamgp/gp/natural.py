@@ -27,6 +27,8 @@ _DEPTH, _REMEMBERED_ENTRIES = 6, 2**25  # of earlier steps
 class Gaussians:
     """q, from `natural` (C, M + 1, M): each function's gram, and below it its shift.
 
+    With R shifts below each gram, R functions share each covariance.
+
     Attributes:
         factors, inverses: For each function, the Cholesky factor of S^-1 and its inverse.
         means: (M, C).
@@ -36,23 +38,24 @@ class Gaussians:
     def __init__(self, natural: Tensor) -> None:
         self.natural, size = natural, natural.shape[2]
         identity = torch.eye(size, dtype=natural.dtype, device=natural.device)
-        self.factors = [dense.cholesky(each[:-1] + identity) for each in natural]
+        self.factors = [dense.cholesky(each[:size] + identity) for each in natural]
         self.inverses = [dense.inverse_factor(factor) for factor in self.factors]
         pairs = zip(self.factors, natural, strict=True)
-        self.means = torch.cat([dense.cholesky_solve(f, each[-1:].T) for f, each in pairs], dim=1)
+        self.means = torch.cat([dense.cholesky_solve(f, each[size:].T) for f, each in pairs], dim=1)
         traces = sum(float(torch.linalg.vector_norm(each)) ** 2 for each in self.inverses)
-        logdet = sum(map(dense.log_determinant, self.factors))
-        self.divergence = (
-            traces + float(self.means.square().sum()) - self.means.numel() + logdet
-        ) / 2
+        spread = (natural.shape[1] - size) * (
+            traces + sum(map(dense.log_determinant, self.factors))
+        )
+        self.divergence = (spread + float(self.means.square().sum()) - self.means.numel()) / 2
 
 
-def _shares(chunk: Tensor, precisions: Tensor, shifts: Tensor) -> Tensor:
+def site_shares(chunk: Tensor, precisions: Tensor, shifts: Tensor) -> Tensor:
     """What a chunk's sites add to the natural parameters, with only the grams' lower triangles."""
-    out = dense.empty(chunk, precisions.shape[1], chunk.shape[1] + 1, chunk.shape[1])
+    size, grams = chunk.shape[1], precisions.shape[1]
+    out = dense.empty(chunk, grams, size + shifts.shape[1] // grams, size)
     for each, weights in zip(out, precisions.T, strict=True):
-        dense.weighted_gram_lower(chunk, weights, each[:-1])
-    out[:, -1] = dense.matmul(shifts.T, chunk)
+        dense.weighted_gram_lower(chunk, weights, each[:size])
+    out[:, size:] = dense.matmul(shifts.T, chunk).view(grams, -1, size)
     return out
 
 
@@ -95,7 +98,7 @@ class Sweep:
             raise NumericalError("the expected log likelihood is not finite")
         self._terms[rows.start] = terms.value, terms.gradient
         self.slopes[rows], self.precisions[rows] = terms.slopes, terms.precisions
-        return _shares(chunk, terms.precisions, terms.slopes + terms.precisions * centred)
+        return site_shares(chunk, terms.precisions, terms.slopes + terms.precisions * centred)
 
     @property
     def sites(self) -> Sites:
@@ -156,7 +159,7 @@ def from_sites(observed: Observed, projection: Projection, sites: Sites) -> Swee
     """At the q that is exact for these sites, which suit a new kernel far better than an old q."""
     shifts = sites.shifts - sites.precisions * observed.offsets
     natural = _summed(
-        projection, lambda rows, chunk: _shares(chunk, sites.precisions[rows], shifts[rows])
+        projection, lambda rows, chunk: site_shares(chunk, sites.precisions[rows], shifts[rows])
     )
     return Sweep(observed, projection, Gaussians(natural))
 

@@ -24,8 +24,8 @@ def strata(count: int) -> Vector:
 
 
 @cache
-def hypercube(count: int, dimensions: int) -> Vector:
+def hypercube(count: int, dimensions: int, seed: int = 0) -> Vector:
     """(2 count, dimensions) a Latin hypercube and its mirror image."""
     # NumPy never changes this generator's stream, so a saved model keeps its predictions.
-    order = np.random.RandomState(0).random_sample((count, dimensions)).argsort(axis=0)
+    order = np.random.RandomState(seed).random_sample((count, dimensions)).argsort(axis=0)
     return np.vstack([strata(count)[order], -strata(count)[order]])

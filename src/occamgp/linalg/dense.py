@@ -90,6 +90,15 @@ def cholesky(matrix: Tensor, *, threaded: bool = False) -> Tensor:
     return factor.tril_()
 
 
+def differentiable_cholesky(matrix: Tensor) -> Tensor:
+    """The lower factors of symmetric matrices (..., M, M), for autograd."""
+    factor: Tensor
+    factor, info = torch.linalg.cholesky_ex(matrix)
+    if info.any():
+        raise NumericalError("a matrix is not positive definite")
+    return factor
+
+
 def log_determinant(factor: Tensor) -> float:
     """logdet(factor factor')."""
     return 2 * float(factor.diagonal().log().sum())
@@ -126,11 +135,11 @@ def solve_rows(factor: Tensor, rows: Tensor, *, transpose: bool = False) -> Tens
 
 
 def whiten(factor: Tensor, rows: Tensor) -> Tensor:
-    """`solve_rows`, except that rows which need a gradient get one, and are not overwritten."""
-    if not rows.requires_grad:
-        return solve_rows(factor, rows)
-    solved: Tensor = torch.linalg.solve_triangular(factor, rows.T, upper=False)
-    return solved.T.contiguous()
+    """`solve_rows`, or for batches and where a gradient is needed, a solve that overwrites nothing."""
+    if not (rows.requires_grad or factor.requires_grad or factor.ndim > 2):
+        return solve_rows(factor.contiguous(), rows)
+    solved: Tensor = torch.linalg.solve_triangular(factor, rows.mT, upper=False)
+    return solved.mT.contiguous()
 
 
 def inner_products(left: Tensor, right: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from occamgp import checks
 from occamgp.errors import InputError, NumericalError
-from occamgp.estimators import options
 from occamgp.evidence import LAPLACE, Evidence
 from occamgp.nets import forms
 from occamgp.nets.batches import Batches
@@ -52,7 +52,7 @@ def _given_precisions(given: Any, names: list[str]) -> Vector:
         return np.full(len(names), math.nan)
     if isinstance(given, Mapping):
         for name in given:
-            options.one_of("layer", name, names)
+            checks.one_of("layer", name, names)
         values = [given.get(name) for name in names]
     else:
         several = isinstance(given, list | tuple) or getattr(given, "ndim", 0) == 1
@@ -64,7 +64,7 @@ def _given_precisions(given: Any, names: list[str]) -> Vector:
         )
     unit = "one over a weight's variance"
     return np.array(
-        [math.nan if v is None else options.positive("prior_precision", v, unit) for v in values]
+        [math.nan if v is None else checks.positive("prior_precision", v, unit) for v in values]
     )
 
 
@@ -83,8 +83,8 @@ class Problem:
         noise_variance: float | None = None,
         views: Views | None = None,
     ) -> None:
-        kind = options.one_of("curvature", curvature_kind, (KRON, FULL, DIAG, "auto"))
-        self.last = options.one_of("layers", layers, ("all", "last")) == "last"
+        kind = checks.one_of("curvature", curvature_kind, (KRON, FULL, DIAG, "auto"))
+        self.last = checks.one_of("layers", layers, ("all", "last")) == "last"
         self.batches = batches
         self.network = Network(model, batches.first, last=self.last, views=views)
         self.observation = Observation.of(likelihood, self.network.example, batches.targets)
@@ -93,7 +93,7 @@ class Problem:
         if noise_variance is not None:
             if not self.observation.has_noise:
                 raise InputError("A softmax has no noise; leave noise_variance out.")
-            noise = options.positive("noise_variance", noise_variance, "in y's units squared")
+            noise = checks.positive("noise_variance", noise_variance, "in y's units squared")
         self.held = Setting(_given_precisions(prior_precision, self.names), noise)
         rank = len(batches) * self.observation.rank
         self.kind = forms.affordable(self.network.layers, rank) if kind == "auto" else kind

@@ -8,8 +8,8 @@ import torch
 from sklearn.base import clone
 from torch import Tensor, nn
 
+from occamgp import checks
 from occamgp.errors import InputError
-from occamgp.estimators import options
 from occamgp.estimators.classifier import GPClassifier
 from occamgp.estimators.regressor import GPRegressor
 from occamgp.nets.batches import Batches, Loader
@@ -69,7 +69,7 @@ class FeatureGP:
         self._snapshot, self._takes_input = Snapshot(model := checked(model)), layer is None
         modules = dict(model.named_modules())
         if layer is not None and layer not in modules:
-            options.one_of("layer", layer, [name for name in modules if name.count(".") < 3])
+            checks.one_of("layer", layer, [name for name in modules if name.count(".") < 3])
         batches = Batches(loader)
         first = placed(batches.first, self._snapshot.like)
         with naming_inputs(first), torch.no_grad():

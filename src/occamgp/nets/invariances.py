@@ -6,9 +6,10 @@ from functools import partial
 
 from torch import Tensor, nn
 
+from occamgp import checks
+from occamgp.auto import progress
 from occamgp.auto.budget import Progress
 from occamgp.errors import InputError
-from occamgp.estimators import options, progress
 from occamgp.estimators.invariant import Transforms
 from occamgp.estimators.invariant_options import chain_from
 from occamgp.invariance.inputs import Form
@@ -51,13 +52,13 @@ def _form(first: Tensor, model: nn.Module) -> Form:
 def _method(
     name: str, validation: Loader | None, reward: float | None
 ) -> Callable[[Problem, Copies], Method]:
-    name = options.one_of("method", name, (LAPLACE, LAST_LAYER, AUGERINO, IMPLICIT))
+    name = checks.one_of("method", name, (LAPLACE, LAST_LAYER, AUGERINO, IMPLICIT))
     if name == IMPLICIT and validation is None:
         raise InputError(f"method={name!r} needs validation=, a loader of rows not trained on.")
     if name != IMPLICIT and validation is not None:
         raise InputError(f"method={name!r} uses no validation rows; train on them too.")
     if name == AUGERINO:
-        reward = options.positive("reward", _REWARD if reward is None else reward, "of nats a row")
+        reward = checks.positive("reward", _REWARD if reward is None else reward, "of nats a row")
         return partial(Augerino, reward=reward)
     if reward is not None:
         raise InputError(f"Only method={AUGERINO!r} takes a reward; leave it out.")
@@ -101,7 +102,7 @@ def learn_invariances(
     The other arguments are those of `train`.
     """
     shown, make = progress.Display(verbose, compiles=False), _method(method, validation, reward)
-    if options.count("copies", copies, least=2) % 2:
+    if checks.count("copies", copies, least=2) % 2:
         raise InputError(f"copies come in mirrored pairs, so it must be even; got {copies}.")
     if isinstance(model := checked(model), InvariantNet):
         raise InputError("This network is already averaged; give its .model to train on.")

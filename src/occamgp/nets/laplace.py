@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from occamgp import checks
 from occamgp.errors import InputError
-from occamgp.estimators import options
 from occamgp.evidence import Evidence
 from occamgp.fitted.summary import aligned, printable
 from occamgp.likelihoods.quadrature import hypercube
@@ -124,8 +124,8 @@ class Laplace:
         linearised network.
         """
         observation, network = self._problem.observation, self._problem.network
-        return_std = options.switch("return_std", return_std)
-        noise = 0.0 if options.switch("latent", latent) else self._setting.noise
+        return_std = checks.switch("return_std", return_std)
+        noise = 0.0 if checks.switch("latent", latent) else self._setting.noise
         if return_std and observation.name != GAUSSIAN:
             raise InputError("Classes have no standard deviation; use predict_proba.")
         if observation.name == SOFTMAX:

@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from occamgp import evidence
+from occamgp import checks, evidence
 from occamgp.errors import InputError
-from occamgp.estimators import options
 from occamgp.evidence import Evidence
 from occamgp.likelihoods.named import ONE_HOT
 
@@ -42,7 +41,7 @@ class Observation:
     @classmethod
     def of(cls, given: object, outputs: Tensor, targets: Tensor) -> "Observation":
         """`outputs` are those of a few rows. "auto" takes whole-number types for classes."""
-        name = options.one_of("likelihood", given, ("auto", *_MEASURES))
+        name = checks.one_of("likelihood", given, ("auto", *_MEASURES))
         if name == "auto":
             name = GAUSSIAN if targets.is_floating_point() else SOFTMAX
         one, wanted = tuple(outputs.shape[1:]), tuple(targets.shape[1:])

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from occamgp import checks
 from occamgp.errors import InputError
-from occamgp.estimators import options
 from occamgp.nets.batches import Batches, Pair
 from occamgp.nets.calling import Snapshot, checked, gradients_on, placed
 from occamgp.nets.network import Network
@@ -28,7 +28,7 @@ class SharedLinear(nn.Module):
     def __init__(self, in_features: int, out_features: int, size: int) -> None:
         super().__init__()
         named = {"size": size, "out_features": out_features, "in_features": in_features}
-        shape = [options.count(name, value, least=1) for name, value in named.items()]
+        shape = [checks.count(name, value, least=1) for name, value in named.items()]
         self.patterns = nn.Parameter(0.3 * torch.randn(shape) / math.sqrt(in_features * size))
         self.coefficients = nn.Parameter(torch.ones(size))
 
@@ -72,7 +72,7 @@ def learn_sharing(
     shared = {n: m for n, m in model.named_modules() if type(m) is SharedLinear}
     if not shared:
         raise InputError("The model has no SharedLinear layer; put one in place of an nn.Linear.")
-    steps, rate = options.count("steps", steps, least=1), learning_rate
+    steps, rate = checks.count("steps", steps, least=1), learning_rate
     listed, batches = _checked_tasks(tasks)
     for layer in shared.values():
         layer.patterns.requires_grad_(True)
@@ -81,7 +81,7 @@ def learn_sharing(
     own = {f"{n}.coefficients".lstrip("."): layer.coefficients for n, layer in shared.items()}
     log_rates = nn.Parameter(network.like.new_full((len(own),), math.log(_INNER_RATE)))
     optimiser = torch.optim.Adam(
-        [*trainable(model), log_rates], options.positive("learning_rate", rate, "for Adam")
+        [*trainable(model), log_rates], checks.positive("learning_rate", rate, "for Adam")
     )
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     scale = observation.width * observation.variance if observation.has_noise else 1.0

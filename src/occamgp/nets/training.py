@@ -7,9 +7,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from occamgp import checks
+from occamgp.auto import progress
 from occamgp.auto.budget import Progress
 from occamgp.errors import InputError
-from occamgp.estimators import options, progress
 from occamgp.nets.approximation import Problem
 from occamgp.nets.batches import Batches, Loader
 from occamgp.nets.calling import gradients_on, mode, placed
@@ -26,7 +27,7 @@ _SETTLED = 0.8  # of the steps, after which they are a tenth as long as at first
 
 def epochs_for(given: int | None, batches: Batches, steps: int, fewest: int) -> int:
     if given is not None:
-        return options.count("epochs", given, least=1)
+        return checks.count("epochs", given, least=1)
     return max(fewest, math.ceil(steps / batches.per_epoch))
 
 
@@ -40,7 +41,7 @@ class Descent:
 
     def __init__(self, problem: Problem, epochs: int, learning_rate: float) -> None:
         self._problem, self.model = problem, problem.network.snapshot.model
-        self._rate = options.positive("learning_rate", learning_rate, "for Adam")
+        self._rate = checks.positive("learning_rate", learning_rate, "for Adam")
         self._optimiser = torch.optim.Adam(trainable(self.model), fused=True)
         self._epochs = epochs
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from occamgp import checks
 from occamgp.errors import InputError
-from occamgp.estimators import options
 from occamgp.nets.approximation import Approximation, Problem, Setting
 from occamgp.nets.batches import Loader
 from occamgp.nets.calling import gradients_on
@@ -118,7 +118,7 @@ class EvidenceTuner:
         """
         with gradients_on():
             self._step()
-        value = self.history_[-1] if options.switch("settled", settled) else -math.inf
+        value = self.history_[-1] if checks.switch("settled", settled) else -math.inf
         if value >= self._best[0]:
             self._best = value, self._problem.network.snapshot.state
         return self.history_[-1]

@@ -13,7 +13,7 @@ from torch import Tensor
 from occamgp.errors import ModelFileError
 from occamgp.storage.atomic import write_atomically
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 def _checksum(description: str, tensors: dict[str, Tensor]) -> str:

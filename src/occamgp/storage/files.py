@@ -12,10 +12,17 @@ from occamgp.invariance.model import InvariantModel
 from occamgp.kernels import Kernel
 from occamgp.likelihoods import Likelihood
 from occamgp.likelihoods.named import name_of
-from occamgp.storage import classification, container, invariant, kernels, likelihoods, regression
+from occamgp.storage import (
+    classification,
+    container,
+    deep,
+    invariant,
+    kernels,
+    likelihoods,
+    regression,
+)
 from occamgp.storage.model import AnyModel, Regression
-from occamgp.storage.parts import Templates, Tensors, prefixed, under
-from occamgp.tables.layout import Column, Layout
+from occamgp.storage.parts import Templates, Tensors, prefixed, restore_layout, under
 
 _RESTORE: dict[str, Any] = {
     "GPRegressor": regression.restore,
@@ -46,19 +53,23 @@ def save(path: Path, model: AnyModel, options: dict[str, Any]) -> None:
     container.write(path, description | {"targets": [each for each, _ in described]}, tensors)
 
 
-def load(path: Path, templates: Templates) -> tuple[AnyModel | InvariantModel, dict[str, Any]]:
+def load(
+    path: Path, templates: Templates
+) -> tuple[AnyModel | InvariantModel | deep.DeepModel, dict[str, Any]]:
     """The model, on the CPU, and the estimator's arguments."""
     stored, tensors = container.read(path)
     try:
         if stored["model"] in invariant.KINDS:
             return invariant.restore(stored, tensors, templates.transforms)
-        options, layout = stored["options"], stored["layout"]
+        options = stored["options"]
+        if stored["model"] in deep.KINDS:
+            return deep.restore(stored, tensors), options
         if isinstance(start := options["kernel"], dict):
             options["kernel"] = kernels.restore(start, under("start", tensors), templates.kernel)
         if options.get("likelihood", "") is None:
             options["likelihood"] = templates.likelihood
-        layout = Layout(**layout | {"columns": [Column(**each) for each in layout["columns"]]})
-        return _RESTORE[stored["model"]](stored, tensors, layout, templates), options
+        restore = _RESTORE[stored["model"]]
+        return restore(stored, tensors, restore_layout(stored), templates), options
     except InputError:
         raise
     except (KeyError, TypeError, IndexError, ValueError):

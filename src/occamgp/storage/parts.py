@@ -15,6 +15,7 @@ from occamgp.likelihoods import Likelihood
 from occamgp.storage import kernels, likelihoods
 from occamgp.storage.model import Account, Target, Training
 from occamgp.tables.features import Features
+from occamgp.tables.layout import Column, Layout
 from occamgp.transforms import Transform
 
 Tensors = dict[str, Tensor]
@@ -52,6 +53,11 @@ def add_fields(name: str, value: Any, description: Description, tensors: Tensors
             tensors[f"{name}.{field.name}"] = torch.as_tensor(part)
         else:
             description[name][field.name] = vars(part) if is_dataclass(part) else part
+
+
+def restore_layout(stored: Description) -> Layout:
+    layout = stored["layout"]
+    return Layout(**layout | {"columns": [Column(**each) for each in layout["columns"]]})
 
 
 def restore_posterior(kind: str, stored: Description, tensors: Tensors) -> posterior.Posterior:

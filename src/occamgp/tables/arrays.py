@@ -105,6 +105,21 @@ def as_targets(values: Any, rows: int) -> tuple[Floats, list[str]]:
     return targets, [str(name or "y")] if count == 1 else [f"y{i}" for i in range(count)]
 
 
+def as_one_target(values: Any, rows: int, classifier: str) -> tuple[str, Floats]:
+    """Its name and its numbers (N,). For text, the error names the `classifier`."""
+    try:
+        targets, names = as_targets(values, rows)
+    except InputError:
+        if np.asarray(values, dtype=object).ndim and any(isinstance(each, str) for each in values):
+            raise InputError(
+                f"y holds text; give numbers, or use {classifier} for classes."
+            ) from None
+        raise
+    if targets.shape[1] > 1:
+        raise InputError(f"y has {targets.shape[1]} columns; fit one target at a time.")
+    return names[0], targets[:, 0]
+
+
 def in_order(values: Any, names: list[str]) -> Any:
     """A frame whose columns are the targets' in another order, put in theirs."""
     given = list(getattr(values, "columns", []))

@@ -53,10 +53,16 @@ def cross(a: Tensor, b: Tensor, *, lower: bool = False) -> Tensor:
     return out.div_(a.shape[1] * b.shape[1])
 
 
+def base_kernel(a: Tensor, b: Tensor) -> Tensor:
+    """(..., A, B) exp(-|p - q|^2 / 2) for points a (..., A, D) and b (..., B, D). Differentiable."""
+    exponents = _padded(a, left=True) @ _padded(b, left=False).mT
+    exponents.detach().clamp_(_LEAST_EXPONENT, 0.0)  # at either limit the slope is nil anyway
+    return exponents.exp_()
+
+
 def paired(a: Tensor, b: Tensor) -> Tensor:
     """(n,) k(a_i, b_i). Differentiable."""
-    exponents = _padded(a, left=True) @ _padded(b, left=False).mT
-    return exponents.clamp(_LEAST_EXPONENT, 0.0).exp().mean(dim=(1, 2))
+    return base_kernel(a, b).mean(dim=(1, 2))
 
 
 def _gradients(
