@@ -51,8 +51,8 @@ class TwoLayers(DeepGP):
         return float(each.logsumexp(0).mean() - torch.tensor(paths).log())
 
 
-def trained(X, y, new_X, new_y, *, batch: int, rate: float, steps: int, anneal: bool):
-    """Yields the steps, the seconds of training and the test log likelihood, every 250 steps."""
+def trained(X, y, new_X, new_y, *, batch: int, rate: float, steps: int):
+    """Yields the steps, the seconds of training and the test log likelihood, every 50 steps."""
     torch.manual_seed(0)
     start = time.perf_counter()
     centres = KMeans(100, n_init=1, random_state=0).fit(X).cluster_centers_
@@ -63,14 +63,14 @@ def trained(X, y, new_X, new_y, *, batch: int, rate: float, steps: int, anneal: 
     )
     optimiser = torch.optim.Adam(model.parameters(), rate, fused=True)
     for step in range(1, steps + 1):
-        optimiser.param_groups[0]["lr"] = rate * min(1, 2.5 * (1 - step / steps) if anneal else 1)
+        optimiser.param_groups[0]["lr"] = rate * min(1, 2.5 * (1 - step / steps))
         rows = torch.randperm(len(X))[:batch]
         with gpytorch.settings.num_likelihood_samples(1):
             loss = -elbo(model(X[rows]), y[rows])
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
-        if step % 250 == 0:
+        if step % 50 == 0:
             paused = time.perf_counter()
             yield step, paused - start, model.log_likelihood(new_X, new_y)
             start += time.perf_counter() - paused

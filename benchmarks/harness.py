@@ -52,6 +52,21 @@ def scores(mean: Array, variance: Array | None, truth: Array) -> Result:
     return result
 
 
+def correlation(a: Array, b: Array) -> tuple[float, float, float]:
+    """Spearman's, and the ends of a 95% interval from resampling the pairs."""
+    from scipy.stats import bootstrap, pearsonr, rankdata
+
+    def spearman(a: Array, b: Array, axis: int = -1) -> Array:
+        return pearsonr(rankdata(a, axis=axis), rankdata(b, axis=axis), axis=axis)[0]
+
+    ends = bootstrap((a, b), spearman, paired=True, n_resamples=2000, rng=0).confidence_interval
+    return float(spearman(a, b)), *ends
+
+
+def with_interval(a: Array, b: Array) -> str:
+    return "{:.2f} ({:.2f} to {:.2f})".format(*correlation(a, b))
+
+
 def fastest(work: Callable[[], object], repeats: int = 5) -> float:
     """The best of several timings, after one run to warm up."""
     work()

@@ -5,9 +5,8 @@ import warnings
 from statistics import median
 
 import numpy as np
-from scipy.stats import bootstrap, spearmanr
 
-from benchmarks.harness import Bench, Result, fastest, print_table
+from benchmarks.harness import Bench, Result, fastest, print_table, with_interval
 from benchmarks.networks import SEEDS, cnn, digits, loader, mlp
 
 # The peer gives a bias a Kronecker block of its own, so those networks have none.
@@ -133,12 +132,7 @@ def architecture(data: str, name: str, seed: int) -> Result:
 
 
 def _correlation(runs: list[Result], score: str, by: str) -> str:
-    """With a 95% interval from resampling the architectures."""
-    pair = [np.array([run[key] for run in runs]) for key in (by, score)]
-    low, high = bootstrap(
-        pair, lambda a, b: spearmanr(a, b)[0], paired=True, n_resamples=2000, rng=0
-    ).confidence_interval
-    return f"{spearmanr(*pair)[0]:.2f} ({low:.2f} to {high:.2f})"
+    return with_interval(*(np.array([run[key] for run in runs]) for key in (by, score)))
 
 
 def _draw(runs: list[list[Result]], path: object) -> None:

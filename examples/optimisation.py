@@ -1,4 +1,4 @@
-"""Bayesian optimisation of the Branin function in BoTorch. Needs the extra 'occamgp[botorch]'."""
+"""Bayesian optimisation of the Branin function in BoTorch. It needs the extra `botorch`."""
 
 import torch
 from botorch.acquisition import qLogExpectedImprovement

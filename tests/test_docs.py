@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import occamgp
-from occamgp import nets
+from occamgp import deep, nets
 from occamgp.cli import run
 from occamgp.estimators.base import Described
 from occamgp.estimators.explaining import Explaining
@@ -50,12 +50,17 @@ def test_the_reference_names_everything_public():
     groups = (Described, Predicting, Explaining, occamgp.GPClassifier, occamgp.GPRegressor)
     groups += (InvariantGP, occamgp.InvariantGPClassifier)
     groups += (nets.Laplace, nets.EvidenceTuner, nets.FeatureGP, InvariantNet)
+    public += deep.__all__
+    groups += (occamgp.DeepGPRegressor, deep.Stack, deep.GPLayer, deep.ConvGPLayer, deep.PatchSum)
     methods = {n: m for g in groups for n, m in vars(g).items() if not n.startswith(("_", "set_"))}
     public += methods
     for function in (
         occamgp.GPRegressor,
         occamgp.GPClassifier,
         occamgp.InvariantGPClassifier,
+        occamgp.DeepGPRegressor,
+        occamgp.ConvGPClassifier,
+        *(getattr(deep, name) for name in deep.__all__),
         occamgp.log_evidence,
         occamgp.load,
         occamgp.read_table,

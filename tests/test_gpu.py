@@ -5,7 +5,16 @@ import pytest
 import torch
 from shapes import blobs, pulses
 
-from occamgp import GPClassifier, GPRegressor, InvariantGPClassifier, InvariantGPRegressor, load
+from occamgp import (
+    ConvGPClassifier,
+    DeepGPClassifier,
+    DeepGPRegressor,
+    GPClassifier,
+    GPRegressor,
+    InvariantGPClassifier,
+    InvariantGPRegressor,
+    load,
+)
 from occamgp.evidence import best_known
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -29,6 +38,9 @@ CASES = {
     "invariant": (InvariantGPClassifier, {"symmetry": "horizontal_flip"}, IMAGES, LABELS),
     "placed": (InvariantGPRegressor, {"transforms": "shift", "inducing_points": 30}, *pulses(80)),
     "polya_gamma": (InvariantGPClassifier, {"likelihood": "polya_gamma"}, IMAGES, LABELS > 0),
+    "deep": (DeepGPRegressor, {"steps": 300, "inducing_points": 20}, X, Y),
+    "global": (DeepGPClassifier, {"steps": 300, "global_inducing": True}, X, CLASSES),
+    "convolutional": (ConvGPClassifier, {"steps": 100, "inducing_points": 30}, IMAGES, LABELS),
 }
 
 

@@ -156,6 +156,21 @@ def test_format_4_still_opens(name):
     assert "Gain" in gp.summary()
 
 
+@pytest.mark.parametrize("name", ["deep", "global", "classes", "tick", "two_convolutions"])
+def test_format_5_still_opens(name):
+    expected = json.loads((FIXTURES / "format5" / "expected.json").read_text())[name]
+    gp, new = load(FIXTURES / "format5" / f"{name}.occam"), expected["inputs"]
+    new = pd.DataFrame(new) if isinstance(new, dict) else np.array(new)
+    if expected["labels"]:
+        assert gp.predict(new).tolist() == expected["labels"]
+    found = gp.predict_proba(new) if expected["labels"] else gp.predict(new, return_std=True)
+    np.testing.assert_allclose(
+        found, expected["prediction"], rtol=1e-3 if "conv" in name or name == "tick" else 1e-6
+    )
+    assert gp.evidence_.elbo == expected["elbo"]
+    assert f"Layer {expected['layers']}" in gp.summary()
+
+
 @pytest.mark.parametrize("name", ["local", "streamed"])
 def test_format_4s_long_tables_still_open(name):
     expected = json.loads((FIXTURES / "format4" / "long.json").read_text())[name]

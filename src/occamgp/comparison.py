@@ -1,12 +1,12 @@
 """Ranking models by their evidence, and how sure that order is."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from occamgp.errors import InputError
-from occamgp.evidence import LAPLACE, Evidence, best_known
+from occamgp.evidence import LAPLACE, PREQUENTIAL, Evidence, best_known
 
 _VERDICTS = ("open", "likely", "proven")  # weakest first
 _STANDARD_ERRORS = 3
@@ -16,6 +16,23 @@ _NOTE = (
 )
 _ELBO_NOTE = "An ELBO lies below the evidence by an unknown amount, so it shows no model worse."
 _LAPLACE_NOTE = "A network's Laplace estimate has an unknown error, so its place is always open."
+_PREQUENTIAL_NOTE = "An estimate from training losses tends to be low, so it shows no model worse."
+
+
+def with_names(models: Mapping[str, Any] | Iterable[Any]) -> list[tuple[str, Any]]:
+    if isinstance(models, Mapping):
+        return [(str(name), model) for name, model in models.items()]
+    return [(f"model {number}", model) for number, model in enumerate(models)]
+
+
+def in_columns(table: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of rows that hold a name, some numbers and a remark."""
+    table = [(name if name.isprintable() else repr(name), *rest) for name, *rest in table]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), remark]).rstrip()
+        for name, *numbers, remark in table
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,22 +59,19 @@ class Comparison:
             if math.isnan(each.estimate) and not math.isnan(each.elbo):
                 estimate = f"ELBO {_nats(each.elbo)}"
             behind = _nats(best_known(self.evidences[0]) - best_known(each))
-            name = name if name.isprintable() else repr(name)
             table.append((name, estimate, behind, _nats(each.lower), _nats(each.upper), verdict))
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = [
-            "  ".join(
-                [name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), verdict]
-            ).rstrip()
-            for name, *numbers, verdict in table
-        ]
         notes = [_NOTE, *[_ELBO_NOTE] * any(row[1].startswith("ELBO") for row in table)]
         notes += [_LAPLACE_NOTE] * any(map(_is_laplace, self.evidences))
-        return "\n".join([*lines, "", *notes])
+        notes += [_PREQUENTIAL_NOTE] * any(map(_is_prequential, self.evidences))
+        return "\n".join([*in_columns(table), "", *notes])
 
 
 def _is_laplace(evidence: Evidence) -> bool:
     return evidence.method.startswith(LAPLACE)
+
+
+def _is_prequential(evidence: Evidence) -> bool:
+    return evidence.method.startswith(PREQUENTIAL)
 
 
 def _nats(value: float) -> str:
@@ -75,7 +89,7 @@ def _verdict(better: Evidence, worse: Evidence) -> str:
     spread = better.elbo_stderr if math.isnan(better.estimate) else better.stderr
     error = _STANDARD_ERRORS * math.hypot(spread, worse.stderr)
     apart = value - worse.estimate > error + rounding(value, worse.estimate)
-    return "likely" if apart else "open"
+    return "likely" if apart and not _is_prequential(worse) else "open"
 
 
 def _check_alike(named: list[tuple[str, Evidence]]) -> None:
@@ -106,14 +120,7 @@ def compare(models: Mapping[str, Any] | Iterable[Any]) -> Comparison:
     """Rank fitted models, or `Evidence`s, of the same targets. A dict gives them names."""
     if not isinstance(models, Iterable) or isinstance(models, str):
         raise InputError("compare takes a list or a dict of fitted models.")
-    given = (
-        models.items()
-        if isinstance(models, Mapping)
-        else ((f"model {i}", m) for i, m in enumerate(models))
-    )
-    named: list[tuple[str, Any]] = [
-        (str(name), getattr(model, "evidence_", model)) for name, model in given
-    ]
+    named = [(name, getattr(model, "evidence_", model)) for name, model in with_names(models)]
     if len(named) < 2:
         raise InputError("There is nothing to compare; give at least two models.")
     for name, evidence in named:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 LAPLACE = "laplace"  # begins the method of a network's evidence
+PREQUENTIAL = "prequential"  # and that of one from training losses
 _MOST_SORTED = 50_000
 
 

@@ -41,6 +41,10 @@ def _reading(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="If the file is ambiguous")
 
 
+def _deep(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Deep GPs")
+
+
 Sheet = Annotated[str | None, _reading("The workbook's sheet to read.")]
 HeaderRow = Annotated[int | None, _reading("The row that names the columns, from 1.")]
 Encoding = Annotated[str | None, _reading("The text's encoding, such as cp1251.")]
@@ -124,8 +128,18 @@ def fit(
         str, typer.Option(help="auto, exact, sgpr, cglb, neighbours, svgp or inverse_free.")
     ] = "auto",
     tolerance: Annotated[
-        float, typer.Option(help="Nats per row that the lower bound may sit below the estimate.")
-    ] = 0.05,
+        float | None,
+        typer.Option(
+            help="Nats per row that the lower bound may sit below the estimate (0.05), or that a "
+            "deep GP may still be gaining (0.02)."
+        ),
+    ] = None,
+    layers: Annotated[str | None, _deep("Fit a deep GP with so many layers, or auto.")] = None,
+    inducing_points: Annotated[int | None, _deep("In each layer; 100 by default.")] = None,
+    global_inducing: Annotated[
+        bool, _deep("Pass the inducing points through the layers.", "--global-inducing")
+    ] = False,
+    steps: Annotated[int | None, _deep("Of training; by default it stops by itself.")] = None,
     time_limit: TimeLimit = None,
     memory_limit: Annotated[
         str | None, typer.Option(help="As 4GB. A Parquet file that needs more is streamed.")
@@ -147,6 +161,7 @@ def fit(
     number_repeats: NumberRepeats = False,
 ) -> None:
     """Fit a model, print its evidence and save it. Ctrl-C saves the best model so far."""
+    from occamgp.cli.deep import deep_options
     from occamgp.cli.fit import Roles, fit_file
 
     roles = Roles(
@@ -157,13 +172,16 @@ def fit(
         noise_variance=noise_variance or [],
         task=task,
     )
-    options = {"kernel": kernel, "method": method, "tolerance": tolerance, "device": device}
+    options: dict[str, Any] = {"kernel": kernel, "method": method, "device": device}
     options |= {"time_limit": time_limit, "random_state": seed, "verbose": not quiet}
     options |= {"heteroscedastic": heteroscedastic, "warp": warp, "likelihood": likelihood}
     options["memory_limit"] = memory_limit
-    fit_file(
-        data, _hints(context), roles, output, report, options, checkpoint=checkpoint, as_json=json
-    )
+    if tolerance is not None:
+        options["tolerance"] = tolerance
+    own = {"layers": layers, "inducing_points": inducing_points, "steps": steps}
+    deep = deep_options(own | {"global_inducing": global_inducing or None}, context.params)
+    hints = _hints(context)
+    fit_file(data, hints, roles, output, report, options, deep, checkpoint=checkpoint, as_json=json)
 
 
 @app.command()

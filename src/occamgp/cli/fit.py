@@ -11,6 +11,7 @@ import numpy as np
 
 from occamgp import evidence
 from occamgp.cli.columns import known_noise, names_in, possible_names, tell
+from occamgp.cli.deep import check_deep, deep_estimator, deep_facts
 from occamgp.cli.outputs import check_outputs, save_model
 from occamgp.errors import InputError
 from occamgp.machine import Memory, columns_held, launched
@@ -161,10 +162,12 @@ def fit_file(
     output: Path,
     report: Path | None,
     options: dict[str, Any],
+    deep: dict[str, Any],
     *,
     checkpoint: Path | None,
     as_json: bool,
 ) -> None:
+    """`deep` holds a deep GP's own options, and is otherwise empty."""
     (rank, ranks), memory = launched(), Memory.of(options["memory_limit"])
     if rank == 0:
         check_outputs(output, report, path, checkpoint)
@@ -177,6 +180,8 @@ def fit_file(
     cells = Cells(table, hints)
     if not (aims := _positions(cells, "--target", roles.target)):
         raise InputError("Name the column to predict with --target.")
+    if deep:
+        check_deep(targets=len(aims), streamed=lazy is not None, ranks=ranks)
     names, labels = [table.name(position) for position in aims], None
     if _classifies(cells, aims, roles, options):
         _check_classes(
@@ -218,8 +223,12 @@ def fit_file(
     from occamgp.ranks import disband
 
     device, accepted = device_for(options["device"], None), partial(tell, notices)
-    gp: Estimator
-    if labels is None:
+    gp: Any
+    if deep:
+        gp = deep_estimator(options, deep, labels is not None)
+        target = names[0], targets[:, 0], None if labels is None else labels.classes
+        fit = partial(gp._fit, layout, encoded, *target, device, accepted)
+    elif labels is None:
         named = options["likelihood"] != "auto"
         gp = GPRegressor(**{k: v for k, v in options.items() if k != "likelihood" or named})
         columns = noise_columns if noise_positions else []
@@ -240,7 +249,7 @@ def fit_file(
             rows = int(np.sum(~np.isnan(targets).all(axis=1)))
             if source is not None:
                 rows = max(target.evidence.rows for target in gp._model.targets)
-            facts = _facts(gp) | {"rows": rows}
+            facts = (deep_facts if deep else _facts)(gp) | {"rows": rows}
             facts |= {"notes": notices, "output": str(output)}
             print(json.dumps(facts) if as_json else f"{gp.summary()}\n{'Saved':<14}{output}")
     if ranks > 1:

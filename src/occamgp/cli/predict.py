@@ -21,11 +21,12 @@ from occamgp.cli.outputs import check_output
 from occamgp.errors import InputError
 from occamgp.estimators.base import column_of
 from occamgp.fitted.classes import ClassPredictor
+from occamgp.fitted.mixtures import Mixture, class_probabilities, of_mixtures, stack_inputs
 from occamgp.fitted.prediction import TAIL_DRIVEN, Predictor, typical_known_noise
-from occamgp.invariance.model import InvariantModel
 from occamgp.rows import chunks
 from occamgp.storage import files
 from occamgp.storage.atomic import atomically
+from occamgp.storage.deep import OfTable
 from occamgp.storage.model import AnyModel, Classification, ClassModel, Regression
 from occamgp.storage.parts import Templates
 from occamgp.tables.cells import Cells
@@ -37,9 +38,10 @@ from occamgp.tables.table import Floats, Hints, Table, counted, folded, listed, 
 _BARELY_OUTSIDE, _FAR_OUTSIDE = 0.02, 0.5
 _IGNORANT = 0.8  # of the prior variance
 _LIKEWISE = " There is more of this further on."
+_Model = AnyModel | OfTable
 
 
-def _input_positions(model: AnyModel, cells: Cells) -> Sequence[int | None]:
+def _input_positions(model: _Model, cells: Cells) -> Sequence[int | None]:
     table, count = cells.table, len(model.layout.columns)
     if model.layout.named:
         return model.layout.positions_in(cells)
@@ -70,7 +72,7 @@ def _noise(model: Regression, cells: Cells, given: list[str]) -> Floats | None:
     return None
 
 
-def _seen(model: AnyModel) -> Floats:
+def _seen(model: _Model) -> Floats:
     nothing = np.empty((0, len(model.layout.columns)))
     return nothing if model.training is None else model.training.encoded
 
@@ -85,7 +87,7 @@ _STRANGE = (
 class _Notes:
     """What the user should be told, gathered over the pieces of a file."""
 
-    def __init__(self, model: AnyModel) -> None:
+    def __init__(self, model: _Model) -> None:
         self._model, self.tail_driven = model, 0
         self._notices: dict[str, str] = {}
         self._counts, self._firsts = [0] * len(_STRANGE), [""] * len(_STRANGE)
@@ -151,14 +153,18 @@ class _Predicting:
     """Adds the predictions to each piece of a file in turn. `levels` name the quantiles wanted."""
 
     def __init__(
-        self, model: AnyModel, levels: dict[str, float], noise: list[str], shown: progress.Display
+        self, model: _Model, levels: dict[str, float], noise: list[str], shown: progress.Display
     ) -> None:
         self._model, self._levels, self._noise, self._shown = model, levels, noise, shown
         self.notes, self.done = _Notes(model), 0
         seen = _seen(model)
         self._ends = np.vstack([np.fmin.reduce(seen), np.fmax.reduce(seen)]) if len(seen) else seen
         if isinstance(model, Classification):
-            self._classifier = ClassPredictor(model.targets[0])
+            self._probabilities = ClassPredictor(model.targets[0]).probabilities
+        elif isinstance(model, OfTable):
+            self._probabilities = lambda encoded: class_probabilities(
+                model, stack_inputs(model, encoded)
+            )
         else:
             self._predictors = [Predictor(target) for target in model.targets]
 
@@ -180,9 +186,20 @@ class _Predicting:
             self.notes.tail_driven += int(found.tail_driven(added[0, span]).sum())
         return _Added(dict(zip(parts, map(pl.Series, added), strict=True)), far)
 
-    def _of_classes(self, target: ClassModel, encoded: Floats) -> _Added:
+    def _of_mixtures(self, model: OfTable, encoded: Floats) -> _Added:
+        parts, wanted = ["mean", "std", *self._levels], np.array(list(self._levels.values()))
+
+        def told(mixture: Mixture, _: slice) -> Floats:
+            return np.hstack([mixture.moments(), mixture.quantiles(wanted)])
+
         spans = self._spans(len(encoded))
-        found = np.vstack([self._classifier.probabilities(encoded[span]) for span in spans])
+        added = np.vstack([of_mixtures(model, encoded[s], told, latent=False) for s in spans])
+        far = model.features.overshoot(encoded, self._ends) > _FAR_OUTSIDE
+        return _Added(dict(zip(parts, map(pl.Series, added.T.copy()), strict=True)), far)
+
+    def _of_classes(self, target: ClassModel | OfTable, encoded: Floats) -> _Added:
+        assert target.classes is not None
+        found = np.vstack([self._probabilities(encoded[s]) for s in self._spans(len(encoded))])
         names = [str(label) for label in target.classes]
         labels = pl.Series(target.classes if target.classes.dtype.kind in "biuf" else names)
         columns = {"class": labels.gather(found.argmax(axis=1))}
@@ -196,6 +213,10 @@ class _Predicting:
         encoded = model.layout.encode(cells, _input_positions(model, cells))
         if isinstance(model, Classification):
             added = [self._of_classes(model.targets[0], encoded)]
+        elif isinstance(model, OfTable):
+            added = [
+                (self._of_mixtures if model.classes is None else self._of_classes)(model, encoded)
+            ]
         else:
             known = _noise(model, cells, self._noise)
             added = [
@@ -240,18 +261,20 @@ def predict_file(
     if output is not None:
         check_output(output, model_path, path)
     model, _ = files.load(model_path, Templates())
-    if isinstance(model, InvariantModel):
+    if not isinstance(model, _Model):
         raise InputError(
-            f"{model_path} is an invariant GP, which takes arrays, not tables; predict with it in "
-            "Python, after occamgp.load."
+            f"{model_path} is an invariant or a convolutional GP, which takes arrays, not tables; "
+            "predict with it in Python, after occamgp.load."
         )
     count = (2 + len(probabilities)) * len(model.targets)
-    if isinstance(model, Classification):
-        count = 1 + len(model.targets[0].classes)
+    if (classes := getattr(model.targets[0], "classes", None)) is not None:
+        count = 1 + len(classes)
         if quantiles or noise_variance:
             raise InputError(
                 "This model is of classes; leave out --quantiles and --noise-variance."
             )
+    if isinstance(model, OfTable) and noise_variance:
+        raise InputError("A deep GP has learned its noise; leave out --noise-variance.")
     hints, file_name = model.layout.completing(hints), "" if output is None else output.name
     # A live line would be drawn over rows that go to the same terminal.
     shown = progress.Display(False if quiet or (not output and sys.stdout.isatty()) else "auto")

@@ -1,4 +1,4 @@
-"""What the layers share. Inside a stack, a batch has a first axis for its paths, (S or 1, n, ...)."""
+"""What the layers share. In a stack, a batch has a first axis for its paths: (S or 1, n, ...)."""
 
 from typing import Any, NamedTuple
 
@@ -50,6 +50,8 @@ class Layer(nn.Module):
     _carried = 0  # leading rows that are global inducing points
     _is_last = False
     _rate = 0.05  # Adam's
+    # Of the targets' variance. With little noise, the first gradients blind Adam for long.
+    _first_noise = 0.3
 
     def _marginals(self, x: Tensor) -> Marginals:
         """Of the rows that are not carried."""

@@ -23,8 +23,7 @@ from occamgp.rows import chunks, run
 LOCAL, GLOBAL = "doubly stochastic", "global inducing"
 _LIKELIHOODS = {kind._name: kind for kind in (Gaussian, Bernoulli, Softmax)}
 _START_ROWS, _HELD = 2000, 2**22
-# Of the targets' variance. With little noise, the first gradients blind Adam for long.
-_FIRST_NOISE, _LEAST_NOISE = 0.3, 1e-6
+_LEAST_NOISE = 1e-6  # of the targets' variance
 _LOGITS = 1.5  # their spread at the start
 _FEWEST_PATHS, _MOST_PATHS, _PATHS_WORK = 2, 128, 1e11
 
@@ -103,7 +102,7 @@ class Bound(nn.Module):
             x = each._start(x, generator) if isinstance(each, Layer) else each(x)
         if isinstance(self.likelihood, Gaussian):
             self.offsets.fill_(centre)
-            self.likelihood.log_excess.fill_(math.log(_FIRST_NOISE * spread**2))
+            self.likelihood.log_excess.fill_(math.log(last._first_noise * spread**2))
             self.likelihood.floor.fill_(_LEAST_NOISE * spread**2)
             last._aim(y[:, None] - centre, 10 / spread**2, spread)
         else:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from occamgp import checks
 from occamgp.deep.base import Cost, Layer, Marginals, whole
-from occamgp.deep.conditional import chosen_rows, factorised, projected
+from occamgp.deep.conditional import chosen_rows, projected
 from occamgp.deep.draws import Draws
 from occamgp.deep.layers import GPLayer
 from occamgp.deep.posteriors import Learned, Natural, zeros
@@ -102,7 +102,7 @@ class ConvGPLayer(Layer):
         raise InputError("A ConvGPLayer gives images, so it cannot be last; add a PatchSum.")
 
     def _maps(self, x: Tensor, values: Tensor) -> Tensor:
-        return values.mT.unflatten(-1, grid_of(x.shape[-2:], self.patch_size, self.stride))
+        return torch.unflatten(values.mT, -1, grid_of(x.shape[-2:], self.patch_size, self.stride))
 
     def _start(self, x: Tensor, generator: torch.Generator) -> Tensor:
         count = max(4096, _CANDIDATES * self.of_patch.inducing_points)
@@ -204,8 +204,8 @@ class PatchSum(Layer):
         among = torch.outer(weights, weights) * self._nearness(self.places, self.places)
         cross = patch_sums(patches, inducing, towards, self.log_lengthscale)
         prior = own_sums(patches, among, self.log_lengthscale)
-        factor = factorised(base_kernel(own := self._joined(inducing, self.inducing_places), own))
-        return projected(factor, cross.unflatten(0, x.shape[:2]), prior.view(x.shape[:2]))
+        own = base_kernel(joined := self._joined(inducing, self.inducing_places), joined)
+        return projected(own, cross.unflatten(0, x.shape[:2]), prior.view(x.shape[:2]))
 
     def _marginals(self, x: Tensor) -> Marginals:
         (features, left), amplitude = self._projected(x), self.log_amplitudes.exp()
@@ -235,7 +235,7 @@ class PatchSum(Layer):
         return x.new_zeros(len(x), self.outputs)
 
     def _aim(self, targets: Tensor, precision: float, spread: float) -> None:
-        self.log_amplitudes += math.log(_GAIN * spread)
+        self.log_amplitudes.add_(math.log(_GAIN * spread))
 
     def _cost(self, shape: torch.Size) -> Cost:
         (count, size), patches = self.inducing.shape, len(self.weights)

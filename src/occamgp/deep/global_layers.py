@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from occamgp.deep.base import Cost, Layer, Marginals, sampled, whole
-from occamgp.deep.conditional import covariance, factorised, projected, variances
+from occamgp.deep.conditional import covariance, factorised, variances, whitened
 from occamgp.deep.draws import Draws
 from occamgp.deep.layers import KernelLayer
 from occamgp.deep.posteriors import Regressed, zeros
@@ -59,7 +59,7 @@ class GlobalGPLayer(KernelLayer):
         count = self._carried
         both = covariance(self.kernel, x, x[:, :count])
         factor = factorised(both[:, :count])
-        return factor, *projected(factor, both[:, count:], variances(self.kernel, x[:, count:]))
+        return factor, *whitened(factor, both[:, count:], variances(self.kernel, x[:, count:]))
 
     def _marginals(self, x: Tensor) -> Marginals:
         factor, features, left = self._conditional(x)
@@ -81,6 +81,8 @@ class BayesianLinear(Layer):
     which works only in a `Stack`. With None it is an independent Gaussian for each weight.
     """
 
+    _rate, _first_noise = 0.02, 0.003  # with more, the hidden units are given up at once
+
     def __init__(self, inputs: int, outputs: int, *, inducing_points: int | None = 100) -> None:
         super().__init__()
         self._takes, self.outputs = (whole("inputs", inputs),), whole("outputs", outputs)
@@ -97,7 +99,7 @@ class BayesianLinear(Layer):
         return f"BayesianLinear({sizes})"
 
     def _features(self, x: Tensor) -> Tensor:
-        scale = self.log_scale.exp() / (x.shape[-1] + 1) ** 0.5
+        scale: Tensor = self.log_scale.exp() / (x.shape[-1] + 1) ** 0.5
         return nn.functional.pad(x, (0, 1), value=1.0) * scale
 
     def _start(self, x: Tensor, generator: torch.Generator) -> Tensor:

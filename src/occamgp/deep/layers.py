@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from occamgp.deep.base import Cost, Layer, Marginals, whole
-from occamgp.deep.conditional import chosen_rows, covariance, factorised, projected, variances
+from occamgp.deep.conditional import chosen_rows, covariance, projected, variances
 from occamgp.deep.draws import Draws
 from occamgp.deep.posteriors import Learned, Natural, zeros
 from occamgp.errors import InputError
@@ -24,7 +24,7 @@ def spread_of_columns(x: Tensor) -> Tensor:
 
 
 class KernelLayer(Layer):
-    """The prior: a fixed linear map, plus independent GPs with one kernel and learned amplitudes."""
+    """The prior: a fixed linear map, plus independent GPs of one kernel and any amplitude."""
 
     shortcut: Tensor
 
@@ -110,9 +110,9 @@ class GPLayer(KernelLayer):
         return typical
 
     def _marginals(self, x: Tensor) -> Marginals:
-        factor = factorised(covariance(self.kernel, self.inducing, self.inducing))
+        own = covariance(self.kernel, self.inducing, self.inducing)
         cross = covariance(self.kernel, x, self.inducing)
-        features, left = projected(factor, cross, variances(self.kernel, x))
+        features, left = projected(own, cross, variances(self.kernel, x))
         mean, variance = self.q.moments(features)
         return Marginals(*self._scaled(x, mean, variance + left), self.q.divergence(), features)
 

@@ -4,6 +4,7 @@ Each gives the `moments` of a v for features a (..., n, M), and its `divergence`
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,17 +34,39 @@ class Learned(nn.Module):
         )
         self.log_scales = nn.Parameter(zeros(size, outputs) + math.log(_FIRST_SCALE))
 
-    def _above(self) -> Tensor:
-        return self.mixing.triu(1) / len(self.mixing) ** 0.5  # so that Adam's steps suit any size
+    def _triangle(self) -> Tensor:
+        above = self.mixing.triu(1).div_(len(self.mixing) ** 0.5)  # so Adam's steps suit any size
+        return above.fill_diagonal_(1.0)
 
     def moments(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        mixed = features + features @ self._above()
-        return features @ self.means, mixed.square() @ torch.exp(2 * self.log_scales)
+        mixed = features @ self._triangle()
+        return features @ self.means, (mixed * mixed) @ torch.exp(2 * self.log_scales)
 
     def divergence(self) -> Tensor:
-        traces = (1 + self._above().square().sum(dim=0)) @ torch.exp(2 * self.log_scales)
+        traces = self._triangle().square().sum(dim=0) @ torch.exp(2 * self.log_scales)
         squares = traces.sum() + self.means.square().sum() - self.means.numel()
         return squares / 2 - self.log_scales.sum()
+
+
+class _Moments(torch.autograd.Function):
+    """Of features (n, M) under a fixed q, by triangular products."""
+
+    @staticmethod
+    def forward(context: Any, features: Tensor, q: Gaussians) -> tuple[Tensor, Tensor]:
+        features, context.q = features.detach(), q
+        context.solved = [dense.solve_rows(factor, features.clone()) for factor in q.factors]
+        lengths = [torch.linalg.vector_norm(each, dim=1) for each in context.solved]
+        return features @ q.means, torch.stack(lengths, dim=1).square_()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, by_mean: Tensor, by_variance: Tensor) -> tuple[Tensor, None]:
+        found = by_mean @ context.q.means.T
+        for solved, inverse, weights in zip(
+            context.solved, context.q.inverses, 2 * by_variance.T, strict=True
+        ):
+            found += dense.times_lower(solved * weights[:, None], inverse)
+        return found, None
 
 
 class Natural(nn.Module):
@@ -66,9 +89,9 @@ class Natural(nn.Module):
         return held[0]
 
     def moments(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        mean = features @ (q := self._q).means
-        variances = [(features @ inverse.T).square().sum(dim=-1) for inverse in q.inverses]
-        return mean, torch.stack(variances, dim=-1).expand_as(mean)
+        mean, variance = _Moments.apply(features.flatten(0, -2), self._q)
+        shape = (*features.shape[:-1], mean.shape[1])
+        return mean.view(shape), variance.expand_as(mean).reshape(shape)
 
     def divergence(self) -> Tensor:
         return self.natural.new_tensor(self._q.divergence)

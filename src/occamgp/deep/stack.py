@@ -159,9 +159,10 @@ class Stack(Bound):
             found = self.likelihood._probabilities(*moments, self._classes)
             return found.view(*mean.shape[:2], -1).mean(dim=0)
         repeats = 1 + _LOGITS_PER_PATH // len(mean)
-        return (
-            sum(sampled(mean, variance, draws).softmax(2).mean(0) for _ in range(repeats)) / repeats
-        )  # type: ignore[return-value]
+        total = torch.zeros_like(mean[0])
+        for _ in range(repeats):
+            total += sampled(mean, variance, draws).softmax(dim=2).mean(dim=0)
+        return total / repeats
 
     def predict(self, X: Any, *, latent: bool = False, paths: int | None = None) -> Distribution:
         """Each row's own distribution: a `MixtureSameFamily` of normals, or a `Categorical`.

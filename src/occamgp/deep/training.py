@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,6 +45,10 @@ class Training:
     `tolerance` nats per row.
     """
 
+    _adam: torch.optim.Adam
+    _kept: tuple[dict[str, Any], ...]  # two recent states, the older first
+    _is_fresh: bool
+
     def __init__(
         self,
         stack: Bound,
@@ -67,7 +72,7 @@ class Training:
         self._pace, self._finished = 1.0, False
 
     def _optimiser(self) -> torch.optim.Adam:
-        stack, groups = self._stack, []
+        stack, groups = self._stack, list[dict[str, Any]]()
         for each in stack.layers:
             rate = each._rate if isinstance(each, Layer) else _PLAIN_RATE
             groups.append({"params": trainable(each), "peak": rate})

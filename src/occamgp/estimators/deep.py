@@ -25,7 +25,7 @@ from occamgp.storage.deep import OfTable
 from occamgp.storage.model import Training
 from occamgp.tables.arrays import as_one_target
 from occamgp.tables.features import learn_features
-from occamgp.tables.labels import as_labels
+from occamgp.tables.labels import as_labels, warn_of_column
 from occamgp.tables.layout import Layout, target_notices
 from occamgp.tables.standardised import MOST_LEVELS, learn_standardiser
 from occamgp.tables.table import Floats, quoted
@@ -157,7 +157,10 @@ class DeepGPRegressor(RegressorMixin, DeepGP):
     """
 
     def _targets(self, y: Any, count: int) -> tuple[str, Floats, NDArray[Any] | None]:
-        return *as_one_target(y, count, "DeepGPClassifier"), None
+        name, values = as_one_target(y, count, "DeepGPClassifier")
+        if isinstance(y, np.ndarray) and y.ndim == 2:
+            warn_of_column()
+        return name, values, None
 
     def predict(self, X: Any, *, return_std: bool = False, latent: bool = False) -> Any:
         """Means (n,), and maybe the std of a new observation or, if `latent`, of the function."""

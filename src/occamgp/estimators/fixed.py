@@ -15,7 +15,7 @@ from occamgp.estimators import options
 from occamgp.evidence import Evidence, of_targets
 from occamgp.gp.data import Groups
 from occamgp.kernels import Kernel
-from occamgp.tables.arrays import all_numbers, as_inputs, as_noise, as_targets, refuse_bad_values
+from occamgp.tables.arrays import as_noise, finite_rows
 
 
 def log_evidence(
@@ -43,13 +43,8 @@ def log_evidence(
     method = checks.one_of("method", method, METHODS)
     settings = options.settings_from(tolerance, time_limit, random_state)
     place = options.device_for(device, X)
-    inputs = all_numbers(as_inputs(X))
-    columns, _ = as_targets(y, len(inputs))
-    if columns.shape[1] > 1:
-        raise InputError("y must hold one number for each row of X; give one target at a time.")
-    refuse_bad_values(inputs, "X")
-    refuse_bad_values(columns, "y")
-    targets, noises = columns[:, 0], as_noise(noise_variance, np.isfinite(columns))[:, 0]
+    inputs, targets = finite_rows(X, y, "X")
+    noises = as_noise(noise_variance, np.ones((len(targets), 1), bool))[:, 0]
     checks.positive("noise_variance", float(noises.min()), "in y's units, squared")
     noise = float(np.median(noises))
     with rows.team():

@@ -19,14 +19,14 @@ _WEIGHTS = {"equal": "equal weights", "weighted": "learned weights", TICK: "lear
 
 
 def noise_variance(model: DeepModel) -> float:
-    assert isinstance(likelihood := model.stack.likelihood, Gaussian)
+    likelihood = model.stack.likelihood
+    assert isinstance(likelihood, Gaussian)
     return float(likelihood.variance.detach()) * model.scale**2
 
 
 def bound_in_words(evidence: Evidence) -> str:
-    return f"{evidence.elbo:,.2f}" + f" +/- {evidence.elbo_stderr:,.2f}" * (
-        evidence.elbo_stderr > 0
-    )
+    error = f" +/- {evidence.elbo_stderr:,.2f}" if evidence.elbo_stderr > 0 else ""
+    return f"{evidence.elbo:,.2f}{error}"
 
 
 def model_in_words(model: DeepModel) -> str:
@@ -40,7 +40,8 @@ def _layer_words(model: DeepModel, number: int) -> str:
     layer, architecture = model.stack._own[number], model.architecture
     points = f"{architecture.inducing_points:,} {'global ' * architecture.global_inducing}inducing"
     if not isinstance(layer, ConvGPLayer | PatchSum):
-        return f"{counted(layer._takes[0], 'input')} to {counted(layer.outputs, 'GP')}, {points} points"
+        inputs, outputs = counted(layer._takes[0], "input"), counted(layer.outputs, "GP")
+        return f"{inputs} to {outputs}, {points} points"
     patches = f"patches of side {layer.patch_size}, stride {layer.stride}"
     if isinstance(layer, ConvGPLayer):
         return f"{layer.outputs} maps from {patches}, {layer.of_patch.inducing_points} inducing"

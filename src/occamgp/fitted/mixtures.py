@@ -1,4 +1,4 @@
-"""A deep GP's predictions: for each row an even mixture of normals, or its classes' probabilities."""
+"""A deep GP's predictions: each row's even mixture of normals, or its classes' probabilities."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

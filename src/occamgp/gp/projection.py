@@ -55,6 +55,13 @@ def _factorise(tiles: Tiles, inducing: Tensor) -> tuple[Tensor, float]:
     raise NumericalError("the inducing points' covariance is not positive definite")
 
 
+def through_factor(core: Tensor, inverse: Tensor, jitter: float) -> Tensor:
+    """The derivative by Kuu, L^-T core L^-1, given L^-1. Overwrites the symmetric `core`."""
+    core = dense.times_lower(dense.transposed(dense.times_lower(core, inverse)), inverse)
+    core.diagonal().mul_(1 + jitter)
+    return core
+
+
 class Projection:
     """Of `points` (N, D), through `inducing_among` them. Each chunk is times `scale` (N, 1).
 
@@ -192,7 +199,5 @@ class Projection:
 
     def own_gradient(self, core: Tensor) -> Vector:
         """Through Kuu, whose derivative is L^-T core L^-1. Overwrites the symmetric `core`."""
-        inverse = self.inverse_factor
-        core = dense.times_lower(dense.transposed(dense.times_lower(core, inverse)), inverse)
-        core.diagonal().mul_(1 + self.jitter)
+        core = through_factor(core, self.inverse_factor, self.jitter)
         return self._tiles.block_gradient(self.inducing, self.inducing, core)

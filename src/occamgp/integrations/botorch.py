@@ -1,4 +1,4 @@
-"""A fitted `GPRegressor` as a BoTorch model. Needs `pip install 'occamgp[botorch]'`."""
+"""A fitted `GPRegressor` as a BoTorch model. It needs the extra `botorch`."""
 
 import math
 from typing import Any
@@ -7,20 +7,16 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from occamgp.errors import InputError
+from occamgp.errors import InputError, needing_extra
 from occamgp.estimators import inputs
 from occamgp.estimators.regressor import GPRegressor
 from occamgp.fitted.differentiable import Differentiable
 
-try:
+with needing_extra("botorch"):
     from botorch.models.model import Model
     from botorch.posteriors import GPyTorchPosterior, TransformedPosterior
     from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
     from linear_operator import to_linear_operator
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "This module needs BoTorch; run pip install 'occamgp[botorch]'.", name=error.name
-    ) from error
 
 __all__ = ["BoTorchModel"]
 

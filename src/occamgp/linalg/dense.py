@@ -135,11 +135,11 @@ def solve_rows(factor: Tensor, rows: Tensor, *, transpose: bool = False) -> Tens
 
 
 def whiten(factor: Tensor, rows: Tensor) -> Tensor:
-    """`solve_rows`, or for batches and where a gradient is needed, a solve that overwrites nothing."""
-    if not (rows.requires_grad or factor.requires_grad or factor.ndim > 2):
-        return solve_rows(factor.contiguous(), rows)
-    solved: Tensor = torch.linalg.solve_triangular(factor, rows.mT, upper=False)
-    return solved.mT.contiguous()
+    """`solve_rows`, except that rows which need a gradient get one, and are not overwritten."""
+    if not rows.requires_grad:
+        return solve_rows(factor, rows)
+    solved: Tensor = torch.linalg.solve_triangular(factor, rows.T, upper=False)
+    return solved.T.contiguous()
 
 
 def inner_products(left: Tensor, right: Tensor) -> Tensor:

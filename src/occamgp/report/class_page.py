@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from occamgp.report import classes, sections
-from occamgp.report.classes import ClassFindings
+from occamgp.report.classes import ClassFindings, OfClasses
 from occamgp.report.display import Html, table
 from occamgp.report.sections import HALF, WIDE, picture, section
 from occamgp.storage.model import Classification
@@ -19,12 +19,12 @@ def _sentences(found: ClassFindings) -> Iterator[str]:
     yield f"{commonest:.1%} of the rows."
 
 
-def _commonest(found: ClassFindings) -> str:
-    some = len(found.shown) < len(found.target.classes)
+def _commonest(found: OfClasses) -> str:
+    some = len(found.shown) < len(found.classes)
     return f" Only the {len(found.shown)} commonest classes are shown." * some
 
 
-def _effects(found: ClassFindings) -> Iterator[Html]:
+def effects(found: OfClasses) -> Iterator[Html]:
     main = sections.main_inputs(found)
     if found.is_planar:
         note = "Training rows, over the likeliest class: the paler, the less sure."
@@ -62,5 +62,5 @@ def _checks(found: ClassFindings) -> Iterator[Html]:
 
 def article(model: Classification) -> Html:
     found = ClassFindings(model)
-    own = [*_effects(found), *_checks(found), sections.bracket(found)]
+    own = [*effects(found), *_checks(found), sections.bracket(found)]
     return sections.article(model, found, _sentences(found), *own)

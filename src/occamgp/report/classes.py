@@ -1,5 +1,6 @@
 """A classifier's findings, and the pictures of them."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
+from numpy.typing import NDArray
 
 from occamgp.fitted.classes import ClassPredictor
 from occamgp.report.drawing import (
@@ -22,7 +24,7 @@ from occamgp.report.drawing import (
     rug,
     short,
 )
-from occamgp.report.inputs import InputFindings
+from occamgp.report.inputs import InputFindings, KernelFindings
 from occamgp.storage.model import Classification, ClassModel
 from occamgp.tables.layout import NUMBER
 from occamgp.tables.table import Floats
@@ -32,50 +34,63 @@ _RINGED: dict[str, Any] = {"edgecolors": "white", "linewidths": 0.4, "rasterized
 _MAP_SIDE, _ROWS_PER_BIN, _MOST_BINS = 120, 30, 10
 
 
-class ClassFindings(InputFindings):
-    """`shown` are the commonest classes' numbers, in their own order."""
+class OfClasses(InputFindings):
+    """Attributes:
+    labels: Of the `encoded` rows.
+    checked: Some rows' probabilities and labels, and what rows those are.
+    """
 
-    target: ClassModel
     response = "the classes of {}"
+    classes: NDArray[Any]
+    counts: NDArray[np.intp]
+    labels: Floats
+    probabilities: Callable[[Floats], Floats]
+    checked: tuple[Floats, NDArray[np.intp], str]
 
-    def __init__(self, model: Classification) -> None:
-        (target,) = model.targets
-        super().__init__(model, target, model.training.encoded)
-        self.labels, self.probabilities = (
-            model.training.targets[:, 0],
-            ClassPredictor(target).probabilities,
-        )
-        self.shown: list[int] = sorted(
-            np.argsort(-target.counts, kind="stable")[:MOST_SHOWN].tolist()
-        )
+    @cached_property
+    def shown(self) -> list[int]:
+        """The commonest classes' numbers, in their own order."""
+        return sorted(np.argsort(-self.counts, kind="stable")[:MOST_SHOWN].tolist())
 
     def _response(self, encoded: Floats) -> Floats:
-        shares = self.target.counts / self.target.counts.sum()
+        shares = self.counts / self.counts.sum()
         return np.asarray(self.probabilities(encoded) / np.sqrt(1 - shares @ shares))
 
     def name(self, number: int) -> str:
-        return short(str(self.target.classes[number]))
+        return short(str(self.classes[number]))
 
     @cached_property
     def confusion(self) -> np.ndarray:
-        """(C, C) how many left-out rows of each class are taken for each."""
-        target, count = self.target, len(self.target.classes)
-        pairs = target.left_out_labels * count + target.left_out.argmax(axis=1)
+        """(C, C) how many checked rows of each class are taken for each."""
+        (said, labels, _), count = self.checked, len(self.classes)
+        pairs = labels * count + said.argmax(axis=1)
         return np.bincount(pairs, minlength=count**2).reshape(count, count)
 
     @property
     def is_planar(self) -> bool:
         """Whether one map shows the whole model."""
         kinds = [self.layout.columns[column].kind for column in self.varying]
-        return kinds == [NUMBER] * 2 and len(self.shown) == len(self.target.classes)
+        return kinds == [NUMBER] * 2 and len(self.shown) == len(self.classes)
 
 
-def _colours(found: ClassFindings) -> dict[int, tuple[float, float, float]]:
+class ClassFindings(KernelFindings, OfClasses):
+    target: ClassModel
+
+    def __init__(self, model: Classification) -> None:
+        (target,) = model.targets
+        super().__init__(model, target, model.training.encoded)
+        self.classes, self.counts = target.classes, target.counts
+        self.labels = model.training.targets[:, 0]
+        self.probabilities = ClassPredictor(target).probabilities
+        self.checked = target.left_out, target.left_out_labels, "left-out rows"
+
+
+def _colours(found: OfClasses) -> dict[int, tuple[float, float, float]]:
     palette: list[Any] = [BLUE, ORANGE, *(colormaps["tab10"](i) for i in range(2, 10))]
     return {number: to_rgb(colour) for number, colour in zip(found.shown, palette, strict=False)}
 
 
-def _legend(found: ClassFindings, ax: Axes) -> None:
+def _legend(found: OfClasses, ax: Axes) -> None:
     """Above the picture, where it hides nothing."""
     colours = _colours(found)
     handles = [
@@ -91,8 +106,8 @@ def _legend(found: ClassFindings, ax: Axes) -> None:
         text.set(text=name, parse_math=False, usetex=False)  # a label may hold $, or begin with _
 
 
-def effect(found: ClassFindings, column: int, ax: Axes) -> None:
-    grid, categorical = found.grid(column), found.target.features.categorical[column]
+def effect(found: OfClasses, column: int, ax: Axes) -> None:
+    grid, categorical = found.grid(column), found.features.categorical[column]
     place, values = (
         positions(found, column, grid, ax),
         found.probabilities(found.along(column, grid)),
@@ -107,7 +122,7 @@ def effect(found: ClassFindings, column: int, ax: Axes) -> None:
     label_axes(ax, input_label(found, column), "probability")
 
 
-def plane(found: ClassFindings, ax: Axes) -> None:
+def plane(found: OfClasses, ax: Axes) -> None:
     """Each place takes its likeliest class's colour, as strongly as that is sure."""
     (first, second), colours = found.varying, _colours(found)
     ends = [
@@ -136,9 +151,9 @@ def plane(found: ClassFindings, ax: Axes) -> None:
     label_axes(ax, input_label(found, first), input_label(found, second))
 
 
-def calibration(found: ClassFindings, ax: Axes) -> None:
+def calibration(found: OfClasses, ax: Axes) -> None:
     """For two classes, of the second's probability; for more, of the likeliest class's."""
-    left_out, labels = found.target.left_out, found.target.left_out_labels
+    left_out, labels, label = found.checked
     two = left_out.shape[1] == 2
     said = left_out[:, 1] if two else left_out.max(axis=1)
     right = labels == (1 if two else left_out.argmax(axis=1))
@@ -151,7 +166,7 @@ def calibration(found: ClassFindings, ax: Axes) -> None:
     ax.vlines(
         x, x - chance, x + chance, color=GREY, alpha=0.3, linewidth=5, label="ideal, and chance"
     )
-    ax.plot(x, y, "o", color=BLUE, clip_on=False, label="left-out rows")
+    ax.plot(x, y, "o", color=BLUE, clip_on=False, label=label)
     as_percentages(ax)
     ax.legend(frameon=False, fontsize="small", loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
     what = found.name(1) if two else "the likeliest class"

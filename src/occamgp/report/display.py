@@ -64,9 +64,13 @@ def warnings(texts: list[str]) -> list[Html]:
 
 
 def details(model: AnyModel, target: Target) -> Html:
-    """The summary's lines, with those that were wrapped for a terminal joined again."""
+    return summary_table(target_lines(model, target, first=True))
+
+
+def summary_table(lines: Iterable[tuple[str, str]]) -> Html:
+    """A summary's lines, with those that were wrapped for a terminal joined again."""
     rows: list[list[str]] = []
-    for label, words in target_lines(model, target, first=True):
+    for label, words in lines:
         if label:
             rows.append([label.replace("  ", "\u2003"), words])
         else:

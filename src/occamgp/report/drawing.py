@@ -49,13 +49,13 @@ def bars(ax: Axes, names: list[str], lengths: list[float], colours: Any, form: s
 
 
 def response_label(found: InputFindings) -> str:
-    return found.response.format(short(found.target.name))
+    return found.response.format(short(found.target_name))
 
 
 def positions(found: InputFindings, column: int, grid: Floats, ax: Axes) -> Any:
     """Lays out the axis for an input, and returns the function that places its values."""
     kind, levels = found.layout.columns[column].kind, found.layout.columns[column].categories
-    if found.target.features.categorical[column]:
+    if found.features.categorical[column]:
         names = [short(levels[int(code)]) for code in grid]
         slant: dict[str, Any] = {"rotation": 35, "ha": "right"} if len("".join(names)) > 30 else {}
         ax.set_xticks(range(len(grid)), names, **slant, **AS_TEXT)

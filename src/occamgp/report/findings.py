@@ -11,13 +11,13 @@ from occamgp.fitted.prediction import Predictor
 from occamgp.fitted.training_rows import TrainingRows, training_of
 from occamgp.kernels import Kernel, text
 from occamgp.kernels.base import terms_of
-from occamgp.report.inputs import InputFindings
+from occamgp.report.inputs import KernelFindings
 from occamgp.storage.model import Regression, TargetModel
 from occamgp.tables.table import Floats
 from occamgp.tiles import tiles_for
 
-_FORECAST = 0.15  # of a lone input's range
-_ENDS = np.array([0.025, 0.5, 0.975])
+FORECAST = 0.15  # of a lone input's range
+ENDS = np.array([0.025, 0.5, 0.975])
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def _response_name(target: TargetModel) -> str:
     return "{}" if target.link is None else "warped {}" if target.warp else "the log rate of {}"
 
 
-class Findings(InputFindings):
+class Findings(KernelFindings):
     """Attributes:
     terms: The kernels of which the model's is the sum, each with its text.
     """
@@ -96,11 +96,11 @@ class Findings(InputFindings):
     def effect(self, column: int) -> Effect:
         """A lone input's goes on past the data, and has observations too."""
         alone = self.varying == [column]
-        grid = self.grid(column, beyond=_FORECAST * alone)
+        grid = self.grid(column, beyond=FORECAST * alone)
         encoded, own = self.along(column, grid), self.target.has_own_likelihood
 
         def quantiles(*, latent: bool) -> Floats:
-            return self._predictor.predictive(encoded, "variance", latent=latent).quantiles(_ENDS)
+            return self._predictor.predictive(encoded, "variance", latent=latent).quantiles(ENDS)
 
         function = None if own else quantiles(latent=True)
         return Effect(grid, function, quantiles(latent=False) if alone or own else None)

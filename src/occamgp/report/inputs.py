@@ -11,7 +11,8 @@ from occamgp.fitted.summary import constant_columns
 from occamgp.kernels import Kernel, Periodic, Stationary
 from occamgp.kernels.base import parts_of
 from occamgp.storage.model import AnyModel, Target
-from occamgp.tables.layout import UNUSED
+from occamgp.tables.features import Features
+from occamgp.tables.layout import UNUSED, Layout
 from occamgp.tables.table import Floats
 
 _SAMPLE, _MOST_RANKED, MOST_LEVELS = 400, 40, 12
@@ -26,22 +27,72 @@ class InputFindings(ABC):
 
     response: str
 
-    def __init__(self, model: AnyModel, target: Target, encoded: Floats) -> None:
-        self.layout, self.target, self.encoded = model.layout, target, encoded
-        self._names, constant = (
-            target.features.input_names(self.layout),
-            constant_columns(model, target),
-        )
-        self.varying = [
-            column
-            for column in self._columns_of(target.kernel)
-            if self.layout.columns[column].kind != UNUSED and not constant[column]
-        ]
+    def __init__(
+        self, layout: Layout, name: str, features: Features, encoded: Floats, varying: list[int]
+    ) -> None:
+        self.layout, self.target_name, self.features, self.encoded = layout, name, features, encoded
+        self.varying = [column for column in varying if layout.columns[column].kind != UNUSED]
         self._sample = encoded[np.random.default_rng(0).permutation(len(encoded))[:_SAMPLE]]
 
     @abstractmethod
     def _response(self, encoded: Floats) -> Floats:
         """(n, R) predictions, scaled so that the targets' own variances would sum to 1."""
+
+    def _worth_ranking(self) -> list[int]:
+        return self.varying[:_MOST_RANKED]
+
+    def _seasons(self, column: int) -> list[float]:
+        return []
+
+    @cached_property
+    def relevance(self) -> dict[int, float]:
+        """By column, largest first: the spread that it gives the mean, over the target's own.
+
+        That is the root of Jansen's (1999) total effect, from shuffling the column among some rows.
+        """
+        usual, found = self._response(self._sample), {}
+        for column in self._worth_ranking():
+            shuffled = self._sample.copy()
+            shuffled[:, column] = np.roll(shuffled[:, column], 1)
+            found[column] = float(
+                np.linalg.norm(self._response(shuffled) - usual) / np.sqrt(2 * len(usual))
+            )
+        return dict(sorted(found.items(), key=lambda pair: -pair[1]))
+
+    def observed(self, column: int) -> Floats:
+        """The training values of an input, without gaps and wild ones."""
+        values = self.encoded[:, column]
+        values = values[~np.isnan(values)]
+        return values if self.features.categorical[column] else values[in_bulk(values)]
+
+    def grid(self, column: int, *, beyond: float = 0.0) -> Floats:
+        """A category's commonest codes, or even steps that are fine enough for any season."""
+        values = self.observed(column)
+        if self.features.categorical[column]:
+            codes, counts = np.unique(values[values >= 0], return_counts=True)
+            return np.sort(codes[np.argsort(-counts, kind="stable")[:MOST_LEVELS]])
+        if len(self.varying) > 1 and np.ptp(bulk := np.quantile(values, [0.005, 0.995])):
+            values = bulk  # the thin tails' wide bands would hide the rest
+        span = float(np.ptp(values)) * (1 + beyond)
+        cycles = [span / period for period in self._seasons(column)]
+        count = np.clip(16 * max(cycles, default=0), 600 if beyond else 120, 3000)
+        return float(values.min()) + np.linspace(0, span, int(count))
+
+    def along(self, column: int, grid: Floats) -> Floats:
+        """Encoded rows with the other inputs at their medians, or their commonest categories."""
+        encoded = np.tile(self.features.typical, (len(grid), 1))
+        encoded[:, column] = grid
+        return encoded
+
+
+class KernelFindings(InputFindings):
+    """Of a model that has one kernel."""
+
+    def __init__(self, model: AnyModel, target: Target, encoded: Floats) -> None:
+        self.layout, self.target, constant = model.layout, target, constant_columns(model, target)
+        self._names = target.features.input_names(model.layout)
+        varying = [column for column in self._columns_of(target.kernel) if not constant[column]]
+        super().__init__(model.layout, target.name, target.features, encoded, varying)
 
     def _parts(self, kernel: Kernel) -> list[tuple[Kernel, list[int]]]:
         return list(parts_of(kernel, list(range(len(self._names)))))
@@ -69,42 +120,5 @@ class InputFindings(ABC):
         reach = spreads / kernel.lengthscale
         return sorted(self.varying, key=lambda column: -reach[column])[:_MOST_RANKED]
 
-    @cached_property
-    def relevance(self) -> dict[int, float]:
-        """By column, largest first: the spread that it gives the mean, over the target's own.
-
-        That is the root of Jansen's (1999) total effect, from shuffling the column among some rows.
-        """
-        usual, found = self._response(self._sample), {}
-        for column in self._worth_ranking():
-            shuffled = self._sample.copy()
-            shuffled[:, column] = np.roll(shuffled[:, column], 1)
-            found[column] = float(
-                np.linalg.norm(self._response(shuffled) - usual) / np.sqrt(2 * len(usual))
-            )
-        return dict(sorted(found.items(), key=lambda pair: -pair[1]))
-
-    def observed(self, column: int) -> Floats:
-        """The training values of an input, without gaps and wild ones."""
-        values = self.encoded[:, column]
-        values = values[~np.isnan(values)]
-        return values if self.target.features.categorical[column] else values[in_bulk(values)]
-
-    def grid(self, column: int, *, beyond: float = 0.0) -> Floats:
-        """A category's commonest codes, or even steps that are fine enough for any season."""
-        values = self.observed(column)
-        if self.target.features.categorical[column]:
-            codes, counts = np.unique(values[values >= 0], return_counts=True)
-            return np.sort(codes[np.argsort(-counts, kind="stable")[:MOST_LEVELS]])
-        if len(self.varying) > 1 and np.ptp(bulk := np.quantile(values, [0.005, 0.995])):
-            values = bulk  # the thin tails' wide bands would hide the rest
-        span = float(np.ptp(values)) * (1 + beyond)
-        cycles = [span / period for c, period in self.periods(self.target.kernel) if c == column]
-        count = np.clip(16 * max(cycles, default=0), 600 if beyond else 120, 3000)
-        return float(values.min()) + np.linspace(0, span, int(count))
-
-    def along(self, column: int, grid: Floats) -> Floats:
-        """Encoded rows with the other inputs at their medians, or their commonest categories."""
-        encoded = np.tile(self.target.features.typical, (len(grid), 1))
-        encoded[:, column] = grid
-        return encoded
+    def _seasons(self, column: int) -> list[float]:
+        return [period for c, period in self.periods(self.target.kernel) if c == column]

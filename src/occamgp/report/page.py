@@ -10,7 +10,7 @@ from occamgp import rows
 from occamgp.fitted.error_bars import ErrorBar, error_bars
 from occamgp.fitted.summary import length_in_words, printable, units_of
 from occamgp.invariance.model import Invariances, InvariantModel
-from occamgp.report import class_page, invariances, pictures, sections
+from occamgp.report import class_page, deep, invariances, pictures, sections
 from occamgp.report.display import Html, table, tag
 from occamgp.report.drawing import MOST_BARS
 from occamgp.report.findings import Findings
@@ -18,12 +18,11 @@ from occamgp.report.sections import (
     HALF,
     THIRD,
     WIDE,
-    main_inputs,
     names_of,
     picture,
     section,
-    width_for,
 )
+from occamgp.storage.deep import DeepModel
 from occamgp.storage.model import AnyModel, Regression
 from occamgp.tables.table import counted
 
@@ -64,23 +63,9 @@ def _sentences(found: Findings) -> Iterator[str]:
 
 
 def _effects(found: Findings) -> Iterator[Html]:
-    main = main_inputs(found)
-    if len(found.varying) == 1:
-        note = "The data, and the model across their range and a little beyond."
-        yield section("The fit", note, picture(partial(pictures.effect, found, main[0]), WIDE, 3.8))
-    elif main:
-        gaussian = found.target.likelihood is None
-        whole = "the target's standard deviation" if gaussian else "the function's usual spread"
-        yield sections.relevance(found, whole)
-        note = (
-            "The function and its 95% band, with the other inputs at their medians or commonest "
-            "categories. The marks below show where the data lie. Each picture has its own scale."
-        )
-        if found.target.has_own_likelihood:
-            note = note.replace("The function and its", "The median observation and its")
-        width = width_for(len(main))
-        curves = [picture(partial(pictures.effect, found, c), width, 2.6) for c in main]
-        yield section("The effect of each main input", note, *curves)
+    words = {} if found.target.likelihood is None else {"whole": "the function's usual spread"}
+    words |= {"curve": "median observation"} if found.target.has_own_likelihood else {}
+    return sections.effects(found, partial(pictures.effect, found), **words)
 
 
 def _components(found: Findings) -> Html:
@@ -171,6 +156,11 @@ def page(model: AnyModel) -> Page:
 def invariance_page(learned: Invariances, model: InvariantModel | None) -> Page:
     with rows.team():
         return _page("invariances", [invariances.article(learned, model)])
+
+
+def deep_page(model: DeepModel) -> Page:
+    with rows.team():
+        return _page(printable(model.name), [deep.article(model)])
 
 
 def _page(title: str, articles: list[Html]) -> Page:

@@ -22,13 +22,14 @@ from occamgp.report.drawing import (
     rug,
     short,
 )
-from occamgp.report.findings import Findings
-from occamgp.report.inputs import InputFindings
+from occamgp.report.findings import Effect, Findings
+from occamgp.report.inputs import InputFindings, KernelFindings
+from occamgp.tables.table import Floats
 
 _CYCLES_SHOWN = 5
 
 
-def bracket(found: InputFindings, ax: Axes) -> None:
+def bracket(found: KernelFindings, ax: Axes) -> None:
     account, evidence = found.target.account, found.target.evidence
     final, name = evidence.estimate, "evidence" if evidence.stderr == 0 else "estimate"
     if np.isnan(final):
@@ -76,12 +77,18 @@ def relevance(found: InputFindings, ax: Axes) -> None:
 
 
 def effect(found: Findings, column: int, ax: Axes) -> None:
-    curve = found.effect(column)
+    curve_along(found, column, found.effect(column), found.rows.values, ax)
+
+
+def curve_along(
+    found: InputFindings, column: int, curve: Effect, targets: Floats, ax: Axes
+) -> None:
+    """`targets` are those of the findings' rows."""
     place = positions(found, column, curve.grid, ax)
     shown = curve.observation if curve.function is None else curve.function
     assert shown is not None
     x, (low, middle, high) = place(curve.grid), shown.T
-    if found.target.features.categorical[column]:
+    if found.features.categorical[column]:
         ax.errorbar(
             x, middle, [middle - low, high - middle], fmt="o", color=BLUE, capsize=4, zorder=3
         )
@@ -89,20 +96,20 @@ def effect(found: Findings, column: int, ax: Axes) -> None:
         band = "observation, 95%" if curve.function is None else "function, 95%"
         ax.fill_between(x, low, high, color=BLUE, alpha=0.25, linewidth=0, label=band)
         ax.plot(x, middle, color=BLUE, linewidth=1.6 if len(x) <= 600 else 0.7)
-    values = found.rows.encoded[:, column]
+    values = found.encoded[:, column]
     if curve.observation is not None and found.varying == [column]:
         inside = np.isin(values, found.observed(column))
-        dots(ax, place(values[inside]), found.rows.values[inside], "black", label="data")
-        if not found.target.features.categorical[column]:
+        dots(ax, place(values[inside]), targets[inside], "black", label="data")
+        if not found.features.categorical[column]:
             ends = curve.observation[:, 0], curve.observation[:, 2]
             if curve.function is not None:
                 ax.fill_between(
                     x, *ends, color=BLUE, alpha=0.12, linewidth=0, label="observation, 95%"
                 )
             ax.legend(edgecolor="none", framealpha=0.9, fontsize="small")
-    elif not found.target.features.categorical[column]:
+    elif not found.features.categorical[column]:
         rug(found, column, place, ax)
-    label_axes(ax, input_label(found, column), short(found.target.name))
+    label_axes(ax, input_label(found, column), short(found.target_name))
 
 
 def components(found: Findings, ax: Axes) -> None:
@@ -122,7 +129,7 @@ def term(found: Findings, number: int, column: int, ax: Axes) -> None:
     grid = found.grid(column)
     for period in [period for c, period in found.periods(kernel) if c == column][:1]:
         grid = np.linspace(max(grid[0], grid[-1] - _CYCLES_SHOWN * period), grid[-1], 400)
-    x, categorical = positions(found, column, grid, ax)(grid), found.target.features.categorical
+    x, categorical = positions(found, column, grid, ax)(grid), found.features.categorical
     values = found.mean_of(kernel, found.along(column, grid))
     ax.plot(x, values, "o" if categorical[column] else "-", color=BLUE, linewidth=1.2)
     ax.set_title(short(name), loc="left", fontsize="medium", **AS_TEXT)
@@ -130,13 +137,18 @@ def term(found: Findings, number: int, column: int, ax: Axes) -> None:
 
 
 def calibration(found: Findings, ax: Axes) -> None:
-    needed = np.sort(2 * ndtr(np.abs(found.left_out.residual[found.rows.present])) - 1)
+    coverage(ndtr(found.left_out.residual[found.rows.present]), "left-out rows", ax)
+
+
+def coverage(below: Floats, label: str, ax: Axes) -> None:
+    """From the probability that each row's prediction puts below its target."""
+    needed = np.sort(np.abs(2 * below - 1))
     levels = np.linspace(0, 1, 101)
     chance = 2 * np.sqrt(levels * (1 - levels) / len(needed))
     ax.fill_between(levels, levels - chance, levels + chance, color=GREY, alpha=0.2, linewidth=0)
     ax.plot(levels, levels, color=GREY, linewidth=0.8, label="ideal, and chance")
     inside = np.searchsorted(needed, levels, side="right") / len(needed)
-    ax.plot(levels, inside, color=BLUE, label="left-out rows")
+    ax.plot(levels, inside, color=BLUE, label=label)
     as_percentages(ax)
     ax.legend(frameon=False, fontsize="small", loc="lower right")
     label_axes(ax, "interval", "rows inside it")

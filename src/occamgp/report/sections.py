@@ -15,7 +15,7 @@ from occamgp.fitted.summary import printable
 from occamgp.report import display, pictures
 from occamgp.report.display import Html, tag
 from occamgp.report.drawing import MOST_BARS
-from occamgp.report.inputs import InputFindings
+from occamgp.report.inputs import InputFindings, KernelFindings
 from occamgp.storage.model import AnyModel
 
 _MAIN_INPUTS, _LEAST_RELEVANCE = 6, 0.03
@@ -63,7 +63,29 @@ def relevance(found: InputFindings, whole: str) -> Html:
     return section("Which inputs matter", note, bars)
 
 
-def bracket(found: InputFindings) -> Html:
+def effects(
+    found: InputFindings,
+    draw: Callable[[int, Axes], None],
+    *,
+    whole: str = "the target's standard deviation",
+    curve: str = "function",
+) -> Iterator[Html]:
+    """On a number. `draw` shows one input's."""
+    main = main_inputs(found)
+    if len(found.varying) == 1:
+        note = "The data, and the model across their range and a little beyond."
+        yield section("The fit", note, picture(partial(draw, main[0]), WIDE, 3.8))
+    elif main:
+        yield relevance(found, whole)
+        note = (
+            f"The {curve} and its 95% band, with the other inputs at their medians or commonest "
+            "categories. The marks below show where the data lie. Each picture has its own scale."
+        )
+        curves = [picture(partial(draw, column), width_for(len(main)), 2.6) for column in main]
+        yield section("The effect of each main input", note, *curves)
+
+
+def bracket(found: KernelFindings) -> Html:
     note = "Training climbs the evidence, or an approximation to it, from several starts. "
     if is_variational(found.target.evidence):
         note = (
@@ -91,7 +113,7 @@ def width_for(count: int) -> float:
     return HALF if count in (1, 2, 4) else THIRD
 
 
-def article(model: AnyModel, found: InputFindings, sentences: Iterator[str], *own: Html) -> Html:
+def article(model: AnyModel, found: KernelFindings, sentences: Iterator[str], *own: Html) -> Html:
     target = found.target
     calm = " The fit gave no warnings." * (not target.account.warnings)
     return tag(

@@ -11,6 +11,7 @@ from occamgp import evidence
 from occamgp.deep.architectures import Architecture
 from occamgp.deep.stack import Stack
 from occamgp.deep.training import Course
+from occamgp.evidence import Evidence
 from occamgp.invariance.inputs import Form
 from occamgp.storage import container
 from occamgp.storage.classification import describe_classes, restore_classes
@@ -38,18 +39,20 @@ _PLAIN = ("name", "rows", "centre", "scale", "counts", "warnings")
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DeepModel:
-    """Attributes:
-    depths: The bound of each depth that was tried.
-    rows: How many the fit was given, with or without a target.
-    centre, scale: The stack is of (y - centre) / scale.
-    classes, counts: The labels or None, and how many training rows had each.
+    """All that predictions, summaries and reports need.
+
+    Attributes:
+        depths: The bound of each depth that was tried.
+        rows: How many the fit was given, with or without a target.
+        centre, scale: The stack is of (y - centre) / scale.
+        classes, counts: The labels or None, and how many training rows had each.
     """
 
     name: str
     architecture: Architecture
     stack: Stack
-    evidence: evidence.Evidence
-    depths: dict[int, evidence.Evidence]
+    evidence: Evidence
+    depths: dict[int, Evidence]
     course: Course
     rows: int
     centre: float
@@ -119,7 +122,7 @@ def restore(stored: Description, tensors: Tensors) -> DeepModel:
         (stack := architecture.built()).load_state_dict(state)
     except RuntimeError as error:
         raise TypeError(error) from None
-    shared = {name: stored[name] for name in _PLAIN} | {
+    shared: dict[str, Any] = {name: stored[name] for name in _PLAIN} | {
         "architecture": architecture,
         "stack": stack,
         "evidence": evidence.from_json(stored["targets"][0]["evidence"]),

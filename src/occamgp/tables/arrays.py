@@ -105,6 +105,19 @@ def as_targets(values: Any, rows: int) -> tuple[Floats, list[str]]:
     return targets, [str(name or "y")] if count == 1 else [f"y{i}" for i in range(count)]
 
 
+def finite_rows(X: Any, y: Any, name: str) -> tuple[Floats, Floats]:
+    """Numbers (N, D) and (N,) without gaps. `name` is that of X."""
+    inputs = all_numbers(as_inputs(X))
+    columns, _ = as_targets(y, len(inputs))
+    if columns.shape[1] > 1:
+        raise InputError(
+            f"y must hold one number for each row of {name}; give one target at a time."
+        )
+    refuse_bad_values(inputs, name)
+    refuse_bad_values(columns, "y")
+    return inputs, columns[:, 0]
+
+
 def as_one_target(values: Any, rows: int, classifier: str) -> tuple[str, Floats]:
     """Its name and its numbers (N,). For text, the error names the `classifier`."""
     try:

@@ -106,16 +106,21 @@ def has_other_order(y: Any, classes: NDArray[Any]) -> bool:
     return declared != list(classes.tolist())
 
 
-def label_array(y: Any, rows: int) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    """A caller's labels (rows,), and which are present. Only None and NaN are missing."""
+def warn_of_column() -> None:
+    """As scikit-learn's estimators of one target do."""
     from sklearn.exceptions import DataConversionWarning  # slow to import, for the command line
 
+    message = "A column-vector y was passed when a 1d array was expected; it is read as one."
+    warnings.warn(message, DataConversionWarning, stacklevel=5)
+
+
+def label_array(y: Any, rows: int) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    """A caller's labels (rows,), and which are present. Only None and NaN are missing."""
     if y is None:
         raise InputError("This requires y to be passed, but the target y is None.")
     values = _as_array(y)
     if values.ndim == 2 and values.shape[1] == 1:
-        message = "A column-vector y was passed when a 1d array was expected; it is read as one."
-        warnings.warn(message, DataConversionWarning, stacklevel=4)
+        warn_of_column()
         values = values[:, 0]
     if values.ndim != 1:
         raise InputError(

@@ -54,7 +54,7 @@ def cross(a: Tensor, b: Tensor, *, lower: bool = False) -> Tensor:
 
 
 def base_kernel(a: Tensor, b: Tensor) -> Tensor:
-    """(..., A, B) exp(-|p - q|^2 / 2) for points a (..., A, D) and b (..., B, D). Differentiable."""
+    """(..., A, B) exp(-|p - q|^2 / 2) for points a (..., A, D) and b (..., B, D), with slopes."""
     exponents = _padded(a, left=True) @ _padded(b, left=False).mT
     exponents.detach().clamp_(_LEAST_EXPONENT, 0.0)  # at either limit the slope is nil anyway
     return exponents.exp_()

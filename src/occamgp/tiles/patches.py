@@ -15,7 +15,7 @@ from occamgp.tiles.orbits import base_kernel
 
 _IMAGES, _TILE, _GPU_TILE = 64, 2**19, 2**26
 _NEGLIGIBLE = 1e-10  # of the largest; the products of such numbers would be subnormal, and slow
-_MOST_ENTRIES = 40  # non-zero ones in a mean patch; for more, a matrix product is quicker
+_MOST_ENTRIES = 200  # non-zero ones in a mean patch; for more, a matrix product is quicker
 
 
 def _flushed(values: Tensor) -> tuple[Tensor, float]:
@@ -27,7 +27,7 @@ def _flushed(values: Tensor) -> tuple[Tensor, float]:
 def _grouped(rows: Tensor) -> Tensor:
     """(..., groups, R, SPAN) from (..., R, M), padded with zeros."""
     padded = pad(rows, (0, -rows.shape[-1] % loops.SPAN))
-    return padded.unflatten(-1, (-1, loops.SPAN)).transpose(-2, -3).contiguous()
+    return torch.unflatten(padded, -1, (-1, loops.SPAN)).transpose(-2, -3).contiguous()
 
 
 def _ungrouped(groups: Tensor, count: int) -> Tensor:
@@ -35,7 +35,7 @@ def _ungrouped(groups: Tensor, count: int) -> Tensor:
 
 
 class _Portable:
-    """For patches (n, P, D) and columns (M, D) in lengthscales; None is each image's own patches."""
+    """For patches (n, P, D) and columns (M, D) in lengthscales. None: each image's own patches."""
 
     def __init__(self, patches: Tensor, columns: Tensor | None, weights: Tensor) -> None:
         self.patches, self.columns, self.weights = patches, columns, weights
@@ -90,17 +90,14 @@ class _Compiled:
         return out[:, : self.count]
 
     def gradients(self, rows: slice, by_out: Tensor) -> list[Tensor]:
-        by_weights, by_out = (
-            torch.zeros_like(self.weights),
-            pad(by_out, (0, -self.count % loops.SPAN)),
-        )
+        by_weights = torch.zeros_like(self.weights)
+        by_out = pad(by_out, (0, -self.count % loops.SPAN))
         moments = by_out.new_zeros(len(by_weights), self.patches.shape[2] + 1, loops.SPAN)
         outputs = by_out.contiguous().numpy(), by_weights.numpy(), moments.numpy()
         by_length = by_out.new_tensor(loops.gradients(*self._arguments(rows), *outputs))
         moments = _ungrouped(moments, self.count).T
-        by_columns = moments[:, :-1] - moments[:, -1:] * (
-            0 if self.columns is None else self.columns
-        )
+        centres = 0 if self.columns is None else self.columns
+        by_columns = moments[:, :-1] - moments[:, -1:] * centres
         return [by_length, _ungrouped(by_weights, self.count), by_columns, by_out[:0]]
 
 
@@ -120,8 +117,8 @@ class _Sums(torch.autograd.Function):
         kind = _Compiled if context.on_cpu and sparse and not patches.requires_grad else _Portable
         scaled = None if columns is None else columns.detach().float() * inverse
         context.tiles = tiles = kind(patches.detach().float() * inverse, scaled, flushed)
-        found = torch.cat(list(run(tiles.sums, tiles.spans, parallel=context.on_cpu)))
-        return found.double() * context.largest
+        found: Tensor = torch.cat(list(run(tiles.sums, tiles.spans, parallel=context.on_cpu)))
+        return found.double().mul_(context.largest)
 
     @staticmethod
     def backward(context: Any, by_out: Tensor) -> tuple[Tensor | None, ...]:

@@ -32,7 +32,7 @@ _FARTHEST = 30.0  # products of smaller exponentials would be subnormal, and slo
 
 @compiled
 def compress(patches: Any) -> tuple[Any, Any, Any, Any]:
-    """Of (n, P, D): the entries, their offsets in a group, where each patch's end, its |x|^2 / 2."""
+    """Of (n, P, D): the entries, their offsets in a group, each patch's end and its |x|^2 / 2."""
     flat = patches.reshape(-1, patches.shape[2])
     values, offsets = np.empty(flat.size + 1, np.float32), np.empty(flat.size + 1, np.int32)
     ends, halves, count = np.zeros(len(flat) + 1, np.int64), np.empty(len(flat), np.float32), 0

@@ -1,0 +1,138 @@
+"""The report of a deep or convolutional GP."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+from occamgp.deep.convolutional import EQUAL, PatchSum
+from occamgp.fitted import deep_words
+from occamgp.fitted.mixtures import class_probabilities, mixture_at, stack_inputs
+from occamgp.fitted.summary import printable
+from occamgp.report import class_page, classes, display, pictures, sections
+from occamgp.report.display import Html, tag
+from occamgp.report.drawing import BLUE, GREY, label_axes
+from occamgp.report.findings import ENDS, FORECAST, Effect
+from occamgp.report.inputs import InputFindings
+from occamgp.report.sections import HALF, WIDE, picture, section
+from occamgp.storage.deep import DeepModel, OfTable
+from occamgp.tables.table import Floats
+
+_TRAINING = "training rows"
+_FLATTERS = "These rows were trained on, which flatters the model; check it on new ones too."
+_PATCHES_ACROSS = 8
+
+
+class _Findings(InputFindings):
+    response = "{}"
+
+    def __init__(self, model: OfTable) -> None:
+        varying, encoded = np.flatnonzero(~model.features.constant).tolist(), model.training.encoded
+        super().__init__(model.layout, model.name, model.features, encoded, varying)
+        self.model, self.values = model, model.training.targets[:, 0]
+
+    def _response(self, encoded: Floats) -> Floats:
+        return mixture_at(self.model, encoded).moments()[:, :1] / self.model.scale
+
+
+class _ClassFindings(classes.OfClasses, _Findings):
+    def __init__(self, model: OfTable) -> None:
+        super().__init__(model)
+        assert model.classes is not None
+        self.classes, self.counts, self.labels = model.classes, np.array(model.counts), self.values
+        self.probabilities = lambda rows: class_probabilities(model, stack_inputs(model, rows))
+        self.checked = self.probabilities(self.encoded), self.values.astype(np.intp), _TRAINING
+
+
+def _effect(found: _Findings, column: int, ax: Axes) -> None:
+    alone = found.varying == [column]
+    at = partial(
+        mixture_at,
+        found.model,
+        found.along(column, grid := found.grid(column, beyond=FORECAST * alone)),
+    )
+    curve = Effect(grid, at(latent=True).quantiles(ENDS), at().quantiles(ENDS) if alone else None)
+    pictures.curve_along(found, column, curve, found.values, ax)
+
+
+def _of_numbers(found: _Findings) -> Iterator[Html]:
+    yield from sections.effects(found, partial(_effect, found))
+    below = mixture_at(found.model, found.encoded).cdf(found.values)
+    note = f"A curve below the diagonal means intervals that are too narrow. {_FLATTERS}"
+    yield section("Calibration", note, picture(partial(pictures.coverage, below, _TRAINING), HALF))
+
+
+def _of_classes(found: _ClassFindings) -> Iterator[Html]:
+    yield from class_page.effects(found)
+    note = f"The dots should lie on the diagonal, within the grey bars. {_FLATTERS}"
+    yield section("Calibration", note, picture(partial(classes.calibration, found), HALF, 3.6))
+
+
+def _weights(layer: PatchSum, ax: Axes) -> None:
+    weights = layer.weights.detach().view(layer.grid).cpu().numpy()
+    reach = np.abs(weights).max()
+    shown = ax.imshow(weights, cmap="RdBu_r", vmin=-reach, vmax=reach)
+    ax.figure.colorbar(shown, ax=ax, label="weight", shrink=0.8)
+    ax.set_axis_off()
+
+
+def _patches(layer: PatchSum, ax: Axes) -> None:
+    (channels, height, _), across = layer._takes, _PATCHES_ACROSS
+    some = layer.inducing.detach()[: across**2].cpu().numpy()
+    some = some.reshape(len(some), channels, min(height, layer.patch_size), -1)
+    some = np.moveaxis(some if channels == 3 else some[:, [0, 0, 0]], 1, -1)
+    low, high = np.quantile(some, [0.01, 0.99])
+    some = ((some - low) / (high - low or 1.0)).clip(0, 1)
+    gaps = (0, -len(some) % across), (0, 1), (0, 1), (0, 0)
+    tiles = np.pad(some, gaps, constant_values=1.0)
+    ax.imshow(np.vstack([np.hstack(row) for row in tiles.reshape(-1, across, *tiles.shape[1:])]))
+    ax.set_axis_off()
+
+
+def _of_patches(layer: PatchSum) -> Html:
+    note = "Some of the last layer's inducing patches"
+    note += ", by their first channel" * (layer._takes[0] not in (1, 3))
+    drawings = [_patches]
+    if layer.kind != EQUAL and len(layer.weights) > 1:
+        note += ", and the weight that it gives to each place in the image"
+        drawings.append(_weights)
+    shown = (picture(partial(draw, layer), HALF, 3.6) for draw in drawings)
+    return section("The patches", note + ".", *shown)
+
+
+def _climb(model: DeepModel, ax: Axes) -> None:
+    (steps, values), final = np.array(model.course.climbed).T, model.evidence.elbo
+    ax.plot(steps, values, color=BLUE, label="estimates on batches")
+    ax.axhline(final, color=GREY, linewidth=0.8, label="final bound, on all rows")
+    span = max(final - np.quantile(values, 0.08), np.ptp(values[len(values) // 2 :]), 1.0)
+    ax.set(xlim=(0, None), ylim=(final - 1.2 * span, max(values.max(), final) + 0.1 * span))
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.yaxis.set_major_formatter(StrMethodFormatter("{x:,.7g}"))
+    ax.legend(frameon=False, fontsize="small", loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
+    label_axes(ax, "step", "nats")
+
+
+def _own_sections(model: DeepModel) -> Iterator[Html]:
+    if isinstance(model, OfTable) and model.classes is None:
+        yield from _of_numbers(_Findings(model))
+    elif isinstance(model, OfTable):
+        yield from _of_classes(_ClassFindings(model))
+    elif isinstance(last := model.stack.layers[-1], PatchSum):
+        yield _of_patches(last)
+    if model.course.climbed:
+        note = "Training takes ever smaller steps in its last two fifths. The start is cut off."
+        yield section("The bound over time", note, picture(partial(_climb, model), WIDE))
+
+
+def article(model: DeepModel) -> Html:
+    bound = deep_words.bound_in_words(model.evidence)
+    return tag(
+        "article",
+        tag("h1", printable(model.name)),
+        tag("p", deep_words.model_in_words(model), f" The bound on its evidence is {bound} nats."),
+        *display.warnings(model.warnings),
+        *_own_sections(model),
+        tag("section", tag("h2", "Summary"), display.summary_table(deep_words.lines(model))),
+    )

@@ -1,0 +1,256 @@
+"""Deep and convolutional GPs as their users meet them."""
+
+import json
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.integrate import trapezoid
+from shapes import blobs
+from sklearn.base import clone
+from sklearn.utils.estimator_checks import parametrize_with_checks
+from torch import nn
+
+from occamgp import ConvGPClassifier, DeepGPClassifier, DeepGPRegressor, GPRegressor, compare, load
+from occamgp.auto.budget import Budget
+from occamgp.cli import run
+from occamgp.deep import BayesianLinear, ConvGPLayer, GlobalGPLayer, GPLayer, PatchSum, Stack
+from occamgp.storage import container
+
+QUICK = {"steps": 30, "inducing_points": 10}
+generator = np.random.default_rng(0)
+X = generator.uniform(-1, 1, (150, 1))
+STEP = 20 + 5 * np.sign(X[:, 0]) + 0.2 * generator.normal(size=150)
+IMAGES, LABELS = blobs(60, 10, side=8)
+
+
+def table(rows=60):
+    generator = np.random.default_rng(1)
+    x, kind = generator.normal(size=rows), generator.choice(["a", "<b>"], rows)
+    frame = pd.DataFrame({"x": x, "kind": kind, "gappy": generator.normal(size=rows)})
+    frame.loc[::7, "gappy"] = np.nan
+    return frame, pd.Series(x + 3 * (kind == "a") + 0.1 * generator.normal(size=rows), name="y")
+
+
+@pytest.fixture(scope="module")
+def stepped():
+    return DeepGPRegressor(layers="auto", inducing_points=12, steps=300).fit(X, STEP)
+
+
+@parametrize_with_checks([DeepGPRegressor(**QUICK), DeepGPClassifier(**QUICK)])
+def test_scikit_learn_checks(estimator, check):
+    needs_skill = check.func.__name__.endswith(("_train", "_classes"))
+    check(estimator if needs_skill else clone(estimator).set_params(steps=2))
+
+
+def test_the_bound_adds_a_layer_for_a_step_and_none_for_a_smooth_function(stepped):
+    assert stepped.layers_ > 1 and stepped.evidence_ == stepped.depths_[stepped.layers_]
+    assert stepped.evidence_.elbo > stepped.depths_[1].elbo + 30
+    assert 0 < stepped.evidence_.elbo_stderr < 3 and stepped.evidence_.lower == -np.inf
+    smooth = np.sin(3 * X[:, 0]) + STEP - 5 * np.sign(X[:, 0])
+    gp = DeepGPRegressor(layers="auto", inducing_points=12).fit(X, smooth)
+    assert (gp.layers_, list(gp.depths_), gp.stop_reason_) == (1, [1, 2], "tolerance")
+    exact = GPRegressor(kernel="se").fit(X, smooth)
+    assert exact.evidence_.estimate - 2 < gp.evidence_.elbo < exact.evidence_.estimate + 0.5
+    assert gp.noise_variance_ == pytest.approx(exact.noise_variance_, rel=0.15)
+    assert len(compare([gp, exact]).names) == 2
+
+
+def test_moments_and_quantiles_are_those_of_the_density_which_is_no_gaussian(stepped):
+    near = np.linspace(-0.1, 0.1, 41)[:, None]
+    edge = near[[stepped.predict(near, return_std=True)[1].argmax()]]
+    grid = np.linspace(-5, 45, 5001)
+    density = np.exp(stepped.log_density(edge.repeat(len(grid), axis=0), grid))
+    (mean,), (std,) = stepped.predict(edge, return_std=True)
+    found = [trapezoid(density * (grid - mean) ** power, grid) for power in range(3)]
+    np.testing.assert_allclose(found, [1, 0, std**2], atol=1e-5)
+    levels = np.array([0.05, 0.3, 0.5, 0.95])
+    quantiles = stepped.predict_quantiles(edge, levels)[0]
+    np.testing.assert_allclose(
+        np.interp(quantiles, grid, density.cumsum() / 100), levels, atol=0.01
+    )
+    np.testing.assert_allclose(
+        np.ravel(stepped.predict_interval(edge, level=0.9)), quantiles[[0, 3]]
+    )
+    normal = np.exp(-0.5 * ((grid - mean) / std) ** 2) / (std * np.sqrt(2 * np.pi))
+    assert trapezoid(abs(density - normal), grid) > 0.03
+
+
+def test_a_rows_prediction_ignores_the_other_rows_and_latent_leaves_out_the_noise(stepped):
+    mean, std = stepped.predict(X, return_std=True)
+    np.testing.assert_allclose(stepped.predict(X[7:8]), mean[7:8])
+    latent = stepped.predict(X, return_std=True, latent=True)[1]
+    np.testing.assert_allclose(std**2 - latent**2, stepped.noise_variance_)
+
+
+FITS = {
+    "numbers": lambda: (DeepGPRegressor(**QUICK), *table()),
+    "global": lambda: (DeepGPRegressor(**QUICK, global_inducing=True), *table()),
+    "two classes": lambda: (DeepGPClassifier(**QUICK), table()[0], table()[1] > 1.5),
+    "three": lambda: (DeepGPClassifier(**QUICK), table()[0], np.digitize(table()[1], [0.5, 2.5])),
+    "grey": lambda: (ConvGPClassifier(**QUICK, patch_size=3), IMAGES, LABELS),
+    "colour": lambda: (
+        ConvGPClassifier(**QUICK, layers=2, kernel="weighted", patch_size=2),
+        (IMAGES[..., None] * [200, 100, 50]).clip(0, 255).astype(np.uint8),
+        np.array(["a", "b", "c"])[LABELS],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", FITS)
+def test_it_learns_saves_and_reports(case, tmp_path):
+    gp, inputs, targets = FITS[case]()
+    state = torch.get_rng_state()
+    assert gp.fit(inputs, targets).score(inputs, targets) > 0.8
+    assert torch.equal(state, torch.get_rng_state())
+    gp.save(tmp_path / "m")
+    for again in (load(tmp_path / "m"), pickle.loads(pickle.dumps(gp))):
+        assert (again.get_params(), again.summary()) == (gp.get_params(), gp.summary())
+        assert (again.evidence_, again.stop_reason_) == (gp.evidence_, "steps")
+        outputs = (getattr(each, "predict_proba", each.predict)(inputs) for each in (gp, again))
+        np.testing.assert_array_equal(*outputs)
+    if case in ("numbers", "three", "colour"):
+        page = load(tmp_path / "m").report()
+        assert page.count("<svg") >= 3 and "<b>" not in page
+    stored, tensors = container.read(tmp_path / "m")
+    stored["architecture"]["inducing_points"] += 1
+    container.write(tmp_path / "m", stored, tensors)
+    with pytest.raises(ValueError, match="damaged"):
+        load(tmp_path / "m")
+
+
+def test_the_units_change_the_bound_by_their_jacobian_alone():
+    plain, moved = (
+        DeepGPRegressor(**QUICK).fit(a * X + b, a * STEP - b) for a, b in ((1, 0), (1024, 4096))
+    )
+    assert moved.evidence_.elbo == pytest.approx(plain.evidence_.elbo - 150 * np.log(1024))
+
+
+@pytest.mark.parametrize("layers", [2, "auto"])
+def test_ctrl_c_keeps_what_was_reached(layers, monkeypatch):
+    def report(self, stage, value=None):
+        if stage.endswith("step 50"):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Budget, "report", report)
+    gp = DeepGPRegressor(layers=layers, inducing_points=10)
+    with pytest.raises(KeyboardInterrupt):
+        gp.fit(X, STEP)
+    assert gp.stop_reason_ == "interrupted" and gp.score(X, STEP) > 0.8
+
+
+def test_a_time_limit_that_allows_nothing_still_gives_a_model_and_noise_gets_a_warning():
+    gp = DeepGPRegressor(time_limit=1e-6, inducing_points=10).fit(X, STEP)
+    assert gp.stop_reason_ == "time_limit" and gp.score(X, STEP) > 0.5
+    assert "constant's" not in gp.summary()
+    assert "constant's" in DeepGPRegressor(**QUICK).fit(X, generator.permutation(STEP)).summary()
+
+
+@pytest.mark.parametrize(
+    ("gp", "inputs", "words"),
+    [
+        (DeepGPRegressor(layers=0), X, "layers must be a whole number"),
+        (DeepGPRegressor(layers="deep"), X, "whole number or 'auto'"),
+        (DeepGPRegressor(inducing_points=10**6), X, "at most 4,096"),
+        (DeepGPRegressor(steps=2.5), X, "steps must be"),
+        (DeepGPRegressor(global_inducing="yes"), X, "True or False"),
+        (ConvGPClassifier(), IMAGES.reshape(60, -1), "reshape it"),
+        (ConvGPClassifier(kernel="tic"), IMAGES, "Did you mean 'tick'"),
+        (ConvGPClassifier(layers=5), IMAGES, "shrinks these images"),
+    ],
+)
+def test_bad_options_are_named(gp, inputs, words):
+    with pytest.raises(ValueError, match=words):
+        gp.fit(inputs, STEP if inputs is X else LABELS)
+
+
+@pytest.mark.parametrize(
+    ("build", "words"),
+    [
+        (lambda: Stack(GPLayer(1, 1), nn.ReLU()), "must end in a layer"),
+        (lambda: Stack(nn.Sequential(GPLayer(1, 1)), GPLayer(1, 1)), "left out of the bound"),
+        (lambda: Stack(*[GPLayer(1, 1)] * 2), "used twice"),
+        (lambda: Stack(GPLayer(1, 1), GlobalGPLayer(1, 1)), "whole Stack"),
+        (lambda: Stack(GPLayer(1, 2)), "has 2 output"),
+        (lambda: Stack(ConvGPLayer(1, 1)), "add a PatchSum"),
+        (lambda: Stack(GPLayer(1, 2), GPLayer(3, 1)).fit(X, STEP), r"shape \(n, 3\)"),
+        (lambda: Stack(GPLayer(1, 1), likelihood="bernoulli").fit(X, STEP), "from 0 to 1"),
+        (lambda: Stack(GPLayer(1, 1)).fit(X, STEP[1:]), "one target for each"),
+        (lambda: Stack(GPLayer(1, 1)).fit(X * np.nan, STEP), "holds NaN"),
+        (lambda: Stack(GPLayer(1, 1)).predict(X), "call fit first"),
+        (lambda: GlobalGPLayer(1, 1)(torch.ones(3, 1)), "put it in a deep.Stack"),
+        (lambda: PatchSum((1, 80, 80), 3), "longer stride"),
+        (lambda: PatchSum((8, 8), 3), "channels, height, width"),
+    ],
+)
+def test_a_stack_that_cannot_work_says_why(build, words):
+    with pytest.raises(ValueError, match=words):
+        build()
+
+
+def test_a_loop_of_ones_own_reaches_the_bound_of_fit():
+    torch.manual_seed(0)
+    y = (STEP - 20) / 5
+    own, fitted = (Stack(GPLayer(1, 1, inducing_points=8)) for _ in range(2))
+    optimiser = torch.optim.Adam(own.parameters(), 0.05)
+    for _ in range(200):
+        optimiser.zero_grad()
+        (-own.elbo(X, y) / len(y)).backward()
+        optimiser.step()
+        own.natural_step(0.5)
+    assert own.evidence(X, y).elbo == pytest.approx(fitted.fit(X, y).evidence_.elbo, abs=3)
+
+
+def test_global_inducing_points_tighten_a_networks_bound():
+    def bound(points):
+        torch.manual_seed(0)
+        first, last = (BayesianLinear(*s, inducing_points=points) for s in ((1, 20), (20, 1)))
+        return Stack(first, nn.ReLU(), last).fit(X, (STEP - 20) / 5, steps=300).evidence_.elbo
+
+    assert bound(15) > bound(None) + 10
+
+
+FIT = ["fit", "train.csv", "--target", "y", "--quiet"]
+FLAGS = ["--layers", "2", "--steps", "30", "--inducing-points", "10"]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    frame, y = table()
+    frame.assign(y=y).to_csv("train.csv", index=False)
+    frame.assign(y=np.where(y > 1.5, "high", "low")).to_csv("classes.csv", index=False)
+
+
+def test_the_command_line_gives_what_python_does(folder, capsys):
+    assert run([*FIT, *FLAGS, "--json"]) == 0
+    printed, gp = json.loads(capsys.readouterr().out), DeepGPRegressor(**QUICK).fit(*table())
+    assert printed["layers"] == 2 and printed["features"] == ["x", "kind", "gappy"]
+    assert printed["evidence"]["elbo"] == pytest.approx(gp.evidence_.elbo)
+    assert run(["predict", "model.occam", "train.csv", "--output", "out.csv"]) == 0
+    expected = *gp.predict(table()[0], return_std=True), *gp.predict_interval(table()[0])
+    np.testing.assert_allclose(pd.read_csv("out.csv").iloc[:, 4:].T, expected, rtol=1e-5)
+    assert run(["predict", "model.occam", "train.csv", "--noise-variance", "1"]) == 2
+
+
+def test_the_command_line_fits_classes(folder):
+    assert run(["fit", "classes.csv", *FIT[2:], *FLAGS, "--global-inducing"]) == 0
+    assert run(["predict", "model.occam", "classes.csv", "--output", "out.csv"]) == 0
+    out = pd.read_csv("out.csv")
+    assert (out.y == out.y_class).mean() > 0.85 and "y_probability_low" in out
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--steps 5", "add --layers"),
+        ("--layers two", "whole number"),
+        ("--layers 2 --kernel se", "has no --kernel"),
+        ("--layers 2 --target x", "one target at a time"),
+    ],
+)
+def test_flags_that_do_not_go_together(flags, words, folder, capsys):
+    assert run([*FIT, *flags.split()]) == 2
+    assert words in capsys.readouterr().err
