@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from occamgp.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from occamgp import deep, kernels, likelihoods, nets, plots, transforms
+    from occamgp import deep, kernels, likelihoods, nets, plots, speed, transforms
     from occamgp.comparison import compare
     from occamgp.estimators.classifier import GPClassifier
     from occamgp.estimators.convolutional import ConvGPClassifier
@@ -36,6 +36,7 @@ __all__ = [
     "nets",
     "plots",
     "read_table",
+    "speed",
     "transforms",
 ]
 
@@ -57,7 +58,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("deep", "kernels", "likelihoods", "nets", "plots", "transforms"):
+    if name in ("deep", "kernels", "likelihoods", "nets", "plots", "speed", "transforms"):
         return import_module(f"occamgp.{name}")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)

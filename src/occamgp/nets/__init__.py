@@ -1,9 +1,13 @@
-"""The evidence of your own PyTorch network: priors, architectures and invariances."""
+"""The evidence of your own PyTorch network: priors, architectures, invariances and samples."""
 
 from occamgp.nets.heads import FeatureGP
 from occamgp.nets.invariances import learn_invariances
 from occamgp.nets.laplace import Laplace, laplace_evidence
+from occamgp.nets.priors import Prior
+from occamgp.nets.resemblance import diagnose_weights
+from occamgp.nets.sampling import sample_posterior
 from occamgp.nets.sharing import SharedLinear, learn_sharing
+from occamgp.nets.sweeps import sweep_temperatures
 from occamgp.nets.training import train
 from occamgp.nets.tuning import EvidenceTuner
 
@@ -11,9 +15,13 @@ __all__ = [
     "EvidenceTuner",
     "FeatureGP",
     "Laplace",
+    "Prior",
     "SharedLinear",
+    "diagnose_weights",
     "laplace_evidence",
     "learn_invariances",
     "learn_sharing",
+    "sample_posterior",
+    "sweep_temperatures",
     "train",
 ]

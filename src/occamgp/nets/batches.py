@@ -1,5 +1,6 @@
 """A user's loader, checked once and then read in chunks of any size."""
 
+import itertools
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -76,7 +77,7 @@ class Batches:
         per_epoch: The number of batches.
     """
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, *, of_evidence: bool = True) -> None:
         _check_kind(loader)
         self._loader, self._kept, targets, size = loader, list[Pair](), list[Tensor](), 0
         for x, y in self._read():
@@ -101,7 +102,7 @@ class Batches:
         if next(self._read(), None) is None:
             raise InputError(_ONCE)
         self.targets, self.per_epoch = torch.cat(targets), len(targets)
-        if getattr(getattr(loader, "batch_sampler", None), "drop_last", False):
+        if of_evidence and getattr(getattr(loader, "batch_sampler", None), "drop_last", False):
             warnings.warn(
                 f"The loader has drop_last=True, so the evidence is of the {len(self):,} rows that "
                 "one pass gave. Turn it off to compare models.",
@@ -122,9 +123,19 @@ class Batches:
             yield pair
         if rows != len(self):
             raise InputError(
-                f"The loader gave {len(self):,} rows, and then {rows:,}; the evidence needs the "
+                f"The loader gave {len(self):,} rows, and then {rows:,}; it must give the "
                 "same rows in every pass."
             )
+
+    def epochs(self, count: int | None, seed: int | None = None) -> Iterator[Pair]:
+        """So many, or without end. A `seed` resets torch's generators before each."""
+        own = getattr(self._loader, "generator", None)
+        for number in itertools.count() if count is None else range(count):
+            if seed is not None:
+                torch.manual_seed(mixed := (seed * 1_000_003 + number) % 2**63)
+                if isinstance(own, torch.Generator):
+                    own.manual_seed(mixed)
+            yield from self.epoch()
 
     def some(self, size: int) -> Pair:
         """About `size` rows: those of random batches, or the first that a long loader gives."""

@@ -52,6 +52,14 @@ def gradients_on() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Torch's generators start from `seed`, and are then put back as they were."""
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+        torch.manual_seed(seed % 2**63)
+        yield
+
+
 def placed(inputs: Tensor, like: Tensor) -> Tensor:
     """On its device and, unless they are whole numbers, in its precision."""
     inputs = inputs.clone() if inputs.is_inference() else inputs
@@ -65,6 +73,16 @@ def as_inputs(given: Any) -> Tensor:
         raise InputError(f"inputs must be a tensor; got {type(given).__name__}.") from None
     if not inputs.ndim or not len(inputs) or not inputs.isfinite().all():
         raise InputError("inputs must be one or more rows of finite numbers, with the rows first.")
+    return inputs
+
+
+def new_inputs(given: Any, first: Tensor) -> Tensor:
+    """Rows like the `first` of a loader's."""
+    if (inputs := as_inputs(given)).ndim != first.ndim:
+        raise InputError(
+            f"inputs have shape {tuple(inputs.shape)}, and a batch of the loader's had "
+            f"{tuple(first.shape)}; give the rows on a first axis, even if there is one."
+        )
     return inputs
 
 

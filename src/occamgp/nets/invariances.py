@@ -18,11 +18,12 @@ from occamgp.nets.averaging import Copies, InvariantNet
 from occamgp.nets.batches import Batches, Loader
 from occamgp.nets.calling import checked, gradients_on
 from occamgp.nets.climbers import LastLayer, Method, WholeEvidence
+from occamgp.nets.descent import Descent, epochs_for
 from occamgp.nets.laplace import Laplace
 from occamgp.nets.observation import Observation
 from occamgp.nets.ranges import Ranges, starts_and_limits
 from occamgp.nets.rivals import Augerino, Implicit
-from occamgp.nets.training import Descent, due, epochs_for
+from occamgp.nets.training import due
 from occamgp.transforms.checks import check_own
 
 LAPLACE, LAST_LAYER, AUGERINO, IMPLICIT = "laplace", "last_layer", "augerino", "implicit"
@@ -116,7 +117,7 @@ def learn_invariances(
         views = Copies(chain, starts_and_limits(chain)[0], copies, signals=form.is_flat)
         check_own(chain, views.planes(batches.first))
         problem = Problem(model, batches, likelihood=likelihood, views=views)
-        trainer, descent = make(problem, views), Descent(problem, epochs, learning_rate)
+        trainer, descent = make(problem, views), Descent(model, batches, epochs, learning_rate)
     if method == LAPLACE:
         problem.warn(stacklevel=2)
     due_after = due(epochs * batches.per_epoch, trainer.rounds, _BURN_IN)

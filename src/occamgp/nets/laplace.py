@@ -15,7 +15,7 @@ from occamgp.likelihoods.quadrature import hypercube
 from occamgp.nets.approximation import Problem
 from occamgp.nets.averaging import InvariantNet
 from occamgp.nets.batches import Batches, Loader
-from occamgp.nets.calling import as_inputs, checked, gradients_on, naming_inputs, placed
+from occamgp.nets.calling import checked, gradients_on, naming_inputs, new_inputs, placed
 from occamgp.nets.curvature import Covariances
 from occamgp.nets.observation import GAUSSIAN, SOFTMAX, unit_vectors
 from occamgp.rows import chunks
@@ -100,12 +100,7 @@ class Laplace:
         return self._approximation.curvature.posterior(self._setting.ratios)
 
     def _chunks(self, given: Any) -> Sequence[Tensor]:
-        inputs, network = as_inputs(given), self._problem.network
-        if inputs.ndim != (first := self._problem.batches.first).ndim:
-            raise InputError(
-                f"inputs have shape {tuple(inputs.shape)}, and a batch of the loader's had "
-                f"{tuple(first.shape)}; give the rows on a first axis, even if there is one."
-            )
+        inputs, network = new_inputs(given, self._problem.batches.first), self._problem.network
         with naming_inputs(inputs), torch.no_grad():
             network.outputs(placed(inputs[:2], network.like))
         whole = self._approximation.curvature.needs_jacobians or network.copies > 1
@@ -126,8 +121,7 @@ class Laplace:
         observation, network = self._problem.observation, self._problem.network
         return_std = checks.switch("return_std", return_std)
         noise = 0.0 if checks.switch("latent", latent) else self._setting.noise
-        if return_std and observation.name != GAUSSIAN:
-            raise InputError("Classes have no standard deviation; use predict_proba.")
+        observation.check_std(return_std)
         if observation.name == SOFTMAX:
             return self.predict_proba(inputs).argmax(dim=1)
         shape = (-1, *observation.targets.shape[1:])

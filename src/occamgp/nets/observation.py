@@ -88,6 +88,10 @@ class Observation:
         shares = counts / len(self.targets)
         return float(counts @ (-shares.log() if self.name == SOFTMAX else (1 - shares) / 2))
 
+    def check_std(self, asked: bool) -> None:
+        if asked and self.name != GAUSSIAN:
+            raise InputError("Classes have no standard deviation; use predict_proba.")
+
     def is_out_of_reach(self, outputs: Tensor) -> bool:
         """Whether ordinary steps would fail to take these first outputs to the targets."""
         if self.name != GAUSSIAN:

@@ -1,0 +1,148 @@
+"""Test scores over temperatures and priors."""
+
+import inspect
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import polars as pl
+import torch
+from torch import nn
+
+from occamgp import checks
+from occamgp.auto.budget import Progress
+from occamgp.auto.progress import Display
+from occamgp.errors import InputError
+from occamgp.fitted.mixtures import Mixture
+from occamgp.nets.batches import Batches, Loader
+from occamgp.nets.calling import naming_inputs, new_inputs, placed, seeded
+from occamgp.nets.observation import SOFTMAX, Observation
+from occamgp.nets.priors import GAUSSIAN, LAPLACE, STUDENT_T, Prior, Priors
+from occamgp.nets.samples import Samples
+from occamgp.nets.sampling import Sampler, sample_posterior
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_BINS, _ROWS = 10, 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """What `sweep_temperatures` returns.
+
+    Attributes:
+        table: A Polars frame of each `prior` and `temperature`: its test `nll`, `error` and
+            `calibration`, its two measured temperatures, and the sampler's `warnings`.
+        figure: The three scores against the temperature, as a Matplotlib figure.
+    """
+
+    table: pl.DataFrame
+    figure: "Figure"
+
+
+def _of_classes(samples: Samples, tested: Batches) -> tuple[float, float, float]:
+    parts = [(samples._log_probabilities(x).cpu(), y.cpu()) for x, y in tested.chunks(_ROWS)]
+    logs, labels = (torch.cat(each).numpy() for each in zip(*parts, strict=True))
+    labels = labels.ravel().astype(np.intp)
+    said, right = np.exp(logs.max(axis=1)), logs.argmax(axis=1) == labels
+    gaps = np.bincount(np.minimum(said * _BINS, _BINS - 1).astype(np.intp), right - said)
+    return (
+        -logs[np.arange(len(labels)), labels].mean(),
+        1 - right.mean(),
+        abs(gaps).sum() / len(said),
+    )
+
+
+def _of_numbers(samples: Samples, tested: Batches) -> tuple[float, float, float]:
+    """Each output is scored on its own."""
+    parts = []
+    for inputs, targets in tested.chunks(_ROWS):
+        means = torch.cat(list(samples._outputs(inputs)), dim=1).flatten(1).T.cpu().double().numpy()
+        mixture, y = (
+            Mixture(means, np.full_like(means, samples._noise**0.5)),
+            targets.cpu().double().numpy().ravel(),
+        )
+        parts.append([mixture.log_density(y), means.mean(axis=1) - y, mixture.cdf(y)])
+    logs, errors, below = np.hstack(parts)
+    needed = np.sort(abs(2 * below - 1))  # the level of the narrowest interval that holds each
+    gaps = needed - (np.arange(len(needed)) + 0.5) / len(needed)
+    return -logs.mean(), np.sqrt(np.square(errors).mean()), abs(gaps).mean()
+
+
+def _row(samples: Samples, tested: Batches) -> dict[str, Any]:
+    scores = (_of_classes if samples._observation.name == SOFTMAX else _of_numbers)(samples, tested)
+    row: dict[str, Any] = {"temperature": samples._temperature}
+    row |= dict(zip(("nll", "error", "calibration"), map(float, scores), strict=True))
+    row |= {kind: samples._mean_temperature(kind) for kind in ("kinetic", "configurational")}
+    return row | {"warnings": " ".join(samples.warnings_)}
+
+
+def _listed(option: str, given: Any) -> list[Any]:
+    values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not values:
+        raise InputError(f"{option} is empty; give at least one.")
+    return values
+
+
+def _named(priors: Any) -> dict[str, Priors]:
+    if isinstance(priors, Mapping):
+        return {str(name): priors[name] for name in _listed("priors", priors)}
+    listed = _listed("priors", priors)
+    named = {str(each.kind if isinstance(each, Prior) else each): each for each in listed}
+    if len(named) < len(listed):
+        raise InputError("Two priors are of one kind; give priors as a dict, to name each.")
+    return named
+
+
+def _with_defaults(options: dict[str, Any]) -> dict[str, Any]:
+    taken, usual = inspect.signature(Sampler).parameters, sample_posterior.__kwdefaults__ or {}
+    defaults = {name: value for name, value in usual.items() if name in taken}
+    return defaults | {checks.one_of("option", k, defaults): v for k, v in options.items()}
+
+
+def sweep_temperatures(
+    model: nn.Module,
+    loader: Loader,
+    test_loader: Loader,
+    *,
+    temperatures: Iterable[float] = (0.01, 0.03, 0.1, 0.3, 1.0),
+    priors: Iterable[Priors] | Mapping[str, Priors] = (GAUSSIAN, LAPLACE, STUDENT_T),
+    verbose: bool | str = "auto",
+    **options: Any,
+) -> Sweep:
+    """Sample under each prior at each temperature, score the draws on other rows, and plot that.
+
+    `priors` is a list, or a dict that names them. The `options` are those of `sample_posterior`.
+    """
+    from occamgp.report.sweeps import sweep_figure  # Matplotlib is slow to import
+
+    given, shown = _listed("temperatures", temperatures), Display(verbose, compiles=False)
+    levels = sorted({checks.positive("Each temperature", t, "1 for the posterior") for t in given})
+    sampler = Sampler(model, loader, **_with_defaults(options))
+    potentials = {name: sampler.potential(prior) for name, prior in _named(priors).items()}
+    with seeded(0):
+        tested, network = Batches(test_loader, of_evidence=False), sampler.network
+    Observation.of(sampler.observation.name, network.example, tested.targets)
+    with naming_inputs(tested.first), torch.no_grad():
+        network.snapshot(placed(new_inputs(tested.first, sampler.first), network.like))
+    rows = []
+    with shown:
+        for name, potential in potentials.items():
+            found = sampler.sample(potential, levels, partial(_show, shown, name))
+            rows += [{"prior": name} | _row(samples, tested) for samples in found]
+    if doubted := sum(bool(row["warnings"]) for row in rows):
+        warnings.warn(
+            f"The sampler's temperatures are off in {doubted} of {len(rows)} runs; read the "
+            "table's warnings before you trust those.",
+            stacklevel=2,
+        )
+    table = pl.DataFrame(rows)
+    return Sweep(table, sweep_figure(table, classifies=sampler.observation.name == SOFTMAX))
+
+
+def _show(shown: Display, prior: str, stage: str) -> None:
+    shown.show(Progress(f"sampling under {prior}, {stage}"))

@@ -1,0 +1,114 @@
+"""The brief training that every candidate gets alike."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from occamgp import checks
+from occamgp.errors import InputError
+from occamgp.nets.batches import Batches, Loader
+from occamgp.nets.calling import checked, gradients_on, mode, naming_inputs, placed, seeded
+from occamgp.nets.descent import Descent, DivergedError, Optimiser
+from occamgp.nets.observation import Observation
+from occamgp.parameters import trainable
+from occamgp.speed.meter import SCORES, TrainingSpeed
+
+Criterion = Callable[[Tensor, Tensor], Tensor]  # of outputs and targets
+EPOCHS, SCORE = 3, "last"
+_RATE = 0.003
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The epochs' mean `losses`. `failure` says why the score is infinite, if it is."""
+
+    score: float
+    losses: tuple[float, ...]
+    failure: str = ""
+
+
+def _module(given: Any) -> nn.Module:
+    """Never the user's own, which is to stay untrained."""
+    made = given() if callable(given) and not isinstance(given, nn.Module) else given
+    if not trainable(model := checked(made)):
+        raise InputError("The model has no trainable weights; set requires_grad on some.")
+    return copy.deepcopy(model)
+
+
+class Protocol:
+    def __init__(
+        self,
+        loader: Loader,
+        *,
+        epochs: int,
+        score: str,
+        loss: Criterion | None,
+        optimiser: Optimiser | None,
+        learning_rate: float | None,
+        random_state: int | None,
+    ) -> None:
+        self.epochs, self.seed = (
+            checks.count("epochs", epochs, least=1),
+            checks.seed_from(random_state),
+        )
+        self.score = checks.one_of("score", score, SCORES)
+        if loss is not None and not callable(loss):
+            raise InputError(f"loss must be a function of (outputs, targets); got {loss!r}.")
+        if optimiser is not None and (not callable(optimiser) or learning_rate is not None):
+            raise InputError(
+                "optimiser must be a function that sets its own rate, as lambda weights: "
+                "torch.optim.SGD(weights, 0.1); leave learning_rate out."
+            )
+        rate = _RATE if learning_rate is None else learning_rate
+        self.rate = None if optimiser else checks.positive("learning_rate", rate, "for Adam")
+        self._criterion, self._optimiser = loss, optimiser
+        with seeded(self.seed), gradients_on():
+            self.batches = Batches(loader, of_evidence=False)
+
+    def _loss(self, model: nn.Module) -> Criterion:
+        """Of a batch's inputs and targets. It is tried on a few rows first."""
+        first = placed(self.batches.first, trainable(model)[0])
+        with naming_inputs(first), mode(model, training=False), torch.no_grad():
+            example = model(first)
+        if (criterion := self._criterion) is not None:
+            return lambda x, y: criterion(model(x), y.to(x.device))
+        if not isinstance(example, Tensor):
+            raise InputError(
+                "The model must return one tensor; wrap it, or give a loss of your own."
+            )
+        observation = Observation.of("auto", example, self.batches.targets)
+        return lambda x, y: observation.misfit(model(x), y) / len(y)
+
+    @contextmanager
+    def _prepared(self, candidate: Any) -> Iterator[tuple[nn.Module, Criterion]]:
+        with seeded(self.seed), gradients_on():
+            model = _module(candidate)
+            yield model, self._loss(model)
+
+    def check(self, candidate: Any) -> None:
+        with self._prepared(candidate):
+            pass
+
+    def run(self, candidate: Any, on_epoch: Callable[[int], None]) -> Outcome:
+        """Of a module, or of a function that makes one."""
+        meter = TrainingSpeed(self.batches.per_epoch)
+        try:
+            with self._prepared(candidate) as (model, loss):
+                descent = Descent(
+                    model, self.batches, self.epochs, self._optimiser or self.rate, seed=self.seed
+                )
+                with descent.running(rescue=lambda: None):
+                    for step in descent.steps(loss, falling=False):
+                        meter.add(descent.loss)
+                        on_epoch(1 + (step - 1) // self.batches.per_epoch)
+        except DivergedError as error:
+            return Outcome(math.inf, tuple(meter.losses), f"diverged at step {error.step:,}")
+        except torch.OutOfMemoryError:
+            return Outcome(math.inf, tuple(meter.losses), "ran out of memory")
+        return Outcome(getattr(meter, self.score), tuple(meter.losses))
