@@ -27,9 +27,9 @@ def fitted(data: str, name: str, **options: Any) -> Result:
     from occamgp import ConvGPClassifier
 
     X, y, new_X, new_y = stored(data, name)
-    start = time.perf_counter()
+    start = time.process_time()
     gp = ConvGPClassifier(**options).fit(X, y)
-    seconds, found = time.perf_counter() - start, gp.predict_proba(new_X)
+    seconds, found = time.process_time() - start, gp.predict_proba(new_X)
     return {
         "inducing": gp.inducing_points,
         "steps": gp._model.course.steps,
@@ -51,5 +51,5 @@ def report(bench: Bench) -> None:
         cost = f"{r['seconds']:.0f}", f"{r['gigabytes']:.1f}"
         return [label, r["inducing"], f"{r['steps']:,}", bound, *test, *cost]
 
-    header = ["model", "M", "steps", "bound", "test error", "log loss", "seconds", "GB"]
+    header = ["model", "M", "steps", "bound", "test error", "log loss", "CPU seconds", "GB"]
     print_table(header, map(row, MODELS))

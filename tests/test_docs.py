@@ -8,13 +8,15 @@ from pathlib import Path
 import pytest
 
 import occamgp
-from occamgp import deep, nets
+from occamgp import deep, nets, speed
 from occamgp.cli import run
 from occamgp.estimators.base import Described
 from occamgp.estimators.explaining import Explaining
 from occamgp.estimators.invariant import InvariantGP
 from occamgp.estimators.predicting import Predicting
+from occamgp.integrations.optuna import SpeedPruner
 from occamgp.nets.averaging import InvariantNet
+from occamgp.nets.samples import Samples
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -50,7 +52,8 @@ def test_the_reference_names_everything_public():
     groups = (Described, Predicting, Explaining, occamgp.GPClassifier, occamgp.GPRegressor)
     groups += (InvariantGP, occamgp.InvariantGPClassifier)
     groups += (nets.Laplace, nets.EvidenceTuner, nets.FeatureGP, InvariantNet)
-    public += deep.__all__
+    public += [*deep.__all__, *speed.__all__]
+    groups += (Samples, speed.TrainingSpeed)
     groups += (occamgp.DeepGPRegressor, deep.Stack, deep.GPLayer, deep.ConvGPLayer, deep.PatchSum)
     methods = {n: m for g in groups for n, m in vars(g).items() if not n.startswith(("_", "set_"))}
     public += methods
@@ -61,6 +64,8 @@ def test_the_reference_names_everything_public():
         occamgp.DeepGPRegressor,
         occamgp.ConvGPClassifier,
         *(getattr(deep, name) for name in deep.__all__),
+        *(getattr(speed, name) for name in speed.__all__),
+        SpeedPruner,
         occamgp.log_evidence,
         occamgp.load,
         occamgp.read_table,

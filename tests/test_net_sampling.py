@@ -163,10 +163,13 @@ class Recurrent(nn.Module):
         return self.head(self.norm(self.cell(x[..., None])[0][:, -1])) * self.frozen
 
 
+@pytest.mark.filterwarnings("ignore:The configurational")
 def test_any_module_will_do_and_a_seed_repeats_it():
     torch.manual_seed(0)
     model = Recurrent()
-    found = nets.sample_posterior(model, [(X, LABELS)], temperature=0.1, **BRIEF | {"epochs": 80})
+    # Under the usual prior, so few rows leave this network's mode at zero.
+    options = BRIEF | {"epochs": 80, "prior": nets.Prior(std=2.0), "temperature": 0.1}
+    found = nets.sample_posterior(model, [(X, LABELS)], **options)
     assert (found.predict(X) == LABELS).float().mean() > 0.8 and model.training
     assert found.weights_["unused"].shape == (2, 4) and "frozen" not in found.weights_
     model.eval()

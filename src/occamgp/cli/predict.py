@@ -224,8 +224,8 @@ class _Predicting:
                 for index, predictor in enumerate(self._predictors)
             ]
         names, columns = list(table.names), list(table.columns)
-        for target, each in zip(model.targets, added, strict=True):
-            names += _new_names(target.name, list(each.columns), names)
+        for name, each in zip([target.name for target in model.targets], added, strict=True):
+            names += _new_names(name, list(each.columns), names)
             columns += each.columns.values()
         self.notes.add(table, encoded, np.any([each.far for each in added], axis=0))
         self.done += len(table)

@@ -71,7 +71,7 @@ def _correlated(shape: tuple[int, ...], std: float, lengthscale: float) -> LogDe
     constant = float(factor.diagonal().log().mean()) + math.log(2 * math.pi) / 2
 
     def density(w: Tensor) -> Tensor:
-        whitened = w.reshape(len(w), -1, len(pixels)) @ whitener.to(w)
+        whitened: Tensor = w.reshape(len(w), -1, len(pixels)) @ whitener.to(w)
         return -whitened.square().sum(dim=(1, 2)) / 2 - constant * w.shape[1]
 
     return density
@@ -95,7 +95,7 @@ def log_density(prior: Prior, filters: tuple[int, ...]) -> LogDensity:
 
 
 def sharpness(prior: Prior, temperatures: Tensor) -> Tensor:
-    """The greatest curvature, which a look at one point would miss. Laplace's corner acts as one."""
+    """The greatest curvature, which a look at one point would miss. Laplace's corner counts."""
     assert prior.std is not None
     if prior.kind == LAPLACE:
         return _CORNER / (prior.std**2 * temperatures)
@@ -107,13 +107,11 @@ def sharpness(prior: Prior, temperatures: Tensor) -> Tensor:
 def _usual_std(module: nn.Module, parameter: Tensor) -> float:
     """He's, which a bias shares with its weights. It is 1 for embeddings and normalisation."""
     if isinstance(module, _CONVOLUTIONS):
-        return (
-            float(2 * module.groups / (module.in_channels * math.prod(module.kernel_size))) ** 0.5
-        )
+        return math.sqrt(2 * module.groups / (module.in_channels * math.prod(module.kernel_size)))
     matrices = [each for each in (parameter, *module.parameters(recurse=False)) if each.ndim > 1]
     if not matrices or isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.LayerNorm):
         return 1.0
-    return float(2 / matrices[0][0].numel()) ** 0.5
+    return math.sqrt(2 / matrices[0][0].numel())
 
 
 def _as_prior(given: Any) -> Prior:

@@ -47,7 +47,7 @@ def in_closed_form(members: Members) -> tuple[Floats, Floats]:
         weights += move if root is None else solve_triangular(root, move)
         if rows.stop < count:
             before = np.eye(size) if root is None else root
-            root = np.linalg.qr(np.vstack([block / deviation, before]), mode="r")
+            root = np.asarray(np.linalg.qr(np.vstack([block / deviation, before]), mode="r"))
     return predictions, weights
 
 

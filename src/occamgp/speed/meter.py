@@ -15,6 +15,12 @@ SCORES = ("total", "last", "smoothed")
 DECAY = 0.9
 
 
+def _decay(given: Any) -> float:
+    if not isinstance(given, Real) or not 0 <= float(given) <= 1:
+        raise InputError(f"decay must be a number from 0 to 1; got {given!r}.")
+    return float(given)
+
+
 class TrainingSpeed:
     """Give it each batch's loss, from before the update and without penalties. Lower is better.
 
@@ -29,9 +35,7 @@ class TrainingSpeed:
     def __init__(self, steps_per_epoch: int, *, last_epochs: int = 1, decay: float = DECAY) -> None:
         self._per_epoch = checks.count("steps_per_epoch", steps_per_epoch, least=1)
         self._last_epochs = checks.count("last_epochs", last_epochs, least=1)
-        if not isinstance(decay, Real) or not 0 <= decay <= 1:
-            raise InputError(f"decay must be a number from 0 to 1; got {decay!r}.")
-        self._decay, self._means = float(decay), list[float]()
+        self._decay, self._means = _decay(decay), list[float]()
         self._sum: Any = 0.0
         self._steps = 0
 

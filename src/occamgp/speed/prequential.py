@@ -25,7 +25,7 @@ def _deviations(given: Any, size: int) -> Floats:
     values = [given] * size if np.ndim(given) == 0 else list(given)
     if len(values) != size:
         raise InputError(f"prior_precision must be one number, or one for each of {size} features.")
-    return np.array([checks.positive("prior_precision", v, "of a weight") for v in values]) ** -0.5
+    return np.array([checks.positive("prior_precision", v, "of a weight") ** -0.5 for v in values])
 
 
 def _noise(given: Any, features: Floats) -> float:
