@@ -3,14 +3,23 @@
 import time
 import warnings
 from pathlib import Path
+from typing import Any
 
 from benchmarks.harness import Bench, Result, print_table
-from benchmarks.networks import cnn, digits, loader, mlp
+from benchmarks.networks import digits, loader, mlp
+
+
+def _cnn() -> Any:
+    from torch import nn
+
+    first, second = nn.Conv2d(1, 8, 4, stride=2), nn.Conv2d(8, 16, 3)
+    return nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), *mlp(256, 10))
+
 
 _TAILS = ("gaussian", "laplace", "student_t")
 NETWORKS = {
     "mlp": (lambda: mlp(196, 50, 50, 10, activation="ReLU"), _TAILS),
-    "cnn": (lambda: cnn(14, (8, 16)), (*_TAILS, "correlated")),
+    "cnn": (_cnn, (*_TAILS, "correlated")),
 }
 TEMPERATURES, IMAGES = (0.01, 0.1, 0.3, 1.0), 2048
 

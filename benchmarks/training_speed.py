@@ -19,7 +19,7 @@ SPACE = {
     "head": ("flatten", "mean"),
 }
 NETWORKS = [dict(zip(SPACE, each, strict=True)) for each in itertools.product(*SPACE.values())]
-IMAGES = ("cifar10_subset", "mnist")
+IMAGES = ("cifar10_subset",)
 EPOCHS, BRIEF, RATE, BATCH, TRAINED, HELD_OUT = 30, 3, 0.003, 64, 3500, 500
 TRIALS, FINALISTS, SAMPLERS, SEEDS = 40, 3, ("random", "evolution", "tpe"), (0, 1, 2)
 SCORES = ("total", "last", "smoothed")
@@ -156,8 +156,9 @@ def _draw(sets: dict[str, dict[str, Any]], path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import NullLocator
 
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
-    for ax, (title, found) in zip(figure.subplots(1, 3, sharey=True), sets.items(), strict=True):
+    figure = Figure(figsize=(8.5, 3.6), layout="constrained")
+    axes = figure.subplots(1, len(sets), sharey=True)
+    for ax, (title, found) in zip(axes, sets.items(), strict=True):
         last = found["total"].shape[1]
         epochs = np.unique(np.geomspace(1, last, 10).round().astype(int))
         for score in (*SCORES, "validation", "weights"):

@@ -11,11 +11,12 @@ from occamgp.errors import InputError
 from occamgp.invariance.fit import Plan
 from occamgp.invariance.inputs import Form
 from occamgp.transforms import Affine, Permutations, Shift, Transform, groups, named
+from occamgp.transforms.augmenter import MOST_CHANNELS
 from occamgp.transforms.base import Chain
 from occamgp.transforms.groups import NO_SYMMETRY, Group
 
 _STOCHASTIC, _POLYA_GAMMA = "stochastic", "polya_gamma"
-_MOST_INDUCING, _MOST_CHANNELS = 8192, 4
+_MOST_INDUCING = 8192
 
 
 def as_list(given: Any) -> list[Any]:
@@ -46,7 +47,7 @@ def chain_from(given: Any, form: Form) -> Chain:
             f"The inputs are rows of {form.shape[0]:,} values, and affine transforms need images; "
             "reshape them to (N, H, W), or set transforms to 'shift' for signals or to None."
         )
-    narrow = form.size[1] <= _MOST_CHANNELS < form.size[0]
+    narrow = form.size[1] <= MOST_CHANNELS < form.size[0]
     if narrow and any(isinstance(part, Shift) for part in chain.parts):
         raise InputError(
             f"Shift moves the last axis, which has just {form.size[1]} values; give signals as "

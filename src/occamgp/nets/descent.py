@@ -1,7 +1,7 @@
 """The one loop that trains a user's network on its loader."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -41,13 +41,41 @@ def half_cosine(share: float) -> float:
     return (1 + math.cos(math.pi * min(share, 1))) / 2
 
 
-def _optimiser(given: Any, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
+def optimiser_from(given: Any, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
     if not callable(given):
         rate = checks.positive("learning_rate", given, "for Adam")
         return torch.optim.Adam(weights, rate, fused=True)
     if not isinstance(made := given(weights), torch.optim.Optimizer):
         raise InputError(f"optimiser must return one of torch.optim; got {type(made).__name__}.")
     return made
+
+
+def descend(
+    optimiser: torch.optim.Optimizer,
+    losses: Iterable[Tensor],
+    *,
+    falls_over: int | None,
+    longest: float | None = None,
+) -> Iterator[Tensor]:
+    """Takes a step on each loss, and yields it. Gradients are cut to the norm `longest`.
+
+    The rate falls along half a cosine over so many steps.
+    """
+    group = optimiser.param_groups[0]
+    peak = group["lr"]
+    for taken, value in enumerate(losses):
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            raise InputError("The loss must be a tensor of one number; take its mean.")
+        if not value.isfinite():
+            raise DivergedError(taken + 1)
+        if falls_over is not None:
+            group["lr"] = peak * half_cosine(taken / falls_over)
+        optimiser.zero_grad()
+        value.backward()
+        if longest is not None:
+            nn.utils.clip_grad_norm_(group["params"], longest)
+        optimiser.step()
+        yield value.detach()
 
 
 class Descent:
@@ -69,25 +97,16 @@ class Descent:
         seed: int | None = None,
     ) -> None:
         self.model, self._batches, self._epochs, self._seed = model, batches, epochs, seed
-        self._optimiser = _optimiser(optimiser, trainable(model))
+        self._optimiser = optimiser_from(optimiser, trainable(model))
 
     def steps(self, loss: Loss, *, falling: bool = True) -> Iterator[int]:
         """Yields the number of each step, once it is taken. The rate falls along half a cosine."""
-        like, group = trainable(self.model)[0], self._optimiser.param_groups[0]
-        peak, count = group["lr"], self._epochs * self._batches.per_epoch
-        for taken, (inputs, targets) in enumerate(self._batches.epochs(self._epochs, self._seed)):
-            if falling:
-                group["lr"] = peak * half_cosine(taken / count)
-            self._optimiser.zero_grad()
-            value = loss(placed(inputs, like), targets)
-            if not isinstance(value, Tensor) or value.numel() != 1:
-                raise InputError("The loss must be a tensor of one number; take its mean.")
-            if not value.isfinite():
-                raise DivergedError(taken + 1)
-            value.backward()
-            self._optimiser.step()
-            self.loss = value.detach()
-            yield taken + 1
+        like, count = trainable(self.model)[0], self._epochs * self._batches.per_epoch
+        pairs = self._batches.epochs(self._epochs, self._seed)
+        losses = (loss(placed(inputs, like), targets) for inputs, targets in pairs)
+        taken = descend(self._optimiser, losses, falls_over=count if falling else None)
+        for number, self.loss in enumerate(taken, start=1):
+            yield number
 
     @contextmanager
     def running(self, rescue: Callable[[], None]) -> Iterator[None]:

@@ -24,12 +24,13 @@ from occamgp.nets.observation import Observation
 from occamgp.nets.ranges import Ranges, starts_and_limits
 from occamgp.nets.rivals import Augerino, Implicit
 from occamgp.nets.training import due
+from occamgp.transforms.augmenter import MOST_CHANNELS
 from occamgp.transforms.checks import check_own
 
 LAPLACE, LAST_LAYER, AUGERINO, IMPLICIT = "laplace", "last_layer", "augerino", "implicit"
 _STEPS, _FEWEST_EPOCHS, _BURN_IN = 1500, 10, 0.05
 _LEAPS = 0.35, 0.5, 0.65  # shares of the rounds
-_MOST_CHANNELS, _REWARD = 4, 0.01
+_REWARD = 0.01
 
 
 def _form(first: Tensor, model: nn.Module) -> Form:
@@ -40,12 +41,12 @@ def _form(first: Tensor, model: nn.Module) -> Form:
             "Invariances need floats: images (B, C, H, W) or (B, H, W), or signals (B, L) or "
             f"(B, C, L); got {tuple(first.shape)} of {first.dtype}."
         )
-    if len(shape) == 3 and shape[2] <= _MOST_CHANNELS < shape[0]:
+    if len(shape) == 3 and shape[2] <= MOST_CHANNELS < shape[0]:
         raise InputError(
             f"One input has shape {shape}, which looks like (H, W, C); put the channels first."
         )
     of_signals = any(isinstance(each, nn.Conv1d) for each in model.modules())
-    if len(shape) == 2 and (shape[0] <= _MOST_CHANNELS or of_signals):
+    if len(shape) == 2 and (shape[0] <= MOST_CHANNELS or of_signals):
         return Form(shape[1:])
     return Form((*shape[1:], shape[0]) if len(shape) == 3 else shape)
 

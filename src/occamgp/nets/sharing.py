@@ -10,6 +10,7 @@ from occamgp import checks
 from occamgp.errors import InputError
 from occamgp.nets.batches import Batches, Pair
 from occamgp.nets.calling import Snapshot, checked, gradients_on, placed
+from occamgp.nets.descent import DivergedError, descend, optimiser_from
 from occamgp.nets.network import Network
 from occamgp.nets.observation import Observation
 from occamgp.parameters import trainable
@@ -72,7 +73,7 @@ def learn_sharing(
     shared = {n: m for n, m in model.named_modules() if type(m) is SharedLinear}
     if not shared:
         raise InputError("The model has no SharedLinear layer; put one in place of an nn.Linear.")
-    steps, rate = checks.count("steps", steps, least=1), learning_rate
+    steps = checks.count("steps", steps, least=1)
     listed, batches = _checked_tasks(tasks)
     for layer in shared.values():
         layer.patterns.requires_grad_(True)
@@ -80,10 +81,7 @@ def learn_sharing(
     observation = Observation.of(likelihood, network.example, batches.targets)
     own = {f"{n}.coefficients".lstrip("."): layer.coefficients for n, layer in shared.items()}
     log_rates = nn.Parameter(network.like.new_full((len(own),), math.log(_INNER_RATE)))
-    optimiser = torch.optim.Adam(
-        [*trainable(model), log_rates], checks.positive("learning_rate", rate, "for Adam")
-    )
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
+    optimiser = optimiser_from(learning_rate, [*trainable(model), log_rates])
     scale = observation.width * observation.variance if observation.has_noise else 1.0
 
     def loss(coefficients: dict[str, Tensor], task: Pair, rows: Tensor) -> Tensor:
@@ -99,20 +97,19 @@ def learn_sharing(
             now = {name: now[name] - length * slope for name, slope, length in moves}
         return loss(now, task, scored)
 
-    losses, start = [], Snapshot(model)
-    with gradients_on():
-        for _ in range(steps):
-            chosen = torch.randperm(len(listed))[:_TASKS_PER_STEP].tolist()
-            value = torch.stack([after_adapting(listed[i]) for i in chosen]).mean()
-            if not value.isfinite():
-                start.restore()
-                raise InputError("The loss became NaN or infinite; standardise the tasks' data.")
-            value.backward()
-            nn.utils.clip_grad_norm_(optimiser.param_groups[0]["params"], 1.0)
-            optimiser.step()
-            optimiser.zero_grad()
-            schedule.step()
-            losses.append(float(value.detach()))
+    def of_some_tasks() -> Tensor:
+        chosen = torch.randperm(len(listed))[:_TASKS_PER_STEP].tolist()
+        return torch.stack([after_adapting(listed[i]) for i in chosen]).mean()
+
+    start, values = Snapshot(model), (of_some_tasks() for _ in range(steps))
+    try:
+        with gradients_on():
+            losses = [float(v) for v in descend(optimiser, values, falls_over=steps, longest=1.0)]
+    except DivergedError:
+        start.restore()
+        raise
+    finally:
+        optimiser.zero_grad()
     for layer in shared.values():
         layer.patterns.requires_grad_(False)
     return losses

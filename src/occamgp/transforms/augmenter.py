@@ -9,7 +9,7 @@ from occamgp.errors import InputError
 from occamgp.transforms.base import Chain
 from occamgp.transforms.groups import Group
 
-_MOST_CHANNELS = 4  # where a shape must tell channels from pixels
+MOST_CHANNELS = 4  # where a shape must tell channels from pixels
 
 
 class Augmenter(nn.Module):
@@ -29,14 +29,14 @@ class Augmenter(nn.Module):
     def _channels_last(self, shape: torch.Size) -> bool:
         if len(self._shape) == 1 or len(shape) < 3 or shape[-2:] == self._shape:
             return False
-        return shape[-3:] == self._shape or shape[-1] <= _MOST_CHANNELS < shape[-3]
+        return shape[-3:] == self._shape or shape[-1] <= MOST_CHANNELS < shape[-3]
 
     def _as_batch(self, planes: Tensor, *, last: bool) -> Tensor:
         if len(self._shape) == 1:
             return planes.reshape(len(planes) if planes.ndim > 1 else 1, -1, 1, planes.shape[-1])
         if planes.ndim == 4:
             return planes
-        as_fitted = planes.shape[-2:] == self._shape or len(planes) > _MOST_CHANNELS
+        as_fitted = planes.shape[-2:] == self._shape or len(planes) > MOST_CHANNELS
         grey = self._shape[2:] in ((), (1,))
         several = planes.ndim == 2 or (grey and as_fitted and not last)
         return planes.reshape(-1, 1, *planes.shape[-2:]) if several else planes[None]
