@@ -72,6 +72,7 @@ def shallow(data: str, table: str, seed: int) -> Result:
     from occamgp import GPRegressor
 
     X, y, new_X, new_y = ninety_ten(data, table, seed)
+    GPRegressor().fit(X[:200], y[:200])
     start = time.perf_counter()
     gp = GPRegressor().fit(X, y)
     seconds, (mean, std) = time.perf_counter() - start, gp.predict(new_X, return_std=True)

@@ -22,7 +22,7 @@ NETWORKS = [dict(zip(SPACE, each, strict=True)) for each in itertools.product(*S
 IMAGES = ("cifar10_subset",)
 EPOCHS, BRIEF, RATE, BATCH, TRAINED, HELD_OUT = 30, 3, 0.003, 64, 3500, 500
 TRIALS, FINALISTS, SAMPLERS, SEEDS = 40, 3, ("random", "evolution", "tpe"), (0, 1, 2)
-SCORES = ("total", "last", "smoothed")
+SCORES, VALIDATED = ("total", "last", "smoothed"), ("validation accuracy", "validation loss")
 
 
 def network(shape: Any, *, depth: int, width: int, norm: bool, pool: str, head: str) -> Any:
@@ -84,16 +84,17 @@ def trained_to_the_end(data: str, name: str) -> Result:
     steps, runs = -(-len(y) // BATCH), []
 
     @torch.no_grad()
-    def accuracy(model: Any, images: Any, labels: Any) -> float:
+    def judged(model: Any, images: Any, labels: Any) -> tuple[float, float]:
         found = torch.cat([model.eval()(part) for part in images.split(125)])
-        return float((found.argmax(dim=1) == labels).float().mean())
+        accuracy = (found.argmax(dim=1) == labels).float().mean()
+        return float(accuracy), -float(torch.nn.functional.cross_entropy(found, labels))
 
     for seed, options in enumerate(NETWORKS):
         torch.manual_seed(seed)
         model, meter, loader = network(X.shape[1:], **options), TrainingSpeed(steps), Shifted(X, y)
         optimiser = torch.optim.Adam(model.parameters(), RATE, fused=True)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, EPOCHS * steps)
-        run: Result = {score: [] for score in (*SCORES, "validation")} | {"seconds": 0.0}
+        run: Result = {score: [] for score in (*SCORES, *VALIDATED)} | {"seconds": 0.0}
         for _ in range(EPOCHS):
             start = time.process_time()
             model.train()
@@ -104,11 +105,12 @@ def trained_to_the_end(data: str, name: str) -> Result:
                 optimiser.step()
                 schedule.step()
             run["seconds"] += time.process_time() - start
-            run["validation"].append(accuracy(model, *validation))
+            for score, value in zip(VALIDATED, judged(model, *validation), strict=True):
+                run[score].append(value)
             for score in SCORES:
                 run[score].append(-getattr(meter, score))
         weights = sum(each.numel() for each in model.parameters())
-        runs.append(run | {"test": accuracy(model, *test), "weights": [weights] * EPOCHS})
+        runs.append(run | {"test": judged(model, *test)[0], "weights": [weights] * EPOCHS})
     return {"runs": runs}
 
 
@@ -146,7 +148,7 @@ def _curves(data: str) -> dict[str, Any]:
                 found[score][run, epoch] = -getattr(meter, score)
     weights = np.broadcast_to(held["num_params"][:, None], held["val_loss"].shape)
     return found | {
-        "validation": -held["val_loss"],
+        "validation loss": -held["val_loss"],
         "weights": weights,
         "test": -held["test_loss"][:, -1],
     }
@@ -161,21 +163,20 @@ def _draw(sets: dict[str, dict[str, Any]], path: Path) -> None:
     for ax, (title, found) in zip(axes, sets.items(), strict=True):
         last = found["total"].shape[1]
         epochs = np.unique(np.geomspace(1, last, 10).round().astype(int))
-        for score in (*SCORES, "validation", "weights"):
+        for colour, score in enumerate((*SCORES, *VALIDATED, "weights")):
+            if score not in found:
+                continue
             middle, *ends = np.array(
                 [correlation(found[score][:, e - 1], found["test"]) for e in epochs]
             ).T
-            (line,) = ax.plot(100 * epochs / last, middle, label=score)
-            ax.fill_between(
-                100 * epochs / last, *ends, color=line.get_color(), alpha=0.12, linewidth=0
-            )
+            ax.plot(100 * epochs / last, middle, color=f"C{colour}", label=score)
+            ax.fill_between(100 * epochs / last, *ends, color=f"C{colour}", alpha=0.1, linewidth=0)
         ax.set(xscale="log", title=title, xlabel="share of the full training")
         ax.set_xticks(ticks := [3, 10, 30, 100], [f"{each}%" for each in ticks])
         ax.xaxis.set_minor_locator(NullLocator())
     figure.axes[0].set_ylabel("Spearman with the final test score")
-    figure.legend(
-        *ax.get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False
-    )
+    lines = axes[0].get_legend_handles_labels()
+    figure.legend(*lines, loc="outside upper center", ncols=6, frameon=False, fontsize="small")
     figure.savefig(path, dpi=100)
 
 
@@ -186,10 +187,13 @@ def _trained(bench: Bench, name: str) -> dict[str, Any]:
 
 def report(bench: Bench) -> None:
     sets = {name: _trained(bench, name) for name in IMAGES} | {"NAS-Bench-NLP": _curves(bench.data)}
-    columns, rows = (*SCORES, "validation", "weights"), []
+    columns, rows = (*SCORES, *VALIDATED, "weights"), []
     for name, found in sets.items():
         for epoch in (BRIEF,) if name in IMAGES else (5, 10):
-            cells = [with_interval(found[score][:, epoch - 1], found["test"]) for score in columns]
+            cells = [
+                with_interval(found[score][:, epoch - 1], found["test"]) if score in found else ""
+                for score in columns
+            ]
             rows.append([f"{name}, {epoch} of {found['total'].shape[1]}", *cells])
     print_table(["data, epochs", *columns], rows)
     for name in IMAGES:
@@ -200,7 +204,7 @@ def report(bench: Bench) -> None:
                 2,
             )
             for head in SPACE["head"]
-            for score in ("last", "validation")
+            for score in ("last", *VALIDATED)
         }
         worst, best = found["test"].min(), found["test"].max()
         print(f"{name}: test accuracy {worst:.1%} to {best:.1%}; by head, {within}")
@@ -216,7 +220,7 @@ def report_search(bench: Bench) -> None:
             found = bench.measure("training_speed.searched", data=bench.data, **given)
             finalists = found["order"][:FINALISTS]
             firsts.append(places[finalists[0]])
-            finals.append(places[max(finalists, key=lambda i: full["validation"][i, -1])])
+            finals.append(places[max(finalists, key=lambda i: full[VALIDATED[0]][i, -1])])
             costs.append(np.array([0, full["seconds"][finalists].sum()]) + found["seconds"])
         alone, with_finals = (f"{c:.0%}" for c in np.mean(costs, axis=0) / full["seconds"].sum())
         return [

@@ -13,10 +13,18 @@ from sklearn.base import clone
 from sklearn.utils.estimator_checks import parametrize_with_checks
 from torch import nn
 
-from occamgp import ConvGPClassifier, DeepGPClassifier, DeepGPRegressor, GPRegressor, compare, load
+from occamgp import (
+    ConvGPClassifier,
+    DeepGPClassifier,
+    DeepGPRegressor,
+    GPRegressor,
+    compare,
+    kernels,
+    load,
+)
 from occamgp.auto.budget import Budget
 from occamgp.cli import run
-from occamgp.deep import BayesianLinear, ConvGPLayer, GlobalGPLayer, GPLayer, PatchSum, Stack
+from occamgp.deep import BayesianLinear, ConvGPLayer, GlobalGPLayer, GPLayer, PatchSum, Stack, bound
 from occamgp.storage import container
 
 QUICK = {"steps": 30, "inducing_points": 10}
@@ -254,3 +262,45 @@ def test_the_command_line_fits_classes(folder):
 def test_flags_that_do_not_go_together(flags, words, folder, capsys):
     assert run([*FIT, *flags.split()]) == 2
     assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("layers", "gaps"), [(1, 0), (2, 0), (2, 40)])
+def test_intervals_allow_for_a_missing_input(layers, gaps):
+    generator = np.random.default_rng(0)
+    inputs = generator.uniform(-1, 1, (500, 2))
+    y = inputs.sum(axis=1) + 0.05 * generator.normal(size=500)
+    inputs[:gaps, 0] = inputs[400:, 0] = np.nan
+    gp = DeepGPRegressor(layers=layers, inducing_points=10, steps=120).fit(inputs[:300], y[:300])
+    low, high = gp.predict_interval(inputs[300:])
+    assert np.mean(((low < y[300:]) & (y[300:] < high))[100:]) > 0.88
+    assert np.mean((high - low)[:100]) < 0.7 * np.mean((high - low)[100:])
+    np.testing.assert_allclose(gp.predict_interval(inputs[300:400])[0], low[:100], atol=1e-8)
+
+
+def test_a_softmax_bounds_error_is_its_spread_between_seeds(monkeypatch):
+    monkeypatch.setattr(bound, "_HELD", 100)  # many chunks, whose errors must not go together
+    inputs, labels = np.zeros((60, 1)), np.arange(60) % 3
+    stack = Stack(GPLayer(1, 3, inducing_points=4), likelihood="softmax")
+    stack.elbo(inputs, labels)
+    found = [stack.evidence(inputs, labels, random_state=1000 * seed) for seed in range(40)]
+    assert 0.7 < np.std([each.elbo for each in found]) / found[0].elbo_stderr < 1.4
+
+
+def test_images_that_differ_by_a_shift_alone_start_with_a_sane_prior():
+    images = np.zeros((40, 9, 9))
+    images[np.arange(40), 3 + np.arange(40) % 3, 3 + np.arange(40) % 2] = 1
+    gp = ConvGPClassifier(kernel="equal", patch_size=3, inducing_points=10, steps=30)
+    assert gp.fit(images, np.arange(40) % 2).evidence_.elbo > -100
+
+
+def test_a_loop_of_ones_own_has_no_dropout_and_is_told_of_the_natural_step():
+    stack = Stack(nn.Dropout(0.9), GPLayer(1, 1, inducing_points=5))
+    with pytest.warns(UserWarning, match="call natural_step"):
+        found = {stack.elbo(X, STEP).item() for _ in range(21)}
+    assert len(found) == 1
+    assert stack.training
+
+
+def test_a_layer_refuses_a_kernel_of_other_inputs():
+    with pytest.raises(ValueError, match="lengthscale"):
+        GPLayer(2, 1, kernel=kernels.SquaredExponential(lengthscale=[1, 1, 1]))

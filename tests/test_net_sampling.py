@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from occamgp import nets
 from occamgp.nets.layers import layers_of
 from occamgp.nets.priors import densities
+from occamgp.nets.samples import _notice
 
 generator = torch.Generator().manual_seed(0)
 X = (
@@ -259,3 +260,17 @@ def test_a_sweep_checks_everything_before_it_samples():
         sweep(priors=["gaussian", "correlated"])
     with pytest.raises(ValueError, match="Did you mean 'chains'"):
         sweep(chain=3)
+    with pytest.raises(ValueError, match="these are layers"):
+        sweep(priors={"": "laplace"})
+    with pytest.raises(ValueError, match="for the kind 'student_t'"):
+        nets.Prior("gaussian", degrees_of_freedom=5)
+
+
+@pytest.mark.parametrize("kind", ["kinetic", "configurational"])
+def test_one_hot_chain_cannot_hide_in_the_spread_that_it_causes(kind):
+    least, names = np.full(3, 0.05), list("abc")
+    for seed in range(50):
+        each = 1 + 0.07 * np.random.default_rng(seed).normal(size=(6, 2, 3))
+        assert not _notice(kind, each, least, names, 1.0)
+        each[:, 1, 2] *= 100
+        assert "for c in one chain" in _notice(kind, each, least, names, 1.0)

@@ -288,3 +288,43 @@ def test_the_pruner_keeps_the_quick_learners_whichever_way_the_goal_runs(directi
         objective, len(levels)
     )
     assert [len(t.intermediate_values) for t in study.trials] == [4, 4, 2, 4, 2, 1, 4]
+
+
+@pytest.mark.parametrize("grid", [True, False])
+def test_a_search_ends_with_a_samplers_grid(grid):
+    samplers = optuna.samplers
+    sampler = samplers.GridSampler({"width": [2, 8]}) if grid else samplers.BruteForceSampler()
+    study = speed.search(
+        lambda trial: mlp(trial.suggest_categorical("width", [2, 8])), LOADER, sampler=sampler
+    )
+    assert sorted(trial.params["width"] for trial in study.trials) == [2, 8]
+
+
+class Greedy(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + torch.empty(2**58).sum()
+
+
+def test_a_candidate_that_runs_out_of_memory_comes_last():
+    ranking = speed.rank({"greedy": Greedy(2, 2), "plain": mlp(4)}, LOADER, epochs=1)
+    assert (ranking.names[-1], ranking.failures) == ("greedy", {"greedy": "ran out of memory"})
+
+
+def test_a_loss_of_ones_own_is_not_broadcast():
+    model, inputs = nn.Linear(1, 1), torch.arange(4.0)[:, None]
+    loader = [(inputs, model(inputs).detach().flatten())]
+    assert speed.rank([model], loader, epochs=1, loss=nn.MSELoss()).scores == (0.0,)
+
+
+def test_dropout_does_not_change_a_loaders_augmentation():
+    seen = []
+
+    class Noisy:
+        def __iter__(self):
+            for _ in range(3):
+                seen.append(noise := torch.randn(4, 2))
+                yield noise, torch.arange(4) % 2
+
+    speed.rank([mlp(4), nn.Sequential(nn.Dropout(), mlp(4))], Noisy(), epochs=2)
+    assert torch.equal(torch.stack(seen[-12:-6]), torch.stack(seen[-6:]))
+    assert not torch.equal(seen[-1], seen[-4])

@@ -14,9 +14,11 @@ _NOTE = (
     "In nats. Proven means by the bounds, at the fitted hyperparameters; likely, by "
     f"{_STANDARD_ERRORS} standard errors."
 )
-_ELBO_NOTE = "An ELBO lies below the evidence by an unknown amount, so it shows no model worse."
+_ELBO_NOTE = "An ELBO may lie far below the evidence: it can show a model better, but never worse."
 _LAPLACE_NOTE = "A network's Laplace estimate has an unknown error, so its place is always open."
-_PREQUENTIAL_NOTE = "An estimate from training losses tends to be low, so it shows no model worse."
+_PREQUENTIAL_NOTE = (
+    "An estimate from training losses tends to be low, so it cannot show a model worse."
+)
 
 
 def with_names(models: Mapping[str, Any] | Iterable[Any]) -> list[tuple[str, Any]]:
@@ -103,7 +105,7 @@ def _check_alike(named: list[tuple[str, Evidence]]) -> None:
         if one.measure != other.measure:
             raise InputError(
                 f"The evidence of {first!r} is a {one.measure} and that of {name!r} a "
-                f"{other.measure}; compare models of one kind."
+                f"{other.measure}; compare these on held-out rows, or give both one likelihood."
             )
         if (one.rows, one.targets) != (other.rows, other.targets):
             what = (
@@ -125,7 +127,7 @@ def compare(models: Mapping[str, Any] | Iterable[Any]) -> Comparison:
         raise InputError("There is nothing to compare; give at least two models.")
     for name, evidence in named:
         if not isinstance(evidence, Evidence):
-            raise InputError(f"{name!r} has no evidence; if it is a model, fit it first.")
+            raise InputError(f"{name!r} has no evidence; give a fitted model that has `evidence_`.")
     _check_alike(named)
     named.sort(key=lambda pair: -best_known(pair[1]))
     names, evidences = zip(*named, strict=True)

@@ -38,6 +38,11 @@ def _either(gp: Estimator, target: Which) -> Findings | ClassFindings:
     if isinstance(gp, GPClassifier):
         _position("target", target or 0, [gp._fitted().targets[0].name])
         return ClassFindings(gp._model)
+    if not isinstance(gp, GPRegressor):
+        raise InputError(
+            f"This plot takes a fitted GPRegressor or GPClassifier, not {type(gp).__name__}; "
+            "other models draw theirs in report()."
+        )
     return _findings(gp, target)
 
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from occamgp.auto.budget import INTERRUPTED, TIME_LIMIT, Budget
+from occamgp.auto.budget import BOUNDED_EFFORT, INTERRUPTED, TIME_LIMIT, Budget
 from occamgp.deep.convolutional import ConvGPLayer, PatchSum, grid_of
 from occamgp.deep.global_layers import GlobalGPLayer
 from occamgp.deep.layers import GPLayer
@@ -152,8 +152,9 @@ def best_depth(
             break
         tried[depth] = found.evidence
         if best is not None and not _is_better(found, best):
-            if found.course.stop_reason == TIME_LIMIT:  # so it had no fair trial
-                best = replace(best, course=replace(best.course, stop_reason=TIME_LIMIT))
+            reason = found.course.stop_reason
+            if reason in (TIME_LIMIT, BOUNDED_EFFORT):  # so it had no fair trial
+                best = replace(best, course=replace(best.course, stop_reason=reason))
             break
         best = found
         if interrupt is not None:

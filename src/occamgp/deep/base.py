@@ -80,9 +80,10 @@ class Layer(nn.Module):
         shape, takes = tuple(x.shape[2:]), self._takes
         if len(shape) != len(takes) or any(t not in (-1, s) for t, s in zip(takes, shape)):  # noqa: B905
             wanted = ", ".join("any" if each < 0 else str(each) for each in takes)
+            given = ", ".join(map(str, shape))
             raise InputError(
                 f"{self!r} takes batches of shape (n, {wanted}), but is given "
-                f"{tuple(x.shape[1:])}; correct its arguments or the layer before it."
+                f"(n, {given}); correct its arguments or the layer before it."
             )
         return x.double()
 

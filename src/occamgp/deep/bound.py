@@ -170,10 +170,11 @@ class Bound(nn.Module):
 
         @torch.no_grad()
         def share(rows: slice) -> tuple[float, float]:
-            draws = Draws(paths, torch.Generator().manual_seed((seed + rows.start + 1) % 2**32))
+            own = (seed + rows.start + 1) % 2**32
+            draws = Draws(paths, torch.Generator().manual_seed(own))
             found, targets = self._last_marginals(x[rows], draws), y[rows].repeat(paths)
             moments = found.mean.flatten(0, 1), found.variance.flatten(0, 1)
-            each, error = self.likelihood._reported(targets, *moments)
+            each, error = self.likelihood._reported(targets, *moments, own)
             totals = each.view(paths, -1).sum(1) - found.divergence * (len(each) / paths / len(x))
             return float(totals.mean()), float(totals.var()) / paths if paths > 1 else error**2
 

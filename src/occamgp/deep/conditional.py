@@ -17,7 +17,7 @@ _JITTER = JITTERS[-1]  # fixed, as points that move may come as close as they li
 
 def covariance(kernel: Kernel, a: Tensor, b: Tensor) -> Tensor:
     """(..., A, B) for points a (..., A, D), and b (B, D) or (S, B, D)."""
-    if type(kernel) is SquaredExponential:
+    if type(kernel) is SquaredExponential and not kernel._geometry.compressed:
         inverse, centre = torch.exp(-kernel.log_lengthscale), b.detach().mean(dim=-2, keepdim=True)
         unit = base_kernel((a - centre) * inverse, (b - centre) * inverse)
         is_unit = not (kernel.log_variance.requires_grad or kernel.log_variance)

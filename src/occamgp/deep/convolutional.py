@@ -23,6 +23,7 @@ EQUAL, WEIGHTED, TICK = KINDS = ("equal", "weighted", "tick")
 _MOST_PATCHES, _CANDIDATES = 4096, 8  # the kernel's weights are for pairs of patches
 _FIRST_REACH = 0.12  # TICK's lengthscale for places, in an image's side
 _FIRST_LENGTH = 0.5  # that for patches, in their usual distance
+_LEAST_CONTRAST = 0.03  # of the features' length: images that differ by a shift alone have none
 _GAIN = 3.0  # images are told apart by small differences, and so need a wide prior
 
 
@@ -144,7 +145,7 @@ class PatchSum(Layer):
         kernel: str = TICK,
         patch_size: int = 5,
         stride: int = 1,
-        inducing_points: int = 500,
+        inducing_points: int = 384,
     ) -> None:
         super().__init__()
         checks.one_of("kernel", kernel, KINDS)
@@ -231,7 +232,9 @@ class PatchSum(Layer):
         )
         self.inducing_places.copy_(self.places[places[rows]])
         # Means over patches differ little between images, which the amplitude must make up for.
-        self.log_amplitudes.fill_(-math.log(_distance_between(self._projected(x[None, :64])[0][0])))
+        features = self._projected(x[None, :64])[0][0]
+        least = _LEAST_CONTRAST * float(features.square().sum(dim=1).mean().sqrt())
+        self.log_amplitudes.fill_(-math.log(max(_distance_between(features), least)))
         return x.new_zeros(len(x), self.outputs)
 
     def _aim(self, targets: Tensor, precision: float, spread: float) -> None:

@@ -11,7 +11,7 @@ from occamgp.deep.conditional import chosen_rows, covariance, projected, varianc
 from occamgp.deep.draws import Draws
 from occamgp.deep.posteriors import Learned, Natural, zeros
 from occamgp.errors import InputError
-from occamgp.kernels import Kernel, SquaredExponential
+from occamgp.kernels import Kernel, SquaredExponential, Stationary
 
 _FIRST_REACH = 0.5  # lengthscales, in units of the inputs' whole spread
 
@@ -21,6 +21,15 @@ def spread_of_columns(x: Tensor) -> Tensor:
     spread = x.std(dim=0, correction=0)
     varies = spread > 1e-12 * x.abs().amax(dim=0)
     return spread.where(varies, spread[varies].mean() if varies.any() else 1.0)
+
+
+def _check_suits(kernel: Kernel, inputs: int) -> None:
+    if any(isinstance(e, Stationary) and e._geometry.categorical for e in kernel.modules()):
+        raise InputError(
+            "This kernel was fitted to categories, among which inducing points cannot move; give "
+            "each category an input of its own, and use a new kernel."
+        )
+    kernel(torch.ones(1, inputs).numpy())  # which refuses another number of columns
 
 
 class KernelLayer(Layer):
@@ -36,6 +45,8 @@ class KernelLayer(Layer):
         self.inducing_points = whole("inducing_points", inducing_points)
         if not isinstance(kernel, Kernel | None):
             raise InputError(f"kernel must be None or of occamgp.kernels; got {kernel!r}.")
+        if kernel is not None:
+            _check_suits(kernel, inputs)
         self._adapts = kernel is None
         default = SquaredExponential(lengthscale=[inputs**0.5] * inputs, fixed="variance")
         self.kernel = default if kernel is None else copy.deepcopy(kernel)

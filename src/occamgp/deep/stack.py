@@ -1,6 +1,7 @@
 """A deep model that users put together from layers."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -24,13 +25,13 @@ from occamgp.likelihoods.gaussian import Gaussian
 
 TOLERANCE = 0.02  # nats per row
 _PATHS, _PATHS_OF_IMAGES, _LOGITS_PER_PATH = 100, 8, 512
+_MOST_UNFOLLOWED = 20
 
 
 def steps_from(steps: Any) -> int | None:
-    if isinstance(steps, str):
-        checks.one_of("steps", steps, ["auto"])
-        return None
-    return whole("steps", steps)
+    if steps is None or (isinstance(steps, str) and steps != "auto"):
+        raise InputError(f"steps must be a whole number or 'auto'; got {steps!r}.")
+    return None if isinstance(steps, str) else whole("steps", steps)
 
 
 def budget_for(steps: int | None, time_limit: Any, show: Callable[[Progress], None]) -> Budget:
@@ -68,6 +69,7 @@ class Stack(Bound):
 
     def __init__(self, *layers: nn.Module, likelihood: str = "gaussian") -> None:
         super().__init__(layers, likelihood)
+        self._unfollowed = 0  # calls of `elbo` since the last natural step
 
     def _rows(self, X: Any, y: Any) -> tuple[Tensor, Tensor]:
         x, y = _numbers("X", X), _numbers("y", y).detach().to(self.offsets)
@@ -80,16 +82,20 @@ class Stack(Bound):
         return x.to(y.device), y.flatten()
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
+    def _in_eval(self) -> Iterator[None]:
         """Dropout and batch statistics would break the bound, so plain modules are held in eval."""
         modes = {each: each.training for each in self.modules()}
         try:
-            with rows.team(), torch.enable_grad():
-                self.eval()
-                yield
+            self.eval()
+            yield
         finally:
             for each, mode in modes.items():
                 each.training = mode
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        with rows.team(), torch.enable_grad(), self._in_eval():
+            yield
 
     def fit(
         self,
@@ -121,22 +127,31 @@ class Stack(Bound):
         return self
 
     def elbo(self, X: Any, y: Any, *, rows: int | None = None) -> Tensor:
-        """For a loop of your own: an unbiased estimate of the bound on all `rows`, from a batch.
+        """For a loop of your own: an unbiased estimate of a bound on all `rows`, from a batch.
 
-        The first batch also places the inducing points.
+        For "softmax" that bound is a little lower than the one of `evidence`. The first batch also
+        places the inducing points.
         """
         x, y = self._rows(X, y)
         total = len(x) if rows is None else checks.count("rows", rows, least=len(x))
-        if not self.started:
-            self._cost(x)
-            self._start(x, y, torch.Generator().manual_seed(0))
-        return self._estimate(x, y, total, Draws(1))
+        self._unfollowed += self._sites is not None
+        if self._unfollowed == _MOST_UNFOLLOWED:
+            warnings.warn(
+                "The last layer's posterior is not moving; call natural_step() after each elbo.",
+                stacklevel=2,
+            )
+        with self._in_eval():
+            if not self.started:
+                self._cost(x)
+                self._start(x, y, torch.Generator().manual_seed(0))
+            return self._estimate(x, y, total, Draws(1))
 
     def natural_step(self, length: float = 0.1) -> None:
         """After each `elbo`: move the last layer's posterior, which no optimiser sees."""
         if checks.positive("length", length, "up to 1") > 1:
             raise InputError(f"length must be at most 1; got {length!r}.")
         self._natural_step(float(length))
+        self._unfollowed = 0
 
     def _check_started(self) -> None:
         if not self.started:
@@ -150,7 +165,7 @@ class Stack(Bound):
 
     def forward(self, x: Tensor) -> Tensor:
         """(n, outputs) one draw of the function for each row, which autograd can follow."""
-        found = self._last_marginals(x, draws := Draws(1))
+        found = self._last_marginals(_numbers("x", x), draws := Draws(1))
         return sampled(found.mean, found.variance, draws)[0]
 
     def _probabilities(self, mean: Tensor, variance: Tensor, draws: FixedDraws) -> Tensor:
@@ -174,7 +189,7 @@ class Stack(Bound):
         usual = _PATHS_OF_IMAGES if any(isinstance(e, ConvGPLayer) for e in self._own) else _PATHS
         x, count = (
             _numbers("X", X),
-            usual if paths is None else checks.count("paths", paths, least=2),
+            usual if paths is None else checks.count("paths", paths, least=4),
         )
         if checks.switch("latent", latent) and self._classes:
             raise InputError("latent is for Gaussian noise; call the Stack itself to draw logits.")

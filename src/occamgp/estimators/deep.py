@@ -14,6 +14,7 @@ from sklearn.metrics import r2_score
 from occamgp import checks
 from occamgp.deep.architectures import Architecture
 from occamgp.deep.stack import TOLERANCE
+from occamgp.errors import InputError
 from occamgp.estimators import inputs, options
 from occamgp.estimators.base import name_columns
 from occamgp.estimators.classifier import Classifying
@@ -83,6 +84,11 @@ class DeepGP(DeepBase[OfTable]):
         Ctrl-C leaves the estimator fitted with the state that was reached, and is raised again.
         """
         device = options.device_for(self.device, X)
+        if getattr(X, "ndim", 2) > 2:
+            raise InputError(
+                f"X has shape {tuple(X.shape)}, but a table has two axes; flatten each row, or use "
+                "ConvGPClassifier for images."
+            )
         layout, encoded, notices = inputs.learn(X, self.categorical)
         name, values, classes = self._targets(y, len(encoded))
         notices += target_notices(values[:, None], [name])

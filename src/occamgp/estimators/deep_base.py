@@ -35,7 +35,7 @@ _MOST_LAYERS, _MOST_INDUCING = 16, 4096
 
 def _depths(layers: Any, architecture: Architecture) -> range:
     deepest = int(min(_MOST_LAYERS, architecture.deepest))
-    if isinstance(layers, str):
+    if layers is None or isinstance(layers, str):
         if layers != "auto":
             raise InputError(f"layers must be a whole number or 'auto'; got {layers!r}.")
         return range(1, min(DEEPEST_TRIED, deepest) + 1)

@@ -42,7 +42,10 @@ def _layer_words(model: DeepModel, number: int) -> str:
     if not isinstance(layer, ConvGPLayer | PatchSum):
         inputs, outputs = counted(layer._takes[0], "input"), counted(layer.outputs, "GP")
         return f"{inputs} to {outputs}, {points} points"
-    patches = f"patches of side {layer.patch_size}, stride {layer.stride}"
+    side = layer.patch_size
+    if isinstance(layer, PatchSum):
+        side = min(side, max(layer._takes[1:]))
+    patches = f"patches of side {side}, stride {layer.stride}"
     if isinstance(layer, ConvGPLayer):
         return f"{layer.outputs} maps from {patches}, {layer.of_patch.inducing_points} inducing"
     words = f"the mean of {len(layer.weights):,} {patches}, {points}; {_WEIGHTS[layer.kind]}"

@@ -52,13 +52,27 @@ def stack_inputs(model: OfTable, encoded: Floats) -> Tensor:
     return torch.from_numpy(model.standardiser(model.features.inputs(encoded)))
 
 
-def mixture_at(model: OfTable, encoded: Floats, *, latent: bool = False) -> Mixture:
+def _paths(model: OfTable, encoded: Floats, latent: bool) -> Floats:
+    """(2, n, paths) the means and the deviations, as the stack gives them."""
     found = model.stack.predict(stack_inputs(model, encoded), latent=latent)
     assert isinstance(found, MixtureSameFamily)
-    means, deviations = found.component_distribution.mean, found.component_distribution.stddev
-    return Mixture(
-        model.centre + model.scale * means.cpu().numpy(), model.scale * deviations.cpu().numpy()
-    )
+    each = found.component_distribution
+    return np.asarray(torch.stack([each.mean, each.stddev]).cpu().numpy())
+
+
+def mixture_at(model: OfTable, encoded: Floats, *, latent: bool = False) -> Mixture:
+    """The noise is the same in all rows, so a missing number varies from path to path instead."""
+    paths = _paths(model, encoded, latent)
+    rows, fillings = model.features.stand_ins(encoded, every=True)
+    if filled := [_paths(model, each, latent) for each in fillings if len(rows)]:
+        means = paths[0, rows].mean(axis=1)
+        paths = paths.repeat(len(filled), axis=2) if paths.shape[2] == 1 else paths
+        for turn, own in enumerate(filled):
+            paths[:, rows, turn :: len(filled)] = own[..., turn % own.shape[2] :: len(filled)]
+        # Where training saw such gaps, the model has learned what they say of the mean.
+        known = np.isnan(encoded[rows][:, model.features.flagged]).any(axis=1)
+        paths[0, rows] += (known * (means - paths[0, rows].mean(axis=1)))[:, None]
+    return Mixture(model.centre + model.scale * paths[0], model.scale * paths[1])
 
 
 def of_mixtures(

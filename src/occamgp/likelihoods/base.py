@@ -63,8 +63,13 @@ class Likelihood(nn.Module):
         """(n,) E log p(y | f), or a lower bound on it: what training climbs. Differentiable."""
         return self._by_quadrature(y, mean, variance, _NODES)
 
-    def _reported(self, y: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, float]:
-        """(n,) E log p(y | f) as well as it can be had, and the error of its sum."""
+    def _reported(
+        self, y: Tensor, mean: Tensor, variance: Tensor, seed: int = 0
+    ) -> tuple[Tensor, float]:
+        """(n,) E log p(y | f) as well as it can be had, and the error of its sum.
+
+        Where it is sampled, errors are independent only between calls with different seeds.
+        """
         finer = self._by_quadrature(y, mean, variance, 2 * _NODES)
         rough = self._expected(y, mean, variance)
         if not finer.isfinite().all():  # the outermost nodes overflowed

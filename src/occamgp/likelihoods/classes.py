@@ -74,7 +74,9 @@ class Bernoulli(Likelihood):
         found: Tensor = (margin * _normal_below(-z) - deviation * density) @ weights
         return found
 
-    def _reported(self, y: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, float]:
+    def _reported(
+        self, y: Tensor, mean: Tensor, variance: Tensor, seed: int = 0
+    ) -> tuple[Tensor, float]:
         return self._expected(y, mean, variance), 0.0
 
     def _proven(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
@@ -106,8 +108,10 @@ class Softmax(Likelihood):
 
     _proven = _expected
 
-    def _reported(self, y: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, float]:
-        generator, found = np.random.default_rng(0), y.new_empty(len(y), _DRAWS)
+    def _reported(
+        self, y: Tensor, mean: Tensor, variance: Tensor, seed: int = 0
+    ) -> tuple[Tensor, float]:
+        generator, found = np.random.default_rng(seed), y.new_empty(len(y), _DRAWS)
         for rows in chunks(len(y), 1 + _ENTRIES // (_DRAWS * mean.shape[1])):
             normal = generator.standard_normal((len(y[rows]), _DRAWS, mean.shape[1]))
             steps = variance[rows, None].sqrt() * mean.new_tensor(normal)

@@ -73,7 +73,9 @@ class Poisson(Likelihood):
 
     _proven = _expected
 
-    def _reported(self, y: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, float]:
+    def _reported(
+        self, y: Tensor, mean: Tensor, variance: Tensor, seed: int = 0
+    ) -> tuple[Tensor, float]:
         return self._expected(y, mean, variance), 0.0
 
     def _check(self, y: Vector) -> None:

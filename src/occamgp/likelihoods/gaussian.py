@@ -30,7 +30,9 @@ class Gaussian(Likelihood):
         noise, squares = self.variance, (y - mean[:, 0]).square() + variance[:, 0]
         return -0.5 * (squares / noise + torch.log(2 * math.pi * noise))
 
-    def _reported(self, y: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, float]:
+    def _reported(
+        self, y: Tensor, mean: Tensor, variance: Tensor, seed: int = 0
+    ) -> tuple[Tensor, float]:
         return self._expected(y, mean, variance), 0.0
 
     def _log_predictive(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:

@@ -101,7 +101,9 @@ class StudentT(Likelihood):
         total = heights.sum(dim=1) + heights[:, -1] / torch.expm1(step[:, 0])
         return self._given(step[:, 0] * total)
 
-    def _reported(self, y: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, float]:
+    def _reported(
+        self, y: Tensor, mean: Tensor, variance: Tensor, seed: int = 0
+    ) -> tuple[Tensor, float]:
         return self._expected(y, mean, variance), 0.0
 
     def _proven(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:

@@ -68,6 +68,30 @@ def _in_chunks(pairs: Iterable[Pair], size: int) -> Iterator[Pair]:
         yield _joined(held)
 
 
+def _apart(pairs: Iterator[Pair], generators: list[torch.Generator], seed: int) -> Iterator[Pair]:
+    """The generators are seeded for drawing the pairs, and in between are as they were."""
+    generators = list(dict.fromkeys(generators))
+    states = [
+        torch.Generator(each.device).manual_seed((seed * 1_000_003 + 1 + i) % 2**63).get_state()
+        for i, each in enumerate(generators)
+    ]
+
+    def swap() -> None:
+        for i, each in enumerate(generators):
+            held, states[i] = states[i], each.get_state()
+            each.set_state(held)
+
+    while True:
+        swap()
+        try:
+            pair = next(pairs, None)
+        finally:
+            swap()
+        if pair is None:
+            return
+        yield pair
+
+
 class Batches:
     """Reads the loader through, and keeps what it gave if that is small.
 
@@ -127,15 +151,21 @@ class Batches:
                 "same rows in every pass."
             )
 
+    def _generators(self) -> list[torch.Generator]:
+        """All that the loader may draw from."""
+        sampler = getattr(getattr(self._loader, "batch_sampler", None), "sampler", None)
+        holders = self._loader, getattr(self._loader, "sampler", None), sampler
+        own = (getattr(each, "generator", None) for each in holders)
+        return [torch.default_generator, *(e for e in own if isinstance(e, torch.Generator))]
+
     def epochs(self, count: int | None, seed: int | None = None) -> Iterator[Pair]:
-        """So many, or without end. A `seed` resets torch's generators before each."""
-        own = getattr(self._loader, "generator", None)
-        for number in itertools.count() if count is None else range(count):
-            if seed is not None:
-                torch.manual_seed(mixed := (seed * 1_000_003 + number) % 2**63)
-                if isinstance(own, torch.Generator):
-                    own.manual_seed(mixed)
-            yield from self.epoch()
+        """So many, or without end.
+
+        With a `seed` the loader has random streams of its own, which no dropout can shift.
+        """
+        numbers = itertools.count() if count is None else range(count)
+        pairs = (pair for _ in numbers for pair in self.epoch())
+        return pairs if seed is None else _apart(pairs, self._generators(), seed)
 
     def some(self, size: int) -> Pair:
         """About `size` rows: those of random batches, or the first that a long loader gives."""

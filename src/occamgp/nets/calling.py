@@ -145,12 +145,20 @@ class Snapshot:
             return torch.func.functional_call(self.model, slots, (inputs,), tie_weights=False)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch has no type of error for it."""
+    own = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return own or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error))
+
+
 @contextmanager
 def naming_inputs(inputs: Tensor) -> Iterator[None]:
     """Says which inputs a module failed on."""
     try:
         yield
     except (RuntimeError, TypeError, IndexError) as error:
+        if is_out_of_memory(error):
+            raise
         raise InputError(
             f"The model fails on inputs of shape {tuple(inputs.shape)} and type {inputs.dtype}; "
             f"make them fit its first layer. It said: {error}"

@@ -15,11 +15,11 @@ GAUSSIAN, SOFTMAX = "gaussian", "softmax"
 _MEASURES = {GAUSSIAN: "density", SOFTMAX: "probability", ONE_HOT: "density of codes"}
 
 
-def _check_labels(targets: Tensor, width: int, shapes: str) -> None:
+def _check_labels(targets: Tensor, width: int, shapes: str, remedy: str) -> None:
     if width < 2 or targets[0].numel() != 1:
         raise InputError(
             f"{shapes} Classes need one output for each class, at least two, and one label for "
-            f"each row. For regression, give likelihood={GAUSSIAN!r}."
+            f"each row. For regression, give {remedy}."
         )
     labels = targets.double()
     wrong = labels[(labels != labels.round()) | (labels < 0) | (labels >= width)]
@@ -42,17 +42,16 @@ class Observation:
     def of(cls, given: object, outputs: Tensor, targets: Tensor) -> "Observation":
         """`outputs` are those of a few rows. "auto" takes whole-number types for classes."""
         name = checks.one_of("likelihood", given, ("auto", *_MEASURES))
-        if name == "auto":
+        if automatic := name == "auto":
             name = GAUSSIAN if targets.is_floating_point() else SOFTMAX
         one, wanted = tuple(outputs.shape[1:]), tuple(targets.shape[1:])
         shapes = f"For each row the model gives shape {one}, and the target has shape {wanted}."
         if name != GAUSSIAN:
-            _check_labels(targets, math.prod(one), shapes)
+            remedy = "the targets as floats" if automatic else f"likelihood={GAUSSIAN!r}"
+            _check_labels(targets, math.prod(one), shapes, remedy)
         elif [size for size in one if size != 1] != [size for size in wanted if size != 1]:
-            raise InputError(
-                f"{shapes} Regression needs them alike. For classes, give the labels as whole "
-                f"numbers, with likelihood={SOFTMAX!r}."
-            )
+            remedy = "the labels as torch.long" if automatic else f"likelihood={SOFTMAX!r}"
+            raise InputError(f"{shapes} Regression needs them alike. For classes, give {remedy}.")
         sums = outputs.reshape(len(outputs), -1).float().sum(1)
         if name == SOFTMAX and (outputs >= 0).all() and ((sums - 1).abs() < 1e-4).all():
             raise InputError("The model gives probabilities, not logits; remove its softmax.")

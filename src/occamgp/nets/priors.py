@@ -51,6 +51,9 @@ class Prior:
             raise InputError(
                 "degrees_of_freedom must be above 2, or there is no variance to match."
             )
+        for option, kind in (("degrees_of_freedom", STUDENT_T), ("lengthscale", CORRELATED)):
+            if self.kind != kind and getattr(self, option) != getattr(Prior, option):
+                raise InputError(f"{option} is for the kind {kind!r}; name that, or leave it out.")
 
 
 Priors = str | Prior | Mapping[str, str | Prior]

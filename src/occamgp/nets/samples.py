@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 import torch
+from scipy.special import chdtri, ndtr, stdtrit
 from torch import Tensor
 
 from occamgp import checks
@@ -15,7 +16,7 @@ from occamgp.nets.calling import naming_inputs, new_inputs, placed
 from occamgp.nets.langevin import Cycle
 from occamgp.nets.observation import SOFTMAX
 from occamgp.nets.potential import Potential
-from occamgp.tables.table import counted
+from occamgp.tables.table import Floats, counted
 
 # How far each temperature may lie from the one asked for, as a share of it, beyond chance.
 _ALLOWED = {"kinetic": 0.1, "configurational": 0.25}
@@ -27,30 +28,47 @@ _REMEDIES = {
 }
 
 
-def _temperatures(
-    potential: Potential, cycles: list[Cycle], chains: slice, asked: float
-) -> pl.DataFrame:
-    """Each cycle of each chain counts as one measurement."""
-    names, sizes = potential.network.names, np.array(potential.network.sizes)
-    columns: dict[str, Any] = {"parameter": names, "weights": sizes}
-    for kind in _ALLOWED:
-        each = torch.cat([getattr(c, kind)[chains] for c in cycles]).cpu().double().numpy()
-        # A few measurements may agree by luck, so their spread is at least about a normal's.
-        spread = np.maximum(each.std(axis=0, ddof=int(len(each) > 1)), asked / np.sqrt(sizes))
-        columns |= {kind: each.mean(axis=0), f"{kind}_stderr": spread / len(each) ** 0.5}
-    return pl.DataFrame(columns)
+def _measured(cycles: list[Cycle], kind: str, chains: slice) -> Floats:
+    """(cycles, chains, tensors)."""
+    return np.asarray(torch.stack([getattr(c, kind)[chains] for c in cycles]).cpu().double())
 
 
-def _notices(temperatures: pl.DataFrame, asked: float) -> Iterator[str]:
-    for kind, allowed in _ALLOWED.items():
-        found, errors = (temperatures[name].to_numpy() for name in (kind, f"{kind}_stderr"))
-        excess = np.abs(found - asked) - _STANDARD_ERRORS * errors - allowed * asked
-        if (excess > 0).any():
-            name = printable(temperatures["parameter"][worst := int(excess.argmax())])
-            yield (
-                f"The {kind} temperature is off in {(excess > 0).sum()} of {len(found)} tensors: "
-                f"{found[worst]:.3g} for {name}, not {asked:.3g}. {_REMEDIES[kind]}"
+def _pooled(each: Floats, sizes: Floats, asked: float) -> tuple[Floats, Floats]:
+    """The mean and its standard error. Each cycle of each chain counts as one measurement."""
+    each = each.reshape(-1, each.shape[2])
+    # A few measurements may agree by luck, so their spread is at least about a normal's.
+    spread = np.maximum(each.std(axis=0, ddof=int(len(each) > 1)), asked / np.sqrt(sizes))
+    return each.mean(axis=0), spread / len(each) ** 0.5
+
+
+def _chance(kind: str, each: Floats, sizes: Floats, asked: float) -> Floats:
+    """How far one chain's mean may stray, by a spread that no hot chain or cycle has inflated."""
+    if kind == "kinetic":  # as if each cycle gave a single draw of normal momenta
+        freedom, tail = sizes * len(each), ndtr(-_STANDARD_ERRORS) / each.shape[1]
+        return np.asarray(asked * (chdtri(freedom, tail) / freedom - 1))
+    if len(each) == 1:
+        return np.full(len(sizes), np.inf)
+    spread = np.maximum(each.std(axis=0, ddof=1).min(axis=0), asked / np.sqrt(sizes))
+    return np.asarray(stdtrit(len(each) - 1, ndtr(_STANDARD_ERRORS)) * spread / len(each) ** 0.5)
+
+
+def _notice(kind: str, each: Floats, sizes: Floats, names: list[str], asked: float) -> str:
+    """Of the chains together, or else of any one of them; empty if all is well."""
+    mean, error = _pooled(each, sizes, asked)
+    tests = [
+        ("", mean[None], _STANDARD_ERRORS * error),
+        (" in one chain", each.mean(axis=0), _chance(kind, each, sizes, asked)),
+    ]
+    for where, found, chance in tests:
+        excess = np.abs(found - asked) - chance - _ALLOWED[kind] * asked
+        if off := int((excess > 0).any(axis=0).sum()):
+            worst = np.unravel_index(excess.argmax(), excess.shape)
+            return (
+                f"The {kind} temperature is off in {off} of {len(names)} tensors: "
+                f"{found[worst]:.3g} for {printable(names[worst[1]])}{where}, not {asked:.3g}. "
+                + _REMEDIES[kind]
             )
+    return ""
 
 
 class Samples:
@@ -74,8 +92,15 @@ class Samples:
         )
         self._draws = torch.cat([cycle.weights[chains] for cycle in cycles], dim=1)
         self.weights_ = self._network.by_name(self._draws)
-        self.temperatures_ = _temperatures(potential, cycles, chains, temperature)
-        self.warnings_ = list(_notices(self.temperatures_, temperature))
+        names, sizes = self._network.names, np.array(self._network.sizes)
+        self.warnings_: list[str] = []
+        columns: dict[str, Any] = {"parameter": names, "weights": sizes}
+        for kind in _ALLOWED:
+            each = _measured(cycles, kind, chains)
+            columns[kind], columns[f"{kind}_stderr"] = _pooled(each, sizes, temperature)
+            if notice := _notice(kind, each, sizes, names, temperature):
+                self.warnings_.append(notice)
+        self.temperatures_ = pl.DataFrame(columns)
 
     @torch.no_grad()
     def _outputs(self, given: Any) -> Iterator[Tensor]:

@@ -15,6 +15,7 @@ from torch import nn
 from occamgp import checks
 from occamgp.auto.budget import Progress
 from occamgp.auto.progress import Display
+from occamgp.comparison import in_columns
 from occamgp.errors import InputError
 from occamgp.fitted.mixtures import Mixture
 from occamgp.nets.batches import Batches, Loader
@@ -32,7 +33,7 @@ _BINS, _ROWS = 10, 1024
 
 @dataclass(frozen=True, eq=False)
 class Sweep:
-    """What `sweep_temperatures` returns.
+    """What `sweep_temperatures` returns. Print it for a table.
 
     Attributes:
         table: A Polars frame of each `prior` and `temperature`: its test `nll`, `error` and
@@ -42,6 +43,15 @@ class Sweep:
 
     table: pl.DataFrame
     figure: "Figure"
+
+    def __str__(self) -> str:
+        """Every run, however many there are."""
+        scores = self.table.drop("prior", "warnings")
+        rows = [
+            (name, *(f"{value:.3g}" for value in values), "the sampler was off" * bool(doubt))
+            for name, *values, doubt in self.table.rows()
+        ]
+        return "\n".join(in_columns([("prior", *scores.columns, ""), *rows]))
 
 
 def _of_classes(samples: Samples, tested: Batches) -> tuple[float, float, float]:
@@ -88,12 +98,22 @@ def _listed(option: str, given: Any) -> list[Any]:
     return values
 
 
-def _named(priors: Any) -> dict[str, Priors]:
+def _name_of(prior: Any) -> str:
+    if isinstance(prior, Mapping):
+        return ", ".join(f"{layer}: {_name_of(each)}" for layer, each in prior.items())
+    return str(prior.kind if isinstance(prior, Prior) else prior)
+
+
+def _named(priors: Any, layers: set[str]) -> dict[str, Priors]:
     if isinstance(priors, Mapping):
+        if priors and set(priors) <= layers:
+            raise InputError(
+                "The keys of priors name the runs, but these are layers; for one prior that is set "
+                'by layer, give priors={"by layer": {...}}.'
+            )
         return {str(name): priors[name] for name in _listed("priors", priors)}
     listed = _listed("priors", priors)
-    named = {str(each.kind if isinstance(each, Prior) else each): each for each in listed}
-    if len(named) < len(listed):
+    if len(named := {_name_of(each): each for each in listed}) < len(listed):
         raise InputError("Two priors are of one kind; give priors as a dict, to name each.")
     return named
 
@@ -123,7 +143,8 @@ def sweep_temperatures(
     given, shown = _listed("temperatures", temperatures), Display(verbose, compiles=False)
     levels = sorted({checks.positive("Each temperature", t, "1 for the posterior") for t in given})
     sampler = Sampler(model, loader, **_with_defaults(options))
-    potentials = {name: sampler.potential(prior) for name, prior in _named(priors).items()}
+    named = _named(priors, {layer.name for layer in sampler.network.layers})
+    potentials = {name: sampler.potential(prior) for name, prior in named.items()}
     with seeded(0):
         tested, network = Batches(test_loader, of_evidence=False), sampler.network
     Observation.of(sampler.observation.name, network.example, tested.targets)

@@ -72,8 +72,9 @@ def _of_classes(found: _ClassFindings) -> Iterator[Html]:
 
 def _weights(layer: PatchSum, ax: Axes) -> None:
     weights = layer.weights.detach().view(layer.grid).cpu().numpy()
-    reach = np.abs(weights).max()
-    shown = ax.imshow(weights, cmap="RdBu_r", vmin=-reach, vmax=reach)
+    reach, signed = np.abs(weights).max(), weights.min() < 0
+    shown = ax.imshow(weights, "RdBu_r", vmin=-reach, vmax=reach) if signed else ax.imshow(weights)
+    ax.set_title("weights by place", fontsize="medium")
     ax.figure.colorbar(shown, ax=ax, label="weight", shrink=0.8)
     ax.set_axis_off()
 
@@ -88,6 +89,7 @@ def _patches(layer: PatchSum, ax: Axes) -> None:
     gaps = (0, -len(some) % across), (0, 1), (0, 1), (0, 0)
     tiles = np.pad(some, gaps, constant_values=1.0)
     ax.imshow(np.vstack([np.hstack(row) for row in tiles.reshape(-1, across, *tiles.shape[1:])]))
+    ax.set_title("inducing patches", fontsize="medium")
     ax.set_axis_off()
 
 

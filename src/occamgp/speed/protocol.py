@@ -13,7 +13,15 @@ from torch import Tensor, nn
 from occamgp import checks
 from occamgp.errors import InputError
 from occamgp.nets.batches import Batches, Loader
-from occamgp.nets.calling import checked, gradients_on, mode, naming_inputs, placed, seeded
+from occamgp.nets.calling import (
+    checked,
+    gradients_on,
+    is_out_of_memory,
+    mode,
+    naming_inputs,
+    placed,
+    seeded,
+)
 from occamgp.nets.descent import Descent, DivergedError, Optimiser
 from occamgp.nets.observation import Observation
 from occamgp.parameters import trainable
@@ -41,6 +49,12 @@ def _module(given: Any) -> nn.Module:
     return copy.deepcopy(model)
 
 
+def _aligned(outputs: Any, targets: Tensor) -> tuple[Any, Tensor]:
+    """A loss would broadcast (n, 1) against (n,), and score every output on every target."""
+    single = isinstance(outputs, Tensor) and outputs.numel() == targets.numel() == len(targets)
+    return outputs, targets.reshape(outputs.shape) if single else targets
+
+
 class Protocol:
     def __init__(
         self,
@@ -58,6 +72,8 @@ class Protocol:
             checks.seed_from(random_state),
         )
         self.score = checks.one_of("score", score, SCORES)
+        if isinstance(loss, type):
+            raise InputError(f"loss is a class; give an instance, as {loss.__name__}().")
         if loss is not None and not callable(loss):
             raise InputError(f"loss must be a function of (outputs, targets); got {loss!r}.")
         if optimiser is not None and (not callable(optimiser) or learning_rate is not None):
@@ -77,7 +93,7 @@ class Protocol:
         with naming_inputs(first), mode(model, training=False), torch.no_grad():
             example = model(first)
         if (criterion := self._criterion) is not None:
-            return lambda x, y: criterion(model(x), y.to(x.device))
+            return lambda x, y: criterion(*_aligned(model(x), y.to(x.device)))
         if not isinstance(example, Tensor):
             raise InputError(
                 "The model must return one tensor; wrap it, or give a loss of your own."
@@ -92,8 +108,12 @@ class Protocol:
             yield model, self._loss(model)
 
     def check(self, candidate: Any) -> None:
-        with self._prepared(candidate):
-            pass
+        try:
+            with self._prepared(candidate):
+                pass
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):  # which `run` will record
+                raise
 
     def run(self, candidate: Any, on_epoch: Callable[[int], None]) -> Outcome:
         """Of a module, or of a function that makes one."""
@@ -109,6 +129,8 @@ class Protocol:
                         on_epoch(1 + (step - 1) // self.batches.per_epoch)
         except DivergedError as error:
             return Outcome(math.inf, tuple(meter.losses), f"diverged at step {error.step:,}")
-        except torch.OutOfMemoryError:
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
             return Outcome(math.inf, tuple(meter.losses), "ran out of memory")
         return Outcome(getattr(meter, self.score), tuple(meter.losses))

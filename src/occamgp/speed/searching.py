@@ -77,6 +77,6 @@ def search(
         )
 
     with shown:
-        while study.finished < wanted:
-            study.try_one(outcome)
+        while study.finished < wanted and study.try_one(outcome):
+            pass
     return study.study

@@ -97,9 +97,12 @@ class Study:
         seed = np.random.SeedSequence((self._seed, number)).generate_state(1)[0]
         return _SAMPLERS[self._sampler](seed=int(seed))
 
-    def try_one(self, outcome: Callable[[optuna.Trial], Outcome]) -> None:
-        study = self.study
+    def try_one(self, outcome: Callable[[optuna.Trial], Outcome]) -> bool:
+        """False once the sampler has nothing more to try, as at a grid's end."""
+        study, stopped = self.study, list[bool]()
         study.sampler = self._sampler_for((trial := study.ask()).number)
+        # Samplers say so through `stop`, which Optuna allows only inside its own loop.
+        vars(study)["stop"] = lambda: stopped.append(True)
         try:
             found = outcome(trial)
         except optuna.TrialPruned:
@@ -111,3 +114,6 @@ class Study:
             trial.set_user_attr("losses", list(found.losses))
             trial.set_user_attr("failure", found.failure)
             study.tell(trial, found.score)
+        finally:
+            del vars(study)["stop"]
+        return not stopped

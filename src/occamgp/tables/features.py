@@ -106,14 +106,17 @@ class Features:
             slopes[:, column] = by_rank * imputation.rank_slopes(values, knots)
         return slopes
 
-    def stand_ins(self, encoded: Floats) -> tuple[NDArray[np.intp], Iterator[Floats]]:
+    def stand_ins(
+        self, encoded: Floats, *, every: bool = False
+    ) -> tuple[NDArray[np.intp], Iterator[Floats]]:
         """The rows with gaps of which training saw too few to judge by, and fillings of them.
 
+        With `every`, any missing number counts.
         Over the fillings each such column runs through its quantiles, in an order of its own.
         """
         if not (open_ := np.isnan(encoded)).any():
             return np.empty(0, np.intp), iter(())
-        open_ &= ~self.categorical & (self.gaps < _WELL_LEARNED)
+        open_ &= ~self.categorical & (every | (self.gaps < _WELL_LEARNED))
         rows = np.flatnonzero(open_.any(axis=1))
         values = np.repeat(self.knots, 2, axis=1)[:, 1:-1]  # the two extremes count half
         # NumPy never changes this generator's stream, so a saved model keeps its predictions.
