@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -212,27 +213,32 @@ def report(bench: Bench) -> None:
 
 
 def report_search(bench: Bench) -> None:
-    def row(name: str, sampler: str) -> list[object]:
-        full, firsts, finals, costs = _trained(bench, name), [], [], []
+    def rows(name: str) -> Iterator[list[object]]:
+        full = _trained(bench, name)
         places = 1 + (full["test"] > full["test"][:, None]).sum(axis=1)
-        for seed in SEEDS:
-            given = {"name": name, "sampler": sampler, "seed": seed}
-            found = bench.measure("training_speed.searched", data=bench.data, **given)
-            finalists = found["order"][:FINALISTS]
-            firsts.append(places[finalists[0]])
-            finals.append(places[max(finalists, key=lambda i: full[VALIDATED[0]][i, -1])])
-            costs.append(np.array([0, full["seconds"][finalists].sum()]) + found["seconds"])
-        alone, with_finals = (f"{c:.0%}" for c in np.mean(costs, axis=0) / full["seconds"].sum())
-        return [
-            f"{name}, {sampler}",
-            ", ".join(map(str, firsts)),
-            alone,
-            ", ".join(map(str, finals)),
-            with_finals,
-        ]
+
+        def row(label: str, searches: list[Result]) -> list[object]:
+            finalists = np.array([each["order"][:FINALISTS] for each in searches])
+            chosen = [max(some, key=lambda i: full[VALIDATED[0]][i, -1]) for some in finalists]
+            alone = np.mean([each["seconds"] for each in searches])
+            costs = alone, alone + full["seconds"][finalists].sum(axis=1).mean()
+            cells = [", ".join(map(str, places[each])) for each in (finalists[:, 0], chosen)]
+            shares = [f"{each / full['seconds'].sum():.0%}" for each in costs]
+            return [label, cells[0], shares[0], cells[1], shares[1]]
+
+        for sampler in SAMPLERS:
+            given = {"data": bench.data, "name": name, "sampler": sampler}
+            yield row(
+                sampler, [bench.measure("training_speed.searched", **given, seed=s) for s in SEEDS]
+            )
+        for score in ("last", VALIDATED[0], "weights"):
+            seconds = full["seconds"].sum() * BRIEF / EPOCHS * (score != "weights")
+            order = np.argsort(-full[score][:, BRIEF - 1], kind="stable")
+            yield row(f"all by {score}", [{"order": order, "seconds": seconds}])
 
     header = ["search", "place of its best", "cost", "place after three full trainings", "cost"]
-    print_table(header, itertools.starmap(row, itertools.product(IMAGES, SAMPLERS)))
+    for name in IMAGES:
+        print_table(header, rows(name))
 
 
 def report_prequential(bench: Bench) -> None:

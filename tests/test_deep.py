@@ -25,6 +25,7 @@ from occamgp import (
 from occamgp.auto.budget import Budget
 from occamgp.cli import run
 from occamgp.deep import BayesianLinear, ConvGPLayer, GlobalGPLayer, GPLayer, PatchSum, Stack, bound
+from occamgp.deep.training import Training
 from occamgp.storage import container
 
 QUICK = {"steps": 30, "inducing_points": 10}
@@ -275,6 +276,31 @@ def test_intervals_allow_for_a_missing_input(layers, gaps):
     assert np.mean(((low < y[300:]) & (y[300:] < high))[100:]) > 0.88
     assert np.mean((high - low)[:100]) < 0.7 * np.mean((high - low)[100:])
     np.testing.assert_allclose(gp.predict_interval(inputs[300:400])[0], low[:100], atol=1e-8)
+
+
+def test_a_missing_input_leaves_the_class_in_doubt():
+    inputs = np.random.default_rng(0).uniform(-1, 1, (200, 1))
+    gp = DeepGPClassifier(layers=1, inducing_points=10, steps=100).fit(inputs, inputs[:, 0] > 0.5)
+    at_median, missing = gp.predict_proba([[0.0], [np.nan]])[:, 1]
+    assert at_median < 0.05
+    assert missing == pytest.approx(0.25, abs=0.08)
+
+
+@pytest.mark.parametrize(
+    ("last_third", "levelled"),
+    [([1.0] * 50, True), ([1.5] * 49 + [-99], False), ([0.5] * 50, False), ([1.05] * 50, False)],
+    ids=["flat", "a gain behind a wild step", "a setback", "a small gain"],
+)
+def test_only_a_plateau_ends_training(last_third, levelled):
+    x, given = torch.zeros(1, 1), {"steps": None, "tolerance": 0.02, "seed": 0, "budget": None}
+    training = Training(Stack(GPLayer(1, 1, inducing_points=2)), x, x[0], **given)
+    training._values = [0.0] * 50 + [1.0] * 50 + last_third
+    assert training._has_levelled() == levelled
+
+
+def test_a_stack_refuses_single_precision():
+    with pytest.raises(ValueError, match="float64"):
+        Stack(GPLayer(1, 1, inducing_points=5)).float().fit(X, STEP)
 
 
 def test_a_softmax_bounds_error_is_its_spread_between_seeds(monkeypatch):

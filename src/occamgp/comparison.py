@@ -105,7 +105,8 @@ def _check_alike(named: list[tuple[str, Evidence]]) -> None:
         if one.measure != other.measure:
             raise InputError(
                 f"The evidence of {first!r} is a {one.measure} and that of {name!r} a "
-                f"{other.measure}; compare these on held-out rows, or give both one likelihood."
+                f"{other.measure}; compare these on held-out rows, or on one likelihood if both "
+                "offer it."
             )
         if (one.rows, one.targets) != (other.rows, other.targets):
             what = (
@@ -113,8 +114,8 @@ def _check_alike(named: list[tuple[str, Evidence]]) -> None:
             )
             raise InputError(
                 f"{first!r} and {name!r} were fitted to different {what}, so their evidences "
-                "do not compare; fit both to the same values, in the same units, and give a "
-                "conditional evidence the same options for both."
+                "do not compare; fit both to the same values, in the same units and precision "
+                "(float32 rounds them), and give a conditional evidence the same options for both."
             )
 
 

@@ -21,7 +21,7 @@ from occamgp.cli.outputs import check_output
 from occamgp.errors import InputError
 from occamgp.estimators.base import column_of
 from occamgp.fitted.classes import ClassPredictor
-from occamgp.fitted.mixtures import Mixture, class_probabilities, of_mixtures, stack_inputs
+from occamgp.fitted.mixtures import Mixture, of_mixtures, table_probabilities
 from occamgp.fitted.prediction import TAIL_DRIVEN, Predictor, typical_known_noise
 from occamgp.rows import chunks
 from occamgp.storage import files
@@ -162,9 +162,7 @@ class _Predicting:
         if isinstance(model, Classification):
             self._probabilities = ClassPredictor(model.targets[0]).probabilities
         elif isinstance(model, OfTable):
-            self._probabilities = lambda encoded: class_probabilities(
-                model, stack_inputs(model, encoded)
-            )
+            self._probabilities = lambda encoded: table_probabilities(model, encoded)
         else:
             self._predictors = [Predictor(target) for target in model.targets]
 

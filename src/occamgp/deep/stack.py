@@ -84,6 +84,10 @@ class Stack(Bound):
     @contextmanager
     def _in_eval(self) -> Iterator[None]:
         """Dropout and batch statistics would break the bound, so plain modules are held in eval."""
+        if self.offsets.dtype != torch.float64:
+            raise InputError(
+                f"A Stack works in float64, not {self.offsets.dtype}; call its double()."
+            )
         modes = {each: each.training for each in self.modules()}
         try:
             self.eval()

@@ -21,6 +21,7 @@ from occamgp.parameters import trainable
 STEPS = "steps"  # a reason to stop: as many were taken as were asked for
 _STEADY_SHARE, _WARMING, _MOST_STEADY = 0.6, 10, 6000
 _FIRST_LOOK, _LOOK_GROWTH = 150, 1.5
+_UNSETTLED = 0.1  # nats per row by which the typical step's bound may move on a plateau
 _PLAIN_RATE = 0.01  # for modules that are not ours
 _BETAS = (0.9, 0.9)  # gradients shrink by orders of magnitude, so Adam's memory must be short
 _LONGEST_NATURAL, _SHORTEST_NATURAL = 0.1, 0.01
@@ -123,9 +124,11 @@ class Training:
             self._budget.report(f"{stage}, step {len(self._values):,}", recent)
 
     def _has_levelled(self) -> bool:
+        """A few wild steps can hide a gain from the mean, and a setback is no plateau."""
         third = len(self._values) // 3
-        earlier, later = np.mean(self._values[-2 * third : -third]), np.mean(self._values[-third:])
-        return bool(later - earlier < self._tolerance * len(self._x))
+        thirds = np.reshape(self._values[-2 * third :], (2, third)) / len(self._x)
+        mean, median = (np.diff(middle(thirds, axis=1)).item() for middle in (np.mean, np.median))
+        return bool(mean < self._tolerance and abs(median) < self._tolerance + _UNSETTLED)
 
     def _affords(self, steps: float) -> bool:
         return self._budget.allows(steps * self._work + self._last_work, final=True)

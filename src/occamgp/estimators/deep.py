@@ -21,7 +21,7 @@ from occamgp.estimators.classifier import Classifying
 from occamgp.estimators.deep_base import DeepBase, inducing_count
 from occamgp.estimators.training import check_range
 from occamgp.fitted.deep_words import noise_variance
-from occamgp.fitted.mixtures import class_probabilities, of_mixtures, stack_inputs
+from occamgp.fitted.mixtures import of_mixtures, table_probabilities
 from occamgp.storage.deep import OfTable
 from occamgp.storage.model import Training
 from occamgp.tables.arrays import as_one_target
@@ -220,4 +220,4 @@ class DeepGPClassifier(Classifying, DeepGP):
     def predict_proba(self, X: Any) -> Floats:
         """(n, classes) the probabilities at X (n, D), in the order of `classes_`."""
         encoded = self._encoded(X)
-        return class_probabilities(self._model, stack_inputs(self._model, encoded))
+        return table_probabilities(self._model, encoded)

@@ -46,8 +46,5 @@ class ClassPredictor:
         found = np.empty((len(encoded), len(self.target.classes)))
         with rows.team():
             for span in rows.chunks(len(encoded), _CHUNK):
-                found[span] = self._without_gaps(encoded[span])
-                lacking, fillings = self.target.features.stand_ins(encoded[span])
-                if len(lacking):
-                    found[span][lacking] = np.mean(list(map(self._without_gaps, fillings)), axis=0)
+                found[span] = self.target.features.mean_over_gaps(self._without_gaps, encoded[span])
         return np.asarray(found / found.sum(axis=1, keepdims=True))

@@ -87,6 +87,7 @@ def lines(model: DeepModel) -> Lines:
     if len(model.depths) > 1:
         tried = [f"{depth}: {bound_in_words(each)}" for depth, each in model.depths.items()]
         yield "Depths tried", "; ".join(tried)
+        yield "", "a further layer must gain, beyond chance, a nat for each hyperparameter it adds"
     yield "Stopped", f"{model.course.stop_reason}: {_STOPS[model.course.stop_reason]}"
     for warning in model.warnings:
         yield "Warning", warning

@@ -48,13 +48,13 @@ class Mixture:
         return np.column_stack([self._quantile(each) for each in probabilities])
 
 
-def stack_inputs(model: OfTable, encoded: Floats) -> Tensor:
+def _stack_inputs(model: OfTable, encoded: Floats) -> Tensor:
     return torch.from_numpy(model.standardiser(model.features.inputs(encoded)))
 
 
 def _paths(model: OfTable, encoded: Floats, latent: bool) -> Floats:
     """(2, n, paths) the means and the deviations, as the stack gives them."""
-    found = model.stack.predict(stack_inputs(model, encoded), latent=latent)
+    found = model.stack.predict(_stack_inputs(model, encoded), latent=latent)
     assert isinstance(found, MixtureSameFamily)
     each = found.component_distribution
     return np.asarray(torch.stack([each.mean, each.stddev]).cpu().numpy())
@@ -90,3 +90,10 @@ def class_probabilities(model: DeepModel, x: Tensor) -> Floats:
     found = model.stack.predict(x)
     assert isinstance(found, Categorical)
     return np.asarray(found.probs.cpu().numpy())
+
+
+def table_probabilities(model: OfTable, encoded: Floats) -> Floats:
+    """(n, classes) at a table's rows."""
+    return model.features.mean_over_gaps(
+        lambda rows: class_probabilities(model, _stack_inputs(model, rows)), encoded
+    )

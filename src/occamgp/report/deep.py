@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from occamgp.deep.convolutional import EQUAL, PatchSum
 from occamgp.fitted import deep_words
-from occamgp.fitted.mixtures import class_probabilities, mixture_at, stack_inputs
+from occamgp.fitted.mixtures import mixture_at, table_probabilities
 from occamgp.fitted.summary import printable
 from occamgp.report import class_page, classes, display, pictures, sections
 from occamgp.report.display import Html, tag
@@ -42,7 +42,7 @@ class _ClassFindings(classes.OfClasses, _Findings):
         super().__init__(model)
         assert model.classes is not None
         self.classes, self.counts, self.labels = model.classes, np.array(model.counts), self.values
-        self.probabilities = lambda rows: class_probabilities(model, stack_inputs(model, rows))
+        self.probabilities = lambda rows: table_probabilities(model, rows)
         self.checked = self.probabilities(self.encoded), self.values.astype(np.intp), _TRAINING
 
 

@@ -1,6 +1,6 @@
 """From encoded columns with gaps to what one target's kernel and noise see."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -123,6 +123,13 @@ class Features:
         order = np.random.RandomState(0).random_sample(values.shape).argsort(axis=1)
         values = np.take_along_axis(values, order, axis=1)
         return rows, (np.where(open_[rows], each, encoded[rows]) for each in values.T)
+
+    def mean_over_gaps(self, found_at: Callable[[Floats], Floats], encoded: Floats) -> Floats:
+        """What is `found_at` the rows; where they have `stand_ins`, its mean over those."""
+        found, (lacking, fillings) = found_at(encoded), self.stand_ins(encoded)
+        if len(lacking):
+            found[lacking] = np.mean(list(map(found_at, fillings)), axis=0)
+        return found
 
     def overshoot(self, encoded: Floats, training: Floats) -> Floats:
         """(N, D) how far each number lies beyond its column's `training` range, in such ranges."""
