@@ -24,6 +24,7 @@ IMAGES = ("cifar10_subset",)
 EPOCHS, BRIEF, RATE, BATCH, TRAINED, HELD_OUT = 30, 3, 0.003, 64, 3500, 500
 TRIALS, FINALISTS, SAMPLERS, SEEDS = 40, 3, ("random", "evolution", "tpe"), (0, 1, 2)
 SCORES, VALIDATED = ("total", "last", "smoothed"), ("validation accuracy", "validation loss")
+LOWEST_SHOWN = 0.5
 
 
 def network(shape: Any, *, depth: int, width: int, norm: bool, pool: str, head: str) -> Any:
@@ -172,7 +173,10 @@ def _draw(sets: dict[str, dict[str, Any]], path: Path) -> None:
             ).T
             ax.plot(100 * epochs / last, middle, color=f"C{colour}", label=score)
             ax.fill_between(100 * epochs / last, *ends, color=f"C{colour}", alpha=0.1, linewidth=0)
+            if middle.max() < LOWEST_SHOWN:
+                ax.text(100, LOWEST_SHOWN + 0.02, f"{score}: {middle.max():.2f}", ha="right")
         ax.set(xscale="log", title=title, xlabel="share of the full training")
+        ax.set_ylim(LOWEST_SHOWN, 1.01)
         ax.set_xticks(ticks := [3, 10, 30, 100], [f"{each}%" for each in ticks])
         ax.xaxis.set_minor_locator(NullLocator())
     figure.axes[0].set_ylabel("Spearman with the final test score")
@@ -199,16 +203,12 @@ def report(bench: Bench) -> None:
     print_table(["data, epochs", *columns], rows)
     for name in IMAGES:
         found, heads = sets[name], np.array([each["head"] for each in NETWORKS])
-        within = {
-            f"{head}, {score}": round(
-                spearmanr(found[score][heads == head, BRIEF - 1], found["test"][heads == head])[0],
-                2,
-            )
-            for head in SPACE["head"]
-            for score in ("last", *VALIDATED)
-        }
         worst, best = found["test"].min(), found["test"].max()
-        print(f"{name}: test accuracy {worst:.1%} to {best:.1%}; by head, {within}")
+        print(f"{name}: test accuracy {worst:.1%} to {best:.1%}")
+        for head, score in itertools.product(SPACE["head"], ("last", *VALIDATED)):
+            among = heads == head
+            within = spearmanr(found[score][among, BRIEF - 1], found["test"][among])[0]
+            print(f"  {score}, among networks whose head is {head}: {within:.2f}")
     _draw(sets, bench.figures / "training_speed.png")
 
 
