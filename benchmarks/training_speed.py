@@ -125,12 +125,11 @@ def searched(data: str, name: str, sampler: str, seed: int) -> Result:
         options = {key: trial.suggest_categorical(key, values) for key, values in SPACE.items()}
         return network(X.shape[1:], **options)
 
-    start = time.process_time()
     study = speed.search(
         build, Shifted(X, y), trials=TRIALS, sampler=sampler, epochs=BRIEF, random_state=seed
     )
-    order = [NETWORKS.index(t.params) for t in sorted(study.trials, key=lambda t: t.value)]
-    return {"order": list(dict.fromkeys(order)), "seconds": time.process_time() - start}
+    ranked = sorted(study.trials, key=lambda trial: trial.value)
+    return {"order": [NETWORKS.index(trial.params) for trial in ranked]}
 
 
 def _curves(data: str) -> dict[str, Any]:
@@ -217,10 +216,11 @@ def report_search(bench: Bench) -> None:
         full = _trained(bench, name)
         places = 1 + (full["test"] > full["test"][:, None]).sum(axis=1)
 
-        def row(label: str, searches: list[Result]) -> list[object]:
-            finalists = np.array([each["order"][:FINALISTS] for each in searches])
+        def row(label: str, orders: list[list[int]], epochs: int = BRIEF) -> list[object]:
+            """Each order has every trial, best first. A trial costs its share of its full run."""
+            finalists = np.array([list(dict.fromkeys(each))[:FINALISTS] for each in orders])
             chosen = [max(some, key=lambda i: full[VALIDATED[0]][i, -1]) for some in finalists]
-            alone = np.mean([each["seconds"] for each in searches])
+            alone = full["seconds"][orders].sum(axis=1).mean() * epochs / EPOCHS
             costs = alone, alone + full["seconds"][finalists].sum(axis=1).mean()
             cells = [", ".join(map(str, places[each])) for each in (finalists[:, 0], chosen)]
             shares = [f"{each / full['seconds'].sum():.0%}" for each in costs]
@@ -228,13 +228,11 @@ def report_search(bench: Bench) -> None:
 
         for sampler in SAMPLERS:
             given = {"data": bench.data, "name": name, "sampler": sampler}
-            yield row(
-                sampler, [bench.measure("training_speed.searched", **given, seed=s) for s in SEEDS]
-            )
+            found = [bench.measure("training_speed.searched", **given, seed=s) for s in SEEDS]
+            yield row(sampler, [each["order"] for each in found])
         for score in ("last", VALIDATED[0], "weights"):
-            seconds = full["seconds"].sum() * BRIEF / EPOCHS * (score != "weights")
-            order = np.argsort(-full[score][:, BRIEF - 1], kind="stable")
-            yield row(f"all by {score}", [{"order": order, "seconds": seconds}])
+            order = np.argsort(-full[score][:, BRIEF - 1], kind="stable").tolist()
+            yield row(f"all by {score}", [order], BRIEF * (score != "weights"))
 
     header = ["search", "place of its best", "cost", "place after three full trainings", "cost"]
     for name in IMAGES:
