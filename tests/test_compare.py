@@ -50,7 +50,7 @@ def test_what_does_not_compare_is_refused():
         (GPRegressor(kernel="se").fit(X, 2 * y), "different targets"),
         (GPRegressor(kernel="se").fit(X[1:], y[1:]), r"different rows \(80 and 79"),
         (Evidence(measure="probability"), "a density and that of 'model 1' a probability"),
-        (GPRegressor(), "fit it"),
+        (GPRegressor(), "give a fitted model"),
     ):
         with pytest.raises(ValueError, match=words):
             compare([gp, other])
