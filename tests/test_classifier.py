@@ -131,6 +131,16 @@ def test_a_class_of_one_row_and_missing_labels(likelihood):
     assert "of these classes: 'rare'" in gp.summary()
 
 
+@pytest.mark.parametrize(
+    "column", [pl.Series, lambda labels: pd.Series(labels, dtype="Int64")], ids=["polars", "pandas"]
+)
+def test_whole_labels_stay_whole_beside_a_gap(column):
+    codes = [2**53, 2**53 + 1]  # one number, as floats
+    with pytest.warns(UserWarning, match="missing in 1 row"):
+        gp = GPClassifier(kernel="se").fit(X, column([None, *(codes[each] for each in y[1:])]))
+    assert gp.classes_.tolist() == codes
+
+
 def test_noise_gives_the_frequencies_and_a_warning():
     generator = np.random.default_rng(0)
     gp = GPClassifier().fit(generator.normal(size=(120, 30)), generator.random(120) < 0.25)

@@ -170,8 +170,10 @@ def test_large_colour_bytes_with_text_labels_and_gaps():
         gp = InvariantGPClassifier(transforms=["brightness", "contrast"]).fit(X, labels)
     assert gp.evidence_.rows == 23 and gp.score(torch.from_numpy(X), labels) == 1
     assert gp.predict(X[:0]).shape == (0,)
-    with pytest.warns(UserWarning, match="scale both alike"):
+    with pytest.warns(UserWarning, match="scale both alike") as caught:
         gp.predict(X / 4)
+        gp.score(X / 4, labels)
+    assert [each.filename for each in caught] == [__file__] * 2
 
 
 def test_labels_that_are_noise_give_no_ranges_and_a_warning():

@@ -1,7 +1,11 @@
 """The errors and warnings that occamgp raises."""
 
+import inspect
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_GO_BETWEENS = ("occamgp", "sklearn", "torch", "contextlib", "functools")
 
 
 class InputError(ValueError):
@@ -18,6 +22,15 @@ class NumericalError(ArithmeticError):
 
 class RankError(RuntimeError):
     """A fit that several processes share cannot go on."""
+
+
+def warn(*messages: str, category: type[Warning] = UserWarning) -> None:
+    """Each message once, at the user's own line, however many calls lie between it and here."""
+    frame, level = inspect.currentframe(), 1
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _GO_BETWEENS:
+        frame, level = frame.f_back, level + 1
+    for message in dict.fromkeys(messages):
+        warnings.warn(message, category, stacklevel=level)
 
 
 @contextmanager

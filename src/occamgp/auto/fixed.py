@@ -1,10 +1,8 @@
 """The evidence at hyperparameters that the user has fixed."""
 
-import warnings
-
 from occamgp.auto import inference
 from occamgp.auto.methods import Settings
-from occamgp.errors import InputError, NumericalError
+from occamgp.errors import InputError, NumericalError, warn
 from occamgp.evidence import Evidence
 from occamgp.gp.data import Data
 from occamgp.gp.model import Model
@@ -28,12 +26,11 @@ def evidence_at(
             nearby = conclude(Model(data, kernel, share * prior), method, settings)
         except NumericalError:
             continue
-        warnings.warn(
+        warn(
             f"noise_variance={noise_variance:.3g} is lost in rounding beside this kernel, so there "
             f"are no bounds, and the estimate is for a noise variance of {share * prior:.3g}. "
             "Give at least that much noise.",
-            RuntimeWarning,
-            stacklevel=3,
+            category=RuntimeWarning,
         )
         return Evidence(estimate=nearby.estimate, method=nearby.method)
     raise InputError(inference.INVALID_KERNEL)

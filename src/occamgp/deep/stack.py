@@ -1,7 +1,6 @@
 """A deep model that users put together from layers."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -19,7 +18,7 @@ from occamgp.deep.bound import Bound
 from occamgp.deep.convolutional import ConvGPLayer
 from occamgp.deep.draws import Draws, FixedDraws
 from occamgp.deep.training import Training
-from occamgp.errors import InputError
+from occamgp.errors import InputError, warn
 from occamgp.evidence import Evidence
 from occamgp.likelihoods.gaussian import Gaussian
 
@@ -140,10 +139,7 @@ class Stack(Bound):
         total = len(x) if rows is None else checks.count("rows", rows, least=len(x))
         self._unfollowed += self._sites is not None
         if self._unfollowed == _MOST_UNFOLLOWED:
-            warnings.warn(
-                "The last layer's posterior is not moving; call natural_step() after each elbo.",
-                stacklevel=2,
-            )
+            warn("The last layer's posterior is not moving; call natural_step() after each elbo.")
         with self._in_eval():
             if not self.started:
                 self._cost(x)

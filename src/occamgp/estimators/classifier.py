@@ -1,7 +1,6 @@
 """Gaussian-process classification with scikit-learn's interface."""
 
 import copy
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
@@ -13,7 +12,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from occamgp import checks, rows
 from occamgp.auto import progress
 from occamgp.auto.inference import VARIATIONAL
-from occamgp.errors import InputError
+from occamgp.errors import InputError, warn
 from occamgp.estimators import inputs, options
 from occamgp.estimators.base import Described
 from occamgp.estimators.class_fit import ClassFit
@@ -70,7 +69,7 @@ class Classifying(ClassifierMixin):
         weights = np.ones(len(found)) if sample_weight is None else np.asarray(sample_weight)
         if set(truth[present].tolist()).isdisjoint(self.classes_.tolist()):
             known = ", ".join(map(repr, self.classes_[:3].tolist()))
-            warnings.warn(f"y holds none of the classes, which are such as {known}.", stacklevel=2)
+            warn(f"y holds none of the classes, which are such as {known}.")
             return 0.0
         return float(np.average(found[present] == truth[present], weights=weights[present]))
 
@@ -131,12 +130,7 @@ class GPClassifier(Described[Classification], Classifying, BaseEstimator):
                 "the one that y declares; give y's codes, counted from 0, as the labels."
             )
         notices += missing_target_notices(labels.codes[:, None], [labels.name])
-
-        def warn() -> None:
-            for notice in dict.fromkeys(notices):
-                warnings.warn(notice, stacklevel=4)
-
-        return self._fit(layout, encoded, labels, device, warn)
+        return self._fit(layout, encoded, labels, device, lambda: warn(*notices))
 
     def _fit(
         self,
@@ -185,5 +179,5 @@ class GPClassifier(Described[Classification], Classifying, BaseEstimator):
 
     def predict_proba(self, X: Any) -> Floats:
         """(n, classes) the probabilities at X (n, D), in the order of `classes_`."""
-        encoded = inputs.encode(self._fitted().layout, X, "GPClassifier", stacklevel=3)
+        encoded = inputs.encode(self._fitted().layout, X, "GPClassifier")
         return self._predictor.probabilities(encoded)

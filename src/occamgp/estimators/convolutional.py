@@ -1,7 +1,6 @@
 """Convolutional Gaussian processes for images, with scikit-learn's interface."""
 
 import math
-import warnings
 from functools import partial
 from typing import Any, Self
 
@@ -13,7 +12,7 @@ from occamgp.deep.architectures import Architecture
 from occamgp.deep.base import whole
 from occamgp.deep.convolutional import KINDS, TICK
 from occamgp.deep.stack import TOLERANCE
-from occamgp.errors import InputError
+from occamgp.errors import InputError, warn
 from occamgp.estimators import options
 from occamgp.estimators.classifier import Classifying
 from occamgp.estimators.deep_base import DeepBase, inducing_count
@@ -93,14 +92,12 @@ class ConvGPClassifier(Classifying, DeepBase[OfImages]):
             stride=0 if automatic else whole("stride", self.stride),
             pixels=(background, form.spread or 1.0),
         )
-
-        def warn() -> None:
-            for notice in missing_target_notices(labels.codes[:, None], [labels.name]):
-                warnings.warn(notice, stacklevel=4)
-
+        notices = missing_target_notices(labels.codes[:, None], [labels.name])
         model = partial(OfImages, name=labels.name, rows=len(array), form=form)
         codes = labels.codes[present]
-        return self._train(architecture, images, codes, labels.classes, device, model, [], warn)
+        return self._train(
+            architecture, images, codes, labels.classes, device, model, [], lambda: warn(*notices)
+        )
 
     def predict_proba(self, X: Any) -> Floats:
         """(n, classes) the probabilities, in the order of `classes_`."""

@@ -1,6 +1,5 @@
 """Deep Gaussian processes for tables, with scikit-learn's interface."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Self
@@ -14,7 +13,7 @@ from sklearn.metrics import r2_score
 from occamgp import checks
 from occamgp.deep.architectures import Architecture
 from occamgp.deep.stack import TOLERANCE
-from occamgp.errors import InputError
+from occamgp.errors import InputError, warn
 from occamgp.estimators import inputs, options
 from occamgp.estimators.base import name_columns
 from occamgp.estimators.classifier import Classifying
@@ -92,12 +91,7 @@ class DeepGP(DeepBase[OfTable]):
         layout, encoded, notices = inputs.learn(X, self.categorical)
         name, values, classes = self._targets(y, len(encoded))
         notices += target_notices(values[:, None], [name])
-
-        def warn() -> None:
-            for notice in dict.fromkeys(notices):
-                warnings.warn(notice, stacklevel=5)
-
-        return self._fit(layout, encoded, name, values, classes, device, warn)
+        return self._fit(layout, encoded, name, values, classes, device, lambda: warn(*notices))
 
     def _fit(
         self,

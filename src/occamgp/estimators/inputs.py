@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
@@ -12,7 +11,7 @@ import polars as pl
 import torch
 from torch import Tensor
 
-from occamgp.errors import InputError
+from occamgp.errors import InputError, warn
 from occamgp.tables import categories
 from occamgp.tables.arrays import all_numbers, as_inputs
 from occamgp.tables.cells import Cells
@@ -92,7 +91,7 @@ def plain_row(layout: Layout, X: Any) -> Floats | None:
     return X.astype(np.float64) if usable else None
 
 
-def encode(layout: Layout, X: Any, estimator: str = "GPRegressor", stacklevel: int = 4) -> Floats:
+def encode(layout: Layout, X: Any, estimator: str = "GPRegressor") -> Floats:
     """Columns go by name if both X and the training data have names, and else by position."""
     inputs = as_inputs(X)
     named = isinstance(inputs, Table) and inputs.named
@@ -100,16 +99,14 @@ def encode(layout: Layout, X: Any, estimator: str = "GPRegressor", stacklevel: i
     if not (named and layout.named):
         _check_count(layout, count, estimator)
     if named != layout.named:
-        warnings.warn(
+        warn(
             f"Only the {'new' if named else 'training'} X has column names, so its columns are "
-            "matched by position.",
-            stacklevel=stacklevel,
+            "matched by position."
         )
     if not isinstance(inputs, Table) and layout.is_plain:
         return inputs
     cells = Cells(_tabled(inputs), layout.completing(Hints()))
     by_name = named and layout.named
     encoded = layout.encode(cells, layout.positions_in(cells) if by_name else range(count))
-    for notice in cells.table.notices:
-        warnings.warn(notice, stacklevel=stacklevel)
+    warn(*cells.table.notices)
     return encoded

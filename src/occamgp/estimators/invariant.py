@@ -1,7 +1,6 @@
 """Gaussian processes that learn their inputs' invariances, with scikit-learn's interface."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 from occamgp import checks, rows
 from occamgp.auto import progress
 from occamgp.auto.methods import Settings
+from occamgp.errors import warn
 from occamgp.estimators import options
 from occamgp.estimators.base import storable, write_page
 from occamgp.estimators.classifier import Classifying
@@ -74,8 +74,7 @@ class InvariantGP(BaseEstimator):
         """
         device, array = options.device_for(self.device, X), as_array(X)
         form, (values, classes) = Form.of(array), self._targets(y, len(array))
-        for notice in missing_target_notices(values[:, None], ["y"]):
-            warnings.warn(notice, stacklevel=2)
+        warn(*missing_target_notices(values[:, None], ["y"]))
         return self._fit(form, form.planes(array), values, classes, device)
 
     def _prepared(

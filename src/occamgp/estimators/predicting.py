@@ -1,6 +1,5 @@
 """The estimator's methods for new rows."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,7 @@ from numpy.typing import ArrayLike
 from occamgp import checks, rows
 from occamgp.auto.inference import affords_products
 from occamgp.auto.solvers import solver_for
-from occamgp.errors import InputError
+from occamgp.errors import InputError, warn
 from occamgp.estimators import inputs
 from occamgp.estimators.base import HoldsModel, by_target, column_of
 from occamgp.fitted.differentiable import Differentiable
@@ -72,10 +71,9 @@ class Predicting(HoldsModel):
             noise = in_order(noise_variance, [target.name for target in targets])
             known = as_noise(noise, np.ones((len(encoded), len(targets)), dtype=bool))
         elif spread and not latent and any(each.typical_noise for each in self._predictors):
-            warnings.warn(
+            warn(
                 "Each training row had its own known noise, so their mean is used for the new "
-                "rows; pass noise_variance, or latent=True for the function alone.",
-                stacklevel=3,
+                "rows; pass noise_variance, or latent=True for the function alone."
             )
         return (
             predictor.predictive(encoded, spread, latent=latent, known=column_of(known, i))
@@ -108,7 +106,7 @@ class Predicting(HoldsModel):
         for each in self._predictives(X, spread, latent, noise_variance):
             found.append(each.moments())
             if count := int(each.tail_driven(found[-1][0]).sum()):
-                warnings.warn(f"In {counted(count, 'row')} {TAIL_DRIVEN}.", stacklevel=2)
+                warn(f"In {counted(count, 'row')} {TAIL_DRIVEN}.")
         mean, second = map(by_target, zip(*found, strict=True))
         return mean if spread is None else (mean, second)
 

@@ -2,9 +2,9 @@
 
 import copy
 import os
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any, Self
 
@@ -19,7 +19,7 @@ from occamgp.auto import progress
 from occamgp.auto.inference import METHODS, VARIATIONAL
 from occamgp.auto.methods import Settings
 from occamgp.auto.variational.bounds import INVERSE_FREE
-from occamgp.errors import InputError
+from occamgp.errors import InputError, warn
 from occamgp.estimators import inputs, options, streaming
 from occamgp.estimators.base import by_target, column_of
 from occamgp.estimators.explaining import Explaining
@@ -143,12 +143,10 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
         noise = in_order(noise_variance, names)
         known = None if noise is None else as_noise(noise, ~np.isnan(targets))
         notices += target_notices(targets, names, sampled=source is not None)
-
-        def warn() -> None:
-            for notice in dict.fromkeys(notices):
-                warnings.warn(notice, stacklevel=4)
-
-        return self._fit(layout, encoded, targets, names, device, known, (), warn, running, source)
+        notify = partial(warn, *notices)
+        return self._fit(
+            layout, encoded, targets, names, device, known, (), notify, running, source
+        )
 
     def _likelihood(self) -> Likelihood | None:
         if isinstance(self.likelihood, Likelihood):
@@ -301,8 +299,7 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
         method = checks.one_of("method", self.method, METHODS)
         settings = self._settings(shown, model.rows + len(encoded), encoded, len(names))
         self._check_options(model.targets[0].likelihood, known, Running())
-        for notice in missing_target_notices(targets, names):
-            warnings.warn(notice, stacklevel=2)
+        warn(*missing_target_notices(targets, names))
         with rows.team(), shown:
             model = updated(model, Training(encoded, targets), known, method, settings, refit=refit)
         self._adopt(model)

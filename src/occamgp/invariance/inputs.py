@@ -1,7 +1,6 @@
 """A caller's images, signals or rows, checked and laid out as planes (N, C, H, W)."""
 
 import math
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from occamgp.errors import InputError
+from occamgp.errors import InputError, warn
 from occamgp.invariance.embedding import precision_for
 from occamgp.rows import chunks
 
@@ -138,9 +137,8 @@ class Form:
             )
         spreads = spread_in(array), self.spread
         if not self.is_flat and 0 < _OTHER_UNITS[len(array) < _FEW] * min(spreads) < max(spreads):
-            warnings.warn(
+            warn(
                 f"The values in X span {spreads[0]:.3g}, and those that were fitted about "
-                f"{spreads[1]:.3g}; scale both alike.",
-                stacklevel=4,
+                f"{spreads[1]:.3g}; scale both alike."
             )
         return self.planes(array)

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 from torch import nn
 
 from occamgp import checks
-from occamgp.errors import InputError, NumericalError
+from occamgp.errors import InputError, NumericalError, warn
 from occamgp.evidence import LAPLACE, Evidence
 from occamgp.nets import forms
 from occamgp.nets.batches import Batches
@@ -118,9 +117,8 @@ class Problem:
             found.append(f"The last trainable nn.Linear, {self.names[0]!r}, is not the output.")
         return found
 
-    def warn(self, stacklevel: int) -> None:
-        for notice in self.notices():
-            warnings.warn(notice, stacklevel=stacklevel + 1)
+    def warn(self) -> None:
+        warn(*self.notices())
 
     def frozen(self) -> "Problem":
         """A copy that keeps the present snapshot, whatever is trained later."""

@@ -1,14 +1,13 @@
 """A user's loader, checked once and then read in chunks of any size."""
 
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from occamgp.errors import InputError
+from occamgp.errors import InputError, warn
 
 Pair = tuple[Tensor, Tensor]
 Loader = Iterable[Any]
@@ -127,10 +126,9 @@ class Batches:
             raise InputError(_ONCE)
         self.targets, self.per_epoch = torch.cat(targets), len(targets)
         if of_evidence and getattr(getattr(loader, "batch_sampler", None), "drop_last", False):
-            warnings.warn(
+            warn(
                 f"The loader has drop_last=True, so the evidence is of the {len(self):,} rows that "
-                "one pass gave. Turn it off to compare models.",
-                stacklevel=4,
+                "one pass gave. Turn it off to compare models."
             )
 
     def __len__(self) -> int:

@@ -120,7 +120,7 @@ def learn_invariances(
         problem = Problem(model, batches, likelihood=likelihood, views=views)
         trainer, descent = make(problem, views), Descent(model, batches, epochs, learning_rate)
     if method == LAPLACE:
-        problem.warn(stacklevel=2)
+        problem.warn()
     due_after = due(epochs * batches.per_epoch, trainer.rounds, _BURN_IN)
     count, history = trainer.rounds_before + len(due_after), [views.ranges]
     ranges = Ranges(chain, count)

@@ -31,7 +31,7 @@ def problem_for(model: nn.Module, loader: Loader, **given: Any) -> Problem:
         views, model = model._views, model.model
     with gradients_on():
         problem = Problem(model, Batches(loader), views=views, **given)
-    problem.warn(stacklevel=3)
+    problem.warn()
     return problem
 
 

@@ -1,7 +1,6 @@
 """Sampling a network's weights from their posterior, at a temperature."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from occamgp import checks
 from occamgp.auto.budget import Progress
 from occamgp.auto.progress import Display
-from occamgp.errors import InputError
+from occamgp.errors import InputError, warn
 from occamgp.nets.batches import Batches, Loader
 from occamgp.nets.calling import checked, gradients_on, seeded
 from occamgp.nets.descent import epochs_for
@@ -160,6 +159,5 @@ def sample_posterior(
     potential = sampler.potential(prior)
     with shown:
         (found,) = sampler.sample(potential, [temperature], lambda s: shown.show(Progress(s)))
-    for notice in found.warnings_:
-        warnings.warn(notice, stacklevel=2)
+    warn(*found.warnings_)
     return found

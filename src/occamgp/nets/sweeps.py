@@ -1,7 +1,6 @@
 """Test scores over temperatures and priors."""
 
 import inspect
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +15,7 @@ from occamgp import checks
 from occamgp.auto.budget import Progress
 from occamgp.auto.progress import Display
 from occamgp.comparison import in_columns
-from occamgp.errors import InputError
+from occamgp.errors import InputError, warn
 from occamgp.fitted.mixtures import Mixture
 from occamgp.nets.batches import Batches, Loader
 from occamgp.nets.calling import naming_inputs, new_inputs, placed, seeded
@@ -156,10 +155,9 @@ def sweep_temperatures(
             found = sampler.sample(potential, levels, partial(_show, shown, name))
             rows += [{"prior": name} | _row(samples, tested) for samples in found]
     if doubted := sum(bool(row["warnings"]) for row in rows):
-        warnings.warn(
+        warn(
             f"The sampler's temperatures are off in {doubted} of {len(rows)} runs; read the "
-            "table's warnings before you trust those.",
-            stacklevel=2,
+            "table's warnings before you trust those."
         )
     table = pl.DataFrame(rows)
     return Sweep(table, sweep_figure(table, classifies=sampler.observation.name == SOFTMAX))

@@ -1,14 +1,13 @@
 """Weight decay and noise that follow the evidence during training (Immer et al. 2021)."""
 
 import math
-import warnings
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from occamgp import checks
-from occamgp.errors import InputError
+from occamgp.errors import InputError, warn
 from occamgp.nets.approximation import Approximation, Problem, Setting
 from occamgp.nets.batches import Loader
 from occamgp.nets.calling import gradients_on
@@ -68,7 +67,7 @@ class EvidenceTuner:
     def _start(self, problem: Problem) -> None:
         self._problem, snapshot = problem, problem.network.snapshot
         if problem.observation.is_out_of_reach(problem.network.example):
-            warnings.warn(_OUT_OF_REACH, stacklevel=4)
+            warn(_OUT_OF_REACH)
         named = dict(snapshot.model.named_parameters())
         self._weights = [[named[n] for n in layer.parameters] for layer in problem.network.layers]
         self._best = -math.inf, snapshot.state
@@ -137,5 +136,5 @@ class EvidenceTuner:
         with gradients_on():
             fitted = Laplace._of(self._problem.frozen())
         if fitted._approximation.misfit > 0.98 * self._problem.observation.constant_misfit:
-            warnings.warn(_NOTHING_LEARNED, stacklevel=3)
+            warn(_NOTHING_LEARNED)
         return fitted

@@ -6,7 +6,6 @@ then its arrays in safetensors' format.
 
 import hashlib
 import struct
-import warnings
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -17,7 +16,7 @@ import safetensors.numpy
 
 from occamgp import ranks
 from occamgp.auto.budget import Record
-from occamgp.errors import InputError
+from occamgp.errors import InputError, warn
 
 _MAGIC, _HEAD = b"occamgp checkpoint ", struct.Struct("<16sQI")
 
@@ -102,10 +101,9 @@ class Checkpoint:
         except OSError as error:
             self._file.close()
             self._file = None
-            warnings.warn(
+            warn(
                 f"Cannot write {self._path}: {error.strerror}. The fit goes on, but a restart "
-                "would resume from here.",
-                stacklevel=1,
+                "would resume from here."
             )
 
     def recalled(self, key: Sequence[object], compute: Callable[[], Record]) -> Record:

@@ -1,7 +1,6 @@
 """Targets that are classes, from a caller's y or from a file's column."""
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from occamgp.errors import InputError
+from occamgp.errors import InputError, warn
 from occamgp.tables import categories
 from occamgp.tables.cells import Cells
 from occamgp.tables.layout import mostly_measurements
@@ -81,9 +80,11 @@ def _of_objects(values: list[Any]) -> tuple[NDArray[Any], Floats]:
 def _as_array(y: Any) -> NDArray[Any]:
     if hasattr(y, "detach"):
         return np.asarray(y.detach().cpu().numpy())
-    if isinstance(y, pl.Series) and y.has_nulls():  # NumPy would make floats of whole numbers
+    # NumPy would make floats of whole numbers that have gaps.
+    whole_with_gaps = getattr(y, "hasnans", False) and y.dtype.kind in "iu"
+    if isinstance(y, pl.Series) and y.has_nulls():
         y = y.to_list()
-    elif isinstance(y, np.ma.MaskedArray):
+    elif isinstance(y, np.ma.MaskedArray) or whole_with_gaps:
         y = y.tolist()
     try:
         array = np.asarray(y)
@@ -111,7 +112,7 @@ def warn_of_column() -> None:
     from sklearn.exceptions import DataConversionWarning  # slow to import, for the command line
 
     message = "A column-vector y was passed when a 1d array was expected; it is read as one."
-    warnings.warn(message, DataConversionWarning, stacklevel=5)
+    warn(message, category=DataConversionWarning)
 
 
 def label_array(y: Any, rows: int) -> tuple[NDArray[Any], NDArray[np.bool_]]:

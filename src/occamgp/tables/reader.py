@@ -1,12 +1,12 @@
 """The public reader."""
 
 import os
-import warnings
 from collections.abc import Iterable
 from typing import IO, Any
 
 import polars as pl
 
+from occamgp.errors import warn
 from occamgp.tables import categories
 from occamgp.tables.cells import MISSING, Cells
 from occamgp.tables.files import read_file
@@ -82,8 +82,7 @@ def read_table(
         # The first unnamed column keeps its empty name, by which a fit knows to leave it out.
         unnamed = not table.names[position] and table.names.index("") == position
         columns.append(values.alias("" if unnamed else table.name(position)))
-    for notice in table.notices:
-        warnings.warn(notice, stacklevel=2)
+    warn(*table.notices)
     return pl.DataFrame({column.name: column for column in columns})
 
 
