@@ -221,6 +221,13 @@ def test_global_inducing_points_tighten_a_networks_bound():
     assert bound(15) > bound(None) + 10
 
 
+def test_idle_outputs_do_not_cost_a_global_model_its_hidden_layer():
+    wide = np.column_stack([X, np.random.default_rng(1).uniform(-1, 1, (len(X), 4))])
+    brief = {"inducing_points": 15, "steps": 400, "global_inducing": True}
+    one, two = (DeepGPRegressor(layers=n, **brief).fit(wide, STEP).evidence_.elbo for n in (1, 2))
+    assert two > one + 100
+
+
 FIT = ["fit", "train.csv", "--target", "y", "--quiet"]
 FLAGS = ["--layers", "2", "--steps", "30", "--inducing-points", "10"]
 

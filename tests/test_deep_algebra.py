@@ -12,7 +12,7 @@ from torch.distributions import MultivariateNormal, kl_divergence
 from occamgp import kernels
 from occamgp.deep import BayesianLinear, ConvGPLayer, GlobalGPLayer, GPLayer, PatchSum, Stack
 from occamgp.deep.conditional import factorised, projected, whitened
-from occamgp.deep.posteriors import Learned, Natural
+from occamgp.deep.posteriors import Learned, Natural, Regressed
 from occamgp.tiles import patches as tiles
 
 seeded = settings(max_examples=10, deadline=None, derandomize=True)
@@ -142,6 +142,19 @@ def test_one_global_layer_at_the_data_gives_the_exact_evidence(seed, linear):
     assert stack.evidence(X, y).elbo == pytest.approx(
         exact(K, stack, y), rel=1e-10 if linear else 1e-4
     )
+
+
+@seeded
+@given(st.integers(0, 999))
+def test_a_diluted_posteriors_divergence_is_that_of_its_draws(seed):
+    q = Regressed(normal(1, 4, 4, seed=seed), normal(4, 3), normal(4, seed=seed + 1).mul(3).exp())
+    odds, eye = 4 * normal(3, seed=seed + 2), torch.eye(8).double()
+    # A draw is linear in its noise, so unit vectors reveal its covariance.
+    drawn, divergence = q.diluted(odds, *eye[:, :, None].expand(8, 8, 3).chunk(2, dim=1))
+    roots = (drawn - q.means).permute(2, 1, 0)
+    prior = MultivariateNormal(torch.zeros(4).double(), eye[:4, :4])
+    expected = kl_divergence(MultivariateNormal(q.means[0].T, roots @ roots.mT), prior).sum()
+    assert divergence.item() == pytest.approx(expected.item(), rel=1e-8)
 
 
 @pytest.mark.parametrize("kind", ["factorised", "global linear", "local", "global"])

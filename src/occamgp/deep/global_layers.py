@@ -16,6 +16,7 @@ from occamgp.deep.posteriors import Regressed, zeros
 from occamgp.kernels import Kernel
 
 _PACE = 3.0  # of the log precisions, which have far to go
+_FIRST_ODDS = -3.0  # the log odds of the prior in a hidden output's covariance
 _FIRST_OF_GP, _FIRST_OF_LINEAR = 100.0, 1.0  # a hidden layer's precisions
 
 
@@ -45,6 +46,13 @@ class GlobalGPLayer(KernelLayer):
     ) -> None:
         super().__init__(inputs, outputs, inducing_points, kernel)
         self._carried, self.pseudo = inducing_points, PseudoData(inducing_points, outputs)
+        # The outputs share their precisions. Unless an idle one can return to its prior alone,
+        # it drags them all down, and the layer is given up.
+        self.slow_odds = nn.Parameter(zeros(outputs) + _FIRST_ODDS / _PACE)
+
+    def _become_last(self) -> None:
+        super()._become_last()
+        del self.slow_odds
 
     def _start(self, x: Tensor, generator: torch.Generator) -> Tensor:
         self.pseudo.assign(zeros(), _FIRST_OF_GP)
@@ -69,9 +77,10 @@ class GlobalGPLayer(KernelLayer):
     def _through(self, x: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         factor, features, left = self._conditional(x)
         q = self.pseudo.given(factor)
-        values = q.drawn(draws.for_all(x, self._carried, self.outputs))
+        noises = (draws.for_all(x, self._carried, self.outputs) for _ in range(2))
+        values, divergence = q.diluted(_PACE * self.slow_odds, *noises)
         own = torch.cat([factor @ values, sampled(features @ values, left, draws)], dim=1)
-        return self._scaled(x, own, left)[0], q.divergence()
+        return self._scaled(x, own, left)[0], divergence
 
 
 class BayesianLinear(Layer):

@@ -116,7 +116,8 @@ class Regressed:
     def __init__(self, features: Tensor, targets: Tensor, precisions: Tensor) -> None:
         weighted = features.mT * precisions
         identity = torch.eye(features.shape[-1]).to(features)
-        self._factor = dense.differentiable_cholesky(weighted @ features + identity)
+        self._precision = weighted @ features + identity
+        self._factor = dense.differentiable_cholesky(self._precision)
         self._inverse = torch.linalg.solve_triangular(self._factor, identity, upper=False)
         self.means = self._inverse.mT @ (self._inverse @ (weighted @ targets))
 
@@ -134,3 +135,15 @@ class Regressed:
     def drawn(self, noise: Tensor) -> Tensor:
         found: Tensor = self.means + self._inverse.mT @ noise
         return found
+
+    def diluted(self, log_odds: Tensor, noise: Tensor, more_noise: Tensor) -> tuple[Tensor, Tensor]:
+        """A draw and the divergence, once each output's covariance is moved towards the prior's.
+
+        `log_odds` (C,) are those of the prior's share, and the noises are (S, M, C).
+        """
+        prior, own = (nn.functional.logsigmoid(each) for each in (log_odds, -log_odds))
+        precisions = torch.linalg.eigvalsh(self._precision).clamp(min=1)  # as they are, unrounded
+        spectra = prior.exp() + own.exp() / precisions[..., None]
+        divergence = (spectra - spectra.log() - 1 + self.means.square()).sum(dim=(-2, -1)) / 2
+        spread = (self._inverse.mT @ noise) * torch.exp(own / 2) + more_noise * torch.exp(prior / 2)
+        return self.means + spread, divergence

@@ -21,6 +21,7 @@ from occamgp.parameters import trainable
 STEPS = "steps"  # a reason to stop: as many were taken as were asked for
 _STEADY_SHARE, _WARMING, _MOST_STEADY = 0.6, 10, 6000
 _FIRST_LOOK, _LOOK_GROWTH = 150, 1.5
+_FEWEST_PASSES, _ENOUGH_STEPS = 15, 500  # before either, a long table only seems to level off
 _UNSETTLED = 0.1  # nats per row by which the typical step's bound may move on a plateau
 _PLAIN_RATE = 0.01  # for modules that are not ours
 _BETAS = (0.9, 0.9)  # gradients shrink by orders of magnitude, so Adam's memory must be short
@@ -150,12 +151,14 @@ class Training:
         self._adam, self._kept = self._optimiser(), (copy.deepcopy(stack.state_dict()),) * 2
         steady = _MOST_STEADY if self._steps is None else math.ceil(_STEADY_SHARE * self._steps)
         look, ratio = float(_FIRST_LOOK), 1 / _STEADY_SHARE - 1
+        fewest = min(_FEWEST_PASSES * self._parts, _ENOUGH_STEPS)
         while len(values) < steady and not self._finished:
             if len(values) > _WARMING and not self._affords(1 + ratio * len(values)):
                 break
             self._guarded_step(next(batches), 1.0, stage)
             if self._steps is None and len(values) >= look:
-                self._finished, look = self._has_levelled(), look * _LOOK_GROWTH
+                self._finished = len(values) >= fewest and self._has_levelled()
+                look *= _LOOK_GROWTH
         gentle = round(ratio * len(values))
         if self._steps is not None and len(values) == steady:
             gentle, self._finished = self._steps - steady, True
