@@ -42,17 +42,18 @@ def ours(data: str, table: str, kernel: str = "matern32", **options: Any) -> Res
 
     warm_up = partial(run, method="neighbours")  # loads every compiled loop
     result, gp = _timed(partial(run, **options), data, table, warm_up=warm_up)
-    account = gp._model.targets[0].account
+    diagnostics = gp.model_.targets[0].diagnostics
     return result | {
         "evidence": dataclasses.asdict(gp.evidence_),
         "kernel": unparse(gp.kernel_, []),
-        "size": account.neighbours or account.inducing,
+        "size": diagnostics.neighbours or diagnostics.inducing,
         "stop_reason": gp.stop_reason_,
         "hyperparameters": [*gp.kernel_.lengthscale, gp.kernel_.variance, gp.noise_variance_],
         "mean": gp.mean_,
-        "compressed": [dataclasses.astuple(each) for each in gp.kernel_._geometry.compressed],
-        "distinct": account.distinct_rows,
-        "warnings": account.warnings,
+        "compressed": [dataclasses.astuple(each) for each in gp.kernel_.geometry.compressed],
+        "distinct": diagnostics.distinct_rows,
+        "copies": gp.model_.targets[0].copies[:, 0].tolist(),
+        "warnings": diagnostics.warnings,
         "stds": gp.predict(split(data, table)[2][:1000], return_std=True)[1].tolist(),
     }
 

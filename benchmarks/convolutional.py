@@ -32,7 +32,7 @@ def fitted(data: str, name: str, **options: Any) -> Result:
     seconds, found = time.process_time() - start, gp.predict_proba(new_X)
     return {
         "inducing": gp.inducing_points,
-        "steps": gp._model.course.steps,
+        "steps": gp.model_.course.steps,
         "bound": gp.evidence_.elbo,
         "stderr": gp.evidence_.elbo_stderr,
         "error": float(np.mean(found.argmax(axis=1) != new_y)),

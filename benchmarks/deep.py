@@ -59,7 +59,7 @@ def fitted(data: str, table: str, seed: int, **options: Any) -> Result:
     gp = DeepGPRegressor(**options).fit(X, y)
     return {
         "seconds": time.perf_counter() - start,
-        "steps": gp._model.course.steps,
+        "steps": gp.model_.course.steps,
         "layers": gp.layers_,
         "bounds": [each.elbo / len(y) for each in gp.depths_.values()],
         "bound": gp.evidence_.elbo / len(y),

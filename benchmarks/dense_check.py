@@ -28,9 +28,15 @@ def _compressed(X: Array, fitted: Result) -> Array:
     return X
 
 
+def _counted(data: str, table: str, fitted: Result) -> tuple[Array, Array, Array]:
+    """The training rows without those that the fit took for copies, and the test inputs."""
+    X, y, new_X, _ = split(data, table)
+    return np.delete(X, fitted["copies"], axis=0), np.delete(y, fitted["copies"]), new_X
+
+
 def evidence(data: str, table: str, fitted: Result) -> Result:
     """The exact evidence and test stds, by SciPy alone. The factor is held as row panels."""
-    values, (X, y, new_X, _) = fitted["hyperparameters"], split(data, table)
+    values, (X, y, new_X) = fitted["hyperparameters"], _counted(data, table, fitted)
     X, new_X = _compressed(X, fitted), _compressed(new_X[: len(fitted["stds"])], fitted)
     panels: list[Array] = []
 
@@ -60,20 +66,18 @@ def evidence(data: str, table: str, fitted: Result) -> Result:
 
 def _objective(X: Array, y: Array) -> Callable[[Array], Any]:
     """The package's dense evidence and gradient, as a function of the log hyperparameters."""
-    import torch
+    from benchmarks.finite import finite_gp, merged
+    from occamgp import kernels
+    from occamgp.algebra import exact
+    from occamgp.runtime import threads
 
-    from occamgp import kernels, rows
-    from occamgp.gp import exact
-    from occamgp.gp.data import Groups
-    from occamgp.gp.model import Model
-
-    merged = Groups(X, 0, torch.device("cpu")).merge(y - y.mean())
+    rows = merged(X, y - y.mean())
 
     def objective(point: Array) -> Any:
         *lengthscale, variance, noise = np.exp(point)
         kernel = kernels.Matern32(lengthscale=lengthscale, variance=variance)
-        with rows.team():
-            return exact.objective(Model(merged, kernel, noise))
+        with threads.team():
+            return exact.objective(finite_gp(rows, kernel, noise))
 
     return objective
 
@@ -98,7 +102,7 @@ def _lbfgs(X: Array, y: Array, start: Array) -> list[float]:
 
 def optimum(data: str, table: str, fitted: Result) -> Result:
     """The best dense evidence from the fitted values, and from the usual start."""
-    X, y, _, _ = split(data, table)
+    X, y, _ = _counted(data, table, fitted)
     X = _compressed(X, fitted)
     starts = {"from_fitted": np.log(fitted["hyperparameters"]), "from_usual": _usual_start(X)}
     return {name: max(_lbfgs(X, y, start)) for name, start in starts.items()}
@@ -106,7 +110,7 @@ def optimum(data: str, table: str, fitted: Result) -> Result:
 
 def optimisers(data: str, table: str) -> Result:
     """Evaluations until within 0.1 nat of the lower of the two optimisers' final values."""
-    from occamgp.optimise import maximise
+    from occamgp.numerics.optimise import maximise
 
     X, y, _, _ = split(data, table)
     objective, start, ours = _objective(X, y), _usual_start(X), []

@@ -12,23 +12,21 @@ _MOST = 1024
 
 def needed(dims: int) -> Result:
     """The fewest greedy points at which the proven bounds are one nat apart."""
-    import torch
-
-    from occamgp import kernels, rows
-    from occamgp.gp.data import Groups
-    from occamgp.gp.inducing import LowRank, select_points
-    from occamgp.gp.model import Model
+    from benchmarks.finite import finite_gp, merged
+    from occamgp import kernels
+    from occamgp.algebra.nystrom import Nystrom, select_points
+    from occamgp.runtime import threads
 
     def fewest(size: int) -> int:
         generator = np.random.default_rng(size)
         X = generator.normal(size=(size, dims))
         y = np.sin(X.sum(axis=1) / np.sqrt(dims)) + 0.3 * generator.normal(size=size)
         kernel = kernels.SquaredExponential(lengthscale=np.sqrt(dims))
-        model = Model(Groups(X, 0, torch.device("cpu")).merge(y), kernel, 0.09)
+        model = finite_gp(merged(X, y), kernel, 0.09)
         points = select_points(model, _MOST, typical=0.0)
 
         def close(count: int) -> bool:
-            low_rank = LowRank(model, points[:count])
+            low_rank = Nystrom(model, points[:count])
             above = low_rank.quadratic(model.targets) + low_rank.logdet_above()
             return (above - low_rank.quadratic_below() - low_rank.logdet_below()) / 2 <= 1
 
@@ -37,7 +35,7 @@ def needed(dims: int) -> Result:
             raise RuntimeError(f"{len(points)} points do not close the bounds for {size} rows")
         return count
 
-    with rows.team():
+    with threads.team():
         return {"counts": [fewest(size) for size in SIZES]}
 
 

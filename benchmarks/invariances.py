@@ -36,7 +36,7 @@ def fit_and_test(images: Images, **options: Any) -> Result:
         "ranges": gp.invariances_,
         "symmetry": gp.symmetry_,
         "gain": gp.evidence_gain_,
-        "inducing": len(gp._model.solved.weights),
+        "inducing": len(gp.model_.complete.solved.weights),
         "summary": gp.summary(),
     }
 
@@ -44,11 +44,8 @@ def fit_and_test(images: Images, **options: Any) -> Result:
 def learn_ranges(X: Any, y: Any, **options: Any) -> Any:
     """What `occamgp invariances` does: a fit's first part, without the solve."""
     from occamgp import InvariantGPClassifier
-    from occamgp.estimators.options import device_for
-    from occamgp.invariance.inputs import Form
 
-    gp, form = InvariantGPClassifier(**options), Form.of(X)
-    return gp._learn(form, form.planes(X), *gp._targets(y, len(X)), device_for(gp.device, X))
+    return InvariantGPClassifier(**options).fit(X, y, ranges_only=True).model_.invariances
 
 
 def on_stored(data: str, name: str, **options: Any) -> Result:

@@ -7,44 +7,31 @@ import numpy as np
 
 from benchmarks.classifiers import split_classes
 from benchmarks.harness import Bench, Result, print_table, split
-from benchmarks.stochastic import gaussian_problem
+from benchmarks.stochastic import task_of
 
 _TABLES, _COUNT = ("concrete", "kin8nm", "elevators", "banana"), 128
 
 
-def _problem(data: str, table: str) -> tuple[Any, Any, dict[str, Any]]:
-    """The rows, the start, and a bound's further arguments."""
-    import torch
-
-    from occamgp.auto.variational.latent import LatentFit, in_random_order
-    from occamgp.kernels import Matern32
-    from occamgp.likelihoods.classes import Bernoulli
-
+def _task(data: str, table: str) -> Any:
     if table != "banana":
-        rows, _, starts = gaussian_problem(*split(data, table)[:2])
-        return rows, starts.first, {}
+        return task_of(*split(data, table)[:2])
     X, _, y, _ = split_classes(data, table, 0)
-    rows = in_random_order(X, y.astype(float), 0, torch.device("cpu"), classes=True)
-    fit = LatentFit(
-        rows, np.zeros(2, bool), [Matern32()], Bernoulli(), "", adapt=False, classes=True
-    )
-    return rows, fit._starts[0].first, {"observe": fit._observe, "classes": True}
+    return task_of(X, y.astype(float), classes=True)
 
 
 def train(data: str, table: str, factorise: bool) -> Result:
     import torch
 
-    from occamgp import rows
-    from occamgp.auto.budget import Budget
-    from occamgp.auto.methods import Settings
-    from occamgp.auto.variational.batches import Batch
-    from occamgp.auto.variational.relaxed import InverseFree
-    from occamgp.gp.inverse_free import Root
-    from occamgp.linalg import dense
+    from occamgp.algebra.inverse_free import Root
+    from occamgp.inference.batches import Batch
+    from occamgp.inference.inverse_free import RelaxedElbo
+    from occamgp.numerics import dense
+    from occamgp.runtime import threads
+    from occamgp.runtime.run import Run
 
     inner_steps = []
 
-    class Measured(InverseFree):
+    class Measured(RelaxedElbo):
         def _root(self, matrix: Any, start: Any, tolerance: float) -> Root:
             if factorise:  # the exact root, with which the bound is SVGP's
                 inverse = dense.inverse_factor(dense.cholesky(matrix.flip(0, 1)))
@@ -53,15 +40,16 @@ def train(data: str, table: str, factorise: bool) -> Result:
             inner_steps.append(found.steps)
             return found
 
-    with rows.team():
+    with threads.team():
         for most in (1, 100):  # the first is to warm up
-            table_rows, candidate, arguments = _problem(data, table)
-            bound = Measured(table_rows, Settings(0.05, 0, Budget()), **arguments)
+            task = _task(data, table)
+            table_rows, candidate = task.data, task.starts(task.gp.kernel).first
+            bound = Measured(table_rows, Run(), 1)
             start, inner_steps[:] = time.perf_counter(), []
             inducing = bound.select(candidate, _COUNT, len(table_rows))
             batch = Batch(bound.data, inducing)
-            found = bound.climb(candidate, batch, stage="", gain=bound.gain, most=most)
-            value = bound.conclude(candidate, inducing).value / table_rows.rows
+            found = bound.optimise(candidate, batch, stage="", gain=bound.gain, most=most)
+            value = bound.evaluate(candidate, inducing).value / table_rows.rows
     seconds, inner = time.perf_counter() - start, float(np.mean(inner_steps or [0]))
     return {"bound": value, "steps": found.evaluations, "seconds": seconds, "inner": inner}
 

@@ -20,14 +20,18 @@ def _model(X: Array, y: Array) -> Any:
     import torch
 
     from occamgp import kernels
-    from occamgp.gp.data import Groups
-    from occamgp.gp.model import Model
+    from occamgp.algebra.finite import FiniteGP
+    from occamgp.likelihoods.gaussian import Gaussian
+    from occamgp.model.dataset import Groups
+    from occamgp.model.gp import GP
+    from occamgp.model.means import ZeroMean
 
     inputs, targets = torch.from_numpy(X), torch.from_numpy(y).reshape(-1)
     unmerged = Groups(np.arange(len(y), dtype=float)[:, None], 0, inputs.device).merge(y.ravel())
     data = replace(unmerged, inputs=inputs, targets=targets, centre=inputs.mean(0))
     lengthscale = np.full(X.shape[1], np.sqrt(X.shape[1]))
-    return Model(data, kernels.Matern32(lengthscale=lengthscale, variance=np.log(2)), 0.135)
+    kernel = kernels.Matern32(lengthscale=lengthscale, variance=np.log(2))
+    return FiniteGP(GP(ZeroMean(), kernel, Gaussian(0.135)), data)
 
 
 def entry(dims: int) -> int:
@@ -40,10 +44,10 @@ def peak() -> Result:
 
 
 def our_product(dims: int) -> Result:
-    from occamgp import rows
+    from occamgp.runtime import threads
 
     model = _model(*_generated(dims))
-    with rows.team():
+    with threads.team():
 
         def product() -> Any:
             return model.tiles.product(model.points, model.targets[:, None])
@@ -62,11 +66,11 @@ def keops_product(dims: int) -> Result:
 
 
 def our_conditionals(dims: int, count: int) -> Result:
-    from occamgp import rows
-    from occamgp.gp.neighbours import find_neighbours, likelihood
+    from occamgp.algebra.vecchia import find_neighbours, likelihood
+    from occamgp.runtime import threads
 
     model = _model(*_generated(dims))
-    with rows.team():
+    with threads.team():
         index = find_neighbours(model.tiles, model.points, count)
         return {"seconds": fastest(lambda: likelihood(model, index, gradient=False))}
 
@@ -74,11 +78,11 @@ def our_conditionals(dims: int, count: int) -> Result:
 def our_sgpr(data: str, per_point: bool) -> Result:
     import torch
 
-    from occamgp import rows
-    from occamgp.gp.bounds import sgpr_objective
+    from occamgp.algebra.bounds import sgpr_objective
+    from occamgp.runtime import threads
 
     model = _model(*split(data, "pol")[:2])
-    with rows.team():
+    with threads.team():
 
         def evaluate() -> float:
             return sgpr_objective(model, torch.arange(_INDUCING), per_point=per_point).value

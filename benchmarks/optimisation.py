@@ -1,4 +1,4 @@
-"""Bayesian optimisation in BoTorch, with occamgp's model and with SingleTaskGP."""
+"""Bayesian optimisation by `suggest`, beside BoTorch's default model and acquisition."""
 
 import warnings
 from typing import Any
@@ -8,85 +8,67 @@ import torch
 
 from benchmarks.harness import Bench, Result, print_table
 
-SEEDS = 10
-# Each function's evaluations at Sobol points, and then at points chosen one by one.
-BUDGETS = {"Branin": (6, 24), "Hartmann": (14, 46)}
+SEEDS, FIRST, CHECKED = 10, 5, (10, 20, 50)  # the first runs are at Sobol points
+PROBLEMS = {
+    "Branin": ("Branin", {}),
+    "Hartmann 3": ("Hartmann", {"dim": 3}),
+    "Levy 4": ("Levy", {"dim": 4}),
+    "Hartmann 6": ("Hartmann", {"dim": 6}),
+}
 
 
 def _ours(X: torch.Tensor, y: torch.Tensor, bounds: torch.Tensor) -> Any:
     from occamgp import GPRegressor
-    from occamgp.integrations.botorch import BoTorchModel
 
-    return BoTorchModel(GPRegressor().fit(X, y))
+    gp = GPRegressor().fit(X, y)
+    return torch.tensor(gp.suggest(bounds.T.numpy(), goal="maximise", random_state=len(y)))
 
 
 def _single_task(X: torch.Tensor, y: torch.Tensor, bounds: torch.Tensor) -> Any:
     from botorch import fit_gpytorch_mll
+    from botorch.acquisition import qLogExpectedImprovement
     from botorch.models import SingleTaskGP
     from botorch.models.transforms import Normalize
+    from botorch.optim import optimize_acqf
     from gpytorch.mlls import ExactMarginalLogLikelihood
 
     model = SingleTaskGP(X, y[:, None], input_transform=Normalize(X.shape[1], bounds=bounds))
     fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
-    return model
+    acquisition = qLogExpectedImprovement(model, best_f=y.max())
+    return optimize_acqf(acquisition, bounds, q=1, num_restarts=8, raw_samples=256)[0]
 
 
-MODELS = {"occamgp": _ours, "SingleTaskGP": _single_task}
+MODELS = {"occamgp": _ours, "BoTorch": _single_task}
 
 
 def run(problem: str, model: str, seed: int) -> Result:
-    """The regret after each evaluation. A fit that fails ends the benchmark with its error."""
+    """The regret after each run. A fit that fails ends the benchmark with its error."""
     from botorch import test_functions
-    from botorch.acquisition import qLogExpectedImprovement
-    from botorch.optim import optimize_acqf
     from botorch.utils.sampling import draw_sobol_samples
 
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # so that a seed repeats on any number of cores
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(seed)
-    function, (first, chosen) = getattr(test_functions, problem)(negate=True), BUDGETS[problem]
-    bounds = function.bounds
-    X = draw_sobol_samples(bounds, first, 1, seed=seed)[:, 0]
-    for _ in range(chosen):
-        y = function(X)
-        acquisition = qLogExpectedImprovement(MODELS[model](X, y, bounds), best_f=y.max())
-        new, _ = optimize_acqf(acquisition, bounds, q=1, num_restarts=8, raw_samples=256)
-        X = torch.cat([X, new])
-    regret = function.optimal_value - function(X).cummax(0).values
-    return {"regret": regret.tolist()}
+    name, options = PROBLEMS[problem]
+    function = getattr(test_functions, name)(negate=True, **options)
+    X = draw_sobol_samples(function.bounds, FIRST, 1, seed=seed)[:, 0]
+    while len(X) < max(CHECKED):
+        X = torch.cat([X, MODELS[model](X, function(X), function.bounds)])
+    return {"regret": (function.optimal_value - function(X).cummax(0).values).tolist()}
 
 
 def report(bench: Bench) -> None:
-    def runs(problem: str, model: str) -> list[Result]:
+    def regrets(problem: str, model: str) -> Any:
+        given = {"problem": problem, "model": model}
+        found = [bench.measure("optimisation.run", **given, seed=seed) for seed in range(SEEDS)]
+        return np.array([each["regret"] for each in found])[:, np.array(CHECKED) - 1].T
+
+    def cells(problem: str) -> list[str]:
         return [
-            bench.measure("optimisation.run", problem=problem, model=model, seed=seed)
-            for seed in range(SEEDS)
+            f"{np.median(ours):.2g} / {np.median(peer):.2g} ({sum(ours < peer)}:{sum(ours > peer)})"
+            for ours, peer in zip(*(regrets(problem, model) for model in MODELS), strict=True)
         ]
 
-    def row(problem: str, model: str) -> list[str]:
-        found, peer = (
-            np.array([each["regret"][-1] for each in runs(problem, name)])
-            for name in (model, "SingleTaskGP")
-        )
-        midway = np.median(
-            [each["regret"][len(each["regret"]) * 2 // 3 - 1] for each in runs(problem, model)]
-        )
-        return [
-            f"{problem}, {sum(BUDGETS[problem])}",
-            model,
-            f"{midway:.2g}",
-            f"{np.median(found):.2g}",
-            f"{found.mean():.2g} ± {found.std(ddof=1) / SEEDS**0.5:.2g}",
-            f"{np.sum(found < peer)} of {SEEDS}" if model == "occamgp" else "",
-        ]
-
-    header = [
-        "function, evaluations",
-        "model",
-        "median, two thirds in",
-        "median",
-        "mean",
-        "seeds won",
-    ]
-    print_table(header, (row(p, m) for p in BUDGETS for m in MODELS))
+    header = ["function", *(f"after {count} runs" for count in CHECKED)]
+    print_table(header, ([problem, *cells(problem)] for problem in PROBLEMS))

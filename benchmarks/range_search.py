@@ -71,7 +71,7 @@ def _searched(error: Any) -> dict[str, float]:
 
 def find_ranges(data: str, how: str, device: str) -> Result:
     """The seconds are those of finding the ranges. Every contender then gets the same fit."""
-    from occamgp import rows
+    from occamgp.runtime import threads
     from occamgp.transforms import Affine
 
     images = rotated(data, _DEGREES, ROWS, _SEED)
@@ -80,7 +80,7 @@ def find_ranges(data: str, how: str, device: str) -> Result:
     if how == "evidence":
         ranges = learn_ranges(images.X, images.y, device=device).ranges
     else:
-        with rows.team():
+        with threads.team():
             trials = _ordinary_fits if how == "ordinary fits" else _single_solves
             ranges = _searched(trials(images.X, images.y, device))
     seconds = time.perf_counter() - start

@@ -19,10 +19,10 @@ _KINDS = (
 )
 
 
-def _heavy_calls(dims: int) -> list[tuple[str, Any, str, Callable[..., float] | None]]:
+def heavy_calls(dims: int) -> list[tuple[str, Any, str, Callable[..., float] | None]]:
     """(kind, owner, name, the operations of a call) for each; searches count as no operations."""
-    from occamgp.gp import inducing, joint, whitened
-    from occamgp.linalg.sparse import SparseTriangle
+    from occamgp.algebra import joint, nystrom, whitened
+    from occamgp.numerics.sparse import SparseTriangle
     from occamgp.tiles import base, compiled, finders
 
     def blocks(
@@ -51,14 +51,14 @@ def _heavy_calls(dims: int) -> list[tuple[str, Any, str, Callable[..., float] | 
         (conditionals, base.Tiles, "condition", blocks),
         (finding, finders.Finder, "__call__", None),
         (steering, SparseTriangle, "gram_product", None),
-        (steering, joint.JointGuide, "__init__", None),
-        (steering, joint.JointGuide, "precondition", None),
+        (steering, joint.JointPreconditioner, "__init__", None),
+        (steering, joint.JointPreconditioner, "precondition", None),
         (points, whitened.Whitened, "statistics", square(2)),
         (points, whitened.Whitened, "slopes", square(4)),
-        (points, inducing.LowRank, "regress", None),
+        (points, nystrom.Nystrom, "regress", None),
         (
             points,
-            inducing,
+            nystrom,
             "greedy_pivots",
             lambda _, diagonal, count, *__: len(diagonal) * count**2,
         ),
@@ -86,7 +86,7 @@ def profile(data: str, table: str) -> Result:
 
         return call
 
-    for kind, owner, name, count in _heavy_calls(X.shape[1]):
+    for kind, owner, name, count in heavy_calls(X.shape[1]):
         setattr(owner, name, timed(kind, getattr(owner, name), count))
     start = time.perf_counter()
     GPRegressor(kernel="matern32").fit(X, y).predict(new_X, return_std=True)

@@ -18,37 +18,42 @@ def _steps(data: str) -> dict[str, Any]:
     """One step of each kind on protein, and one of a stream of 8 blocks."""
     import torch
 
+    from benchmarks.finite import finite_gp
     from occamgp import kernels
-    from occamgp.gp import bounds, neighbours
-    from occamgp.gp.data import unmerged
-    from occamgp.gp.inducing import select_points
-    from occamgp.gp.model import Model
-    from occamgp.gp.streamed import Streamed
+    from occamgp.algebra import bounds, vecchia
+    from occamgp.algebra.finite import FiniteGP
+    from occamgp.algebra.nystrom import select_points
+    from occamgp.algebra.streamed import Streamed
+    from occamgp.model.dataset import unmerged
+    from occamgp.policy import Policy
 
-    def model_of(X: Any, y: Any) -> Model:
+    def model_of(X: Any, y: Any) -> FiniteGP:
         kernel = kernels.Matern32(lengthscale=[1.0] * X.shape[1]).double()
-        return Model(unmerged(X, y, torch.device("cpu")), kernel, 0.1)
+        return finite_gp(unmerged(X, y, torch.device("cpu")), kernel, 0.1)
 
     model, long = model_of(*split(data, "protein")[:2]), model_of(*drawn("smooth", 8, 2**17, 1))
     rows = select_points(model, _POINTS)
-    index = neighbours.find_neighbours(model.tiles, model.points, _NEIGHBOURS)
+    index = vecchia.find_neighbours(model.tiles, model.points, _NEIGHBOURS)
     blocks = [long.data.take(slice(start, start + 2**14)) for start in range(0, 2**17, 2**14)]
     like, inducing = long.of(blocks[0]), long.data.inputs[:_POINTS]
     return {
         "SGPR's bound and gradient": lambda: bounds.sgpr_objective(model, rows),
         "a product with K": lambda: model.multiply(model.targets[:, None]),
-        "neighbours' likelihood and gradient": lambda: neighbours.likelihood(model, index),
-        "SGPR's, streamed": lambda: Streamed(blocks, like, inducing).objective(),
+        "neighbours' likelihood and gradient": lambda: vecchia.likelihood(model, index),
+        "SGPR's, streamed": lambda: Streamed(
+            blocks, like, inducing, Policy().leg_blocks
+        ).objective(),
     }
 
 
 def _on_each_rank(data: str) -> None:
     import torch
 
-    from occamgp import GPRegressor, ranks, rows
+    from occamgp import GPRegressor
+    from occamgp.runtime import ranks, threads
 
     found: Result = {}
-    with rows.team(), ranks.together(torch.device("cpu")):
+    with threads.team(), ranks.together(torch.device("cpu")):
         together = ranks.current()
         for name, step in _steps(data).items():
             before = together.exchanged if together else 0

@@ -14,30 +14,30 @@ _SECONDS = {"held": 75, "learned": 100}  # of GPyTorch's runs, by what becomes o
 _SIZES, _GENERATED_COUNT = (3_000, 10_000, 30_000, 100_000, 300_000, 1_000_000), 256
 
 
-def gaussian_problem(X: Array, y: Array) -> tuple[Any, Any, Any]:
-    """The data, scales and starts of a Matern 3/2 kernel, as `GPRegressor` makes them."""
-    import torch
-
-    from occamgp.auto.problem import moments, scales_of
-    from occamgp.auto.starts import Starts
-    from occamgp.gp.data import Groups
+def task_of(X: Array, y: Array, *, classes: bool = False) -> Any:
+    """With a Matern 3/2 kernel, as the estimators make it."""
     from occamgp.kernels import Matern32
+    from occamgp.likelihoods.classes import Bernoulli
+    from occamgp.likelihoods.gaussian import Gaussian
+    from occamgp.model.gp import GP
+    from occamgp.model.means import Mean
+    from occamgp.runtime.run import Run
+    from occamgp.selection.tasks import TargetRows, task_for
 
-    mean, variance = moments(y, np.ones(len(y)))
-    data = Groups(X, 0, torch.device("cpu")).merge(y - mean)
-    scales = scales_of(X, np.zeros(X.shape[1], dtype=bool), variance, None)
-    return data, scales, Starts(Matern32(), scales, data)
+    gp = GP(Mean(), Matern32(), Bernoulli() if classes else Gaussian())
+    rows = TargetRows(inputs=X, targets=y, categorical=np.zeros(X.shape[1], bool), classes=classes)
+    return task_for(gp, rows, Run())
 
 
 def _train(X: Array, y: Array, count: int, batches: bool, polish: bool) -> Result:
     """What method="svgp" does, held to `count` inducing points, for which there is no option."""
-    from occamgp import rows
-    from occamgp.auto.budget import Budget
-    from occamgp.auto.methods import Settings
-    from occamgp.auto.variational.batches import Batch
-    from occamgp.auto.variational.bounds import Collapsed
-    from occamgp.auto.variational.choice import choose
-    from occamgp.auto.variational.schedule import Schedule
+    from occamgp.inference.batches import Batch
+    from occamgp.inference.schedule import Schedule
+    from occamgp.inference.svgp import SVGP
+    from occamgp.runtime import threads
+    from occamgp.runtime.budget import Budget
+    from occamgp.runtime.run import Run
+    from occamgp.selection.initialisation import initialise
 
     points, start = [], time.perf_counter()
 
@@ -52,14 +52,16 @@ def _train(X: Array, y: Array, count: int, batches: bool, polish: bool) -> Resul
             if value is not None and not batches:  # every step's value is then of all the rows
                 self.record_bracket(value, value)
 
-    with rows.team():
-        data, scales, starts = gaussian_problem(X, y)
-        bound = Collapsed(data, Settings(0.05, 0, Timed()))
-        data = bound.data
+    with threads.team():
+        task, run = task_of(X, y), Run(budget=Timed())
+        starts = task.starts(task.gp.kernel)
         if batches:
-            (schedule,) = choose(bound, scales, [starts], lambda _: None, adapt=False)
+            (proposal,), _ = initialise(task, [starts], SVGP.name, run, lambda _: None, adapt=False)
+            schedule = proposal.inference.schedule
         else:
-            schedule = Schedule(bound, starts.first, starts=starts, rows=len(data))
+            elbo = SVGP(task.data, run).elbo_for(task.gp)
+            schedule = Schedule(elbo, starts.first, revived=starts.revived, rows=len(task.data))
+        bound, data = schedule.bound, schedule.bound.data
         schedule.grow_points(most=count)
         schedule.grow_batch()
         found = {"points": list(points), "seconds": time.perf_counter() - start}
@@ -67,7 +69,9 @@ def _train(X: Array, y: Array, count: int, batches: bool, polish: bool) -> Resul
         if polish:  # off the clock: the optimum on all rows at these points, and at fresh ones
             candidate, inducing = schedule.candidate, schedule._inducing
             for _ in range(2):
-                best = bound.climb(candidate, Batch(data, inducing), stage="", gain=1e-4 * len(y))
+                best = bound.optimise(
+                    candidate, Batch(data, inducing), stage="", gain=1e-4 * len(y)
+                )
                 if best.value / len(y) > found["optimum"] or "inducing" not in found:
                     found["optimum"] = best.value / len(y)
                     found["inducing"] = data.inputs[inducing].tolist()

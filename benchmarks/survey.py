@@ -21,8 +21,8 @@ def _frames(data: str, table: str) -> tuple[Any, Any, Any, Any]:
 def ours(data: str, table: str, **options: Any) -> Result:
     """Scores are in units of the training targets' standard deviation."""
     from occamgp import GPRegressor
-    from occamgp.auto.structure import StructureSearch
     from occamgp.kernels.text import unparse
+    from occamgp.selection.structure import StructureSearch
 
     X, y, new_X, new_y = _frames(data, table)
     GPRegressor(kernel="se", method="neighbours").fit(X[:210, :2], y[:210])  # loads the loops
@@ -38,12 +38,12 @@ def ours(data: str, table: str, **options: Any) -> Result:
         gp = GPRegressor(**options).fit(X, y)
     fitting = time.perf_counter() - start
     mean, std = gp.predict(new_X, return_std=True)
-    seconds, account = time.perf_counter() - start, gp._model.targets[0].account
+    seconds, diagnostics = time.perf_counter() - start, gp.model_.targets[0].diagnostics
     return scores(mean / y.std(), (std / y.std()) ** 2, new_y / y.std()) | {
         "seconds": seconds,
         "search": sum(searching) / (fitting - sum(searching)),
         "rows": len(y),
-        "distinct": account.distinct_rows,
+        "distinct": diagnostics.distinct_rows,
         "model": f"{unparse(gp.kernel_, X.columns)}, {gp.evidence_.method}",
         "stop_reason": gp.stop_reason_,
         "summary": gp.summary(),

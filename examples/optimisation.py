@@ -14,7 +14,7 @@ function = Branin(negate=True)  # BoTorch maximises
 X = draw_sobol_samples(function.bounds, n=10, q=1, seed=0)[:, 0]
 y = function(X)
 
-for _ in range(14):
+for _ in range(12):
     model = BoTorchModel(GPRegressor().fit(X, y))  # nothing to normalise
     acquisition = qLogExpectedImprovement(model, best_f=y.max())
     new, _ = optimize_acqf(acquisition, function.bounds, q=1, num_restarts=4, raw_samples=128)

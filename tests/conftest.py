@@ -1,9 +1,12 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from threadpoolctl import threadpool_limits
 
-from occamgp import rows
+from occamgp import checks
+from occamgp.runtime import threads
 
 pytest.register_assert_rewrite("oracles")
 
@@ -16,6 +19,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# A test that passes by luck fails under some other value of this; see docs/development.md.
+if SEED_OFFSET := int(os.environ.get("OCCAMGP_TEST_SEED", 0)):
+    seed_from, manual_seed = checks.seed_from, torch.manual_seed
+    checks.seed_from = lambda given: seed_from(given) + SEED_OFFSET
+    torch.manual_seed = lambda seed: manual_seed(seed + SEED_OFFSET)
+    manual_seed(SEED_OFFSET)
+
 
 @pytest.fixture(scope="module")
 def two_threads():
@@ -23,7 +33,7 @@ def two_threads():
     before = torch.get_num_threads()
     with threadpool_limits(2):
         torch.set_num_threads(2)
-        with rows.team() as workers:
+        with threads.team() as workers:
             assert workers.size == 2
         yield
     torch.set_num_threads(before)

@@ -1,5 +1,8 @@
 """Dense NumPy algebra that shares no code with the package, and problems to try it on."""
 
+import copy
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import torch
@@ -8,10 +11,17 @@ from scipy.special import gamma, kv
 from scipy.stats import Covariance, multivariate_normal
 from sklearn.base import clone
 
-from occamgp import parameters
-from occamgp.gp.data import Groups
-from occamgp.gp.model import Model
+from occamgp import checks
+from occamgp.algebra.finite import FiniteGP
 from occamgp.kernels.stationary import BY_NAME
+from occamgp.likelihoods.base import Likelihood
+from occamgp.likelihoods.gaussian import Gaussian
+from occamgp.model.dataset import Groups
+from occamgp.model.gp import GP
+from occamgp.model.means import ZeroMean
+from occamgp.runtime import threads
+from occamgp.runtime.run import Run
+from occamgp.selection.fixed import evidence_at
 
 KERNELS = list(BY_NAME)
 METHODS = ["exact", "sgpr", "cglb", "neighbours"]
@@ -52,19 +62,37 @@ def wavy(rows, columns=3, noise=0.1, seed=0):
     return X, signal + noise * generator.normal(size=rows)
 
 
+def gp_of(kernel, likelihood):
+    """With a zero mean. A number stands for Gaussian noise of that variance."""
+    given = isinstance(likelihood, Likelihood)
+    return GP(ZeroMean(), kernel, likelihood if given else Gaussian(likelihood))
+
+
 def model_of(X, y, kernel, noise):
-    return Model(Groups(X, 0, torch.device("cpu")).merge(y), kernel, noise)
+    return FiniteGP(gp_of(kernel, noise), Groups(X, 0, torch.device("cpu")).merge(y))
+
+
+def with_policy(estimator, policy=None, **changes):
+    """A copy that makes its choices by another policy."""
+    found = copy.copy(estimator)
+    found.policy = replace(policy or estimator.policy, **changes)
+    return found
+
+
+def evidence_under(policy, X, y, kernel, noise, method="auto", tolerance=0.05):
+    """`log_evidence`, by another policy."""
+    run = Run(policy=policy, tolerance=tolerance, seed=checks.seed_from(0))
+    data = Groups(X, run.seed, run.device).merge(y)
+    with threads.team():
+        return replace(evidence_at(gp_of(kernel, noise), data, method, run), rows=len(y))
 
 
 def assert_gradient(objective, model):
     """Compare an objective's gradient with central differences of its value."""
-    kernel, data = model.tiles.kernel, model.data
-    own = parameters.flatten(parameters.trainable(kernel))
-    point = np.concatenate([own, model.noise_shape, [np.log(model.noise_variance)]])
+    point = model.gp.theta
 
     def at(point):
-        parameters.assign(kernel, point)
-        return objective(Model(data, kernel, np.exp(point[-1]), point[len(own) : -1]))
+        return objective(FiniteGP(model.gp.at(point), model.data))
 
     steps = 1e-5 * np.eye(len(point))
     slopes = [(at(point + step).value - at(point - step).value) / 2e-5 for step in steps]

@@ -7,9 +7,11 @@ import signal
 import tempfile
 from pathlib import Path
 
+import conftest  # noqa: F401  (so that a child has the same seeds)
 from torch import distributed
 
-from occamgp.storage.checkpoint import Checkpoint
+from occamgp.policy import Policy
+from occamgp.runtime.checkpoint import Checkpoint
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["occamgp.estimators.loading", "occamgp.cli.fit", "pytest"])
@@ -64,13 +66,7 @@ def counting_steps(patch=setattr, die_at=None):
     return computed
 
 
-def small_memory(patch=setattr):
-    """So that a limit of 1GB streams a few thousand rows, in blocks of a few hundred."""
-    from occamgp import machine
-    from occamgp.gp import streamed
-    from occamgp.tables import lazy
-
-    patch(machine, "_LIBRARIES", 7e8 - 5e5)
-    patch(machine, "_FEWEST_SAMPLED", 100)
-    patch(lazy, "BLOCK_CELLS", 900)
-    patch(streamed, "LEG", 2)
+# So that a limit of 1GB streams a few thousand rows, in blocks of a few hundred.
+SMALL_MEMORY = Policy(
+    library_bytes=7e8 - 5e5, streamed_sample=(100, 200_000), block_cells=900, leg_blocks=2
+)

@@ -1,10 +1,12 @@
 import json
 
+import numpy as np
 import pytest
 from custom_kernels import Cauchy
 from oracles import wavy
+from sklearn.datasets import load_iris
 
-from occamgp import Evidence, GPRegressor, compare
+from occamgp import Evidence, GPClassifier, GPRegressor, compare, load
 from occamgp.cli import run
 
 X, y = wavy(80)
@@ -40,8 +42,8 @@ def test_fitted_models_with_other_inputs_and_row_orders_compare():
             "whole": GPRegressor(kernel="se").fit(X[::-1], y[::-1]),
         }
     )
-    assert (found.names, found.verdicts) == (("whole", "blind"), ("proven",))
-    assert "at the fitted hyperparameters" in str(found)
+    assert (found.names, found.verdicts) == (("whole", "blind"), ("likely",))
+    assert "integrated out" in str(found)
 
 
 def test_what_does_not_compare_is_refused():
@@ -67,5 +69,36 @@ def test_the_command_needs_no_kernel_code(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out == f"{compare(models)}\n"
     assert run(["compare", "rough", "own", "--json"]) == 0
     first, last = json.loads(capsys.readouterr().out)["ranking"]
-    assert (first["model"], first["beats_those_below"]) == ("own", "proven")
+    assert (first["model"], first["beats_those_below"]) == ("own", "likely")
     assert last["evidence"]["lower"] == models["rough"].evidence_.lower
+
+
+def test_classifiers_compare_only_on_rows_that_are_known_to_be_the_same(tmp_path):
+    flowers, kinds = load_iris(return_X_y=True)
+
+    def fitted(rows, columns=slice(None), kernel="se", scale=1):
+        gp = GPClassifier(kernel=kernel, likelihood="one_hot")
+        return gp.fit(scale * flowers[rows][:, columns], kinds[rows])
+
+    even, odd = np.arange(0, 150, 2), np.arange(1, 150, 2)
+    shuffled = np.random.default_rng(0).permutation(even)
+    for other in (odd, np.random.default_rng(1).permutation(odd)):
+        halves = compare([fitted(even), fitted(other, [0])])
+        assert halves.verdicts == ("open",) and "different rows" in str(halves)
+    assert compare([fitted(shuffled), fitted(shuffled + 1)]).verdicts == ("open",)
+    fitted(even).save(tmp_path / "m")
+    for same in (
+        [load(tmp_path / "m"), fitted(shuffled, [0])],  # they share an input
+        [fitted(even, [1, 3], scale=10), fitted(shuffled, [0, 1])],  # in any units
+        [fitted(shuffled, [2, 3], scale=10), fitted(shuffled, [0])],  # or an irregular order
+    ):
+        assert compare(same).verdicts == ("likely",) and "different rows" not in str(compare(same))
+
+
+def test_ratings_from_different_rows_are_not_ranked():
+    ratings = np.repeat([1.0, 2.0, 3.0, 4.0], 20)
+    inputs = np.column_stack([ratings + 0.2 * X[:, 0], X[:, 1]])
+    first = GPRegressor(kernel="se").fit(inputs[::2], ratings[::2])
+    for rows, verdict in ((slice(1, None, 2), "open"), (slice(0, None, 2), "likely")):
+        blind = GPRegressor(kernel="se").fit(inputs[rows, 1:], ratings[rows])
+        assert compare([first, blind]).verdicts == (verdict,)

@@ -6,14 +6,12 @@ import shlex
 from pathlib import Path
 
 import pytest
+import typer
 
 import occamgp
-from occamgp import deep, nets, speed
-from occamgp.cli import run
-from occamgp.estimators.base import Described
-from occamgp.estimators.explaining import Explaining
-from occamgp.estimators.invariant import InvariantGP
-from occamgp.estimators.predicting import Predicting
+from occamgp.cli import app, run
+from occamgp.deep.base import StochasticLayer
+from occamgp.deep.bound import StackElbo
 from occamgp.integrations.optuna import SpeedPruner
 from occamgp.nets.averaging import InvariantNet
 from occamgp.nets.samples import Samples
@@ -21,7 +19,6 @@ from occamgp.nets.samples import Samples
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-_TORCH = ("self", "extra_repr")
 
 
 @pytest.mark.parametrize(
@@ -51,33 +48,76 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_the_reference_names_everything_public():
-    reference = (ROOT / "docs" / "reference.md").read_text()
-    public = [*occamgp.__all__, *occamgp.kernels.__all__, *occamgp.plots.__all__]
-    public += [*occamgp.likelihoods.__all__, *occamgp.transforms.__all__, *nets.__all__]
-    groups = (Described, Predicting, Explaining, occamgp.GPClassifier, occamgp.GPRegressor)
-    groups += (InvariantGP, occamgp.InvariantGPClassifier)
-    groups += (nets.Laplace, nets.EvidenceTuner, nets.FeatureGP, InvariantNet)
-    public += [*deep.__all__, *speed.__all__]
-    groups += (Samples, speed.TrainingSpeed)
-    groups += (occamgp.DeepGPRegressor, deep.Stack, deep.GPLayer, deep.ConvGPLayer, deep.PatchSum)
-    methods = {n: m for g in groups for n, m in vars(g).items() if not n.startswith(("_", "set_"))}
-    public += methods
-    for function in (
-        occamgp.GPRegressor,
-        occamgp.GPClassifier,
-        occamgp.InvariantGPClassifier,
-        occamgp.DeepGPRegressor,
-        occamgp.ConvGPClassifier,
-        *(getattr(deep, name) for name in deep.__all__),
-        *(getattr(speed, name) for name in speed.__all__),
-        SpeedPruner,
-        occamgp.log_evidence,
-        occamgp.load,
-        occamgp.read_table,
-        occamgp.Evidence,
-        *(getattr(nets, name) for name in nets.__all__),
-        *(each for each in methods.values() if callable(each)),
-    ):
-        public += inspect.signature(function).parameters
-    assert [name for name in public if name not in reference and name not in _TORCH] == []
+def code_words(text):
+    """The whole names in a text's code: between backticks, or in indented lines."""
+    code = re.findall(r"`([^`\n]+)`", text) + re.findall(r"^    (.*)", text, re.MULTILINE)
+    return set(re.findall(r"\w+", " ".join(code)))
+
+
+SECTIONS = re.split(r"^## ", (ROOT / "docs" / "reference.md").read_text(), flags=re.MULTILINE)
+
+
+def section_of(name):
+    (found,) = [each for each in SECTIONS if f"`{name}`" in each.partition("\n")[0]]
+    return found
+
+
+# What our own classes call on each other, and users do not.
+INTERNAL = {
+    *vars(StochasticLayer),
+    *vars(StackElbo),
+    "working",
+    *("from_problem", "misfit", "setting", "step", "restore", "views", "test_scores"),
+} - {"forward", "divergence"}
+
+
+def names_of(thing):
+    """Its arguments and, for a class, the public methods that are ours, with theirs."""
+    ours = [each for each in getattr(thing, "__mro__", ()) if each.__module__.startswith("occamgp")]
+    members = {n: m for each in ours for n, m in vars(each).items() if not n.startswith("_")}
+    members = {
+        n: m
+        for n, m in members.items()
+        if not n.startswith("set_") and n not in {"extra_repr", *INTERNAL}
+    }
+    functions = [thing, *filter(inspect.isfunction, members.values())]
+    arguments = (each for f in functions for each in inspect.signature(f).parameters.values())
+    named = {each.name for each in arguments if not each.kind.name.startswith("VAR")}
+    return {*members, *named} - {"self"}
+
+
+@pytest.mark.parametrize("name", [name for name in occamgp.__all__ if name != "__version__"])
+def test_the_reference_has_each_public_name_in_its_own_section(name):
+    thing = getattr(occamgp, name)
+    if not inspect.ismodule(thing):
+        expected = names_of(thing) - ({"model_", "policy"} if name != "GPRegressor" else set())
+    elif name in ("nets", "deep", "speed", "plots"):
+        expected = {*thing.__all__}.union(*(names_of(getattr(thing, n)) for n in thing.__all__))
+    else:
+        expected = set(thing.__all__)
+    assert expected - code_words(section_of(name)) == set()
+
+
+@pytest.mark.parametrize(
+    ("section", "kind"),
+    [("nets", InvariantNet), ("nets", Samples), ("integrations.optuna", SpeedPruner)],
+)
+def test_the_reference_has_the_methods_of_what_is_returned(section, kind):
+    public = {name for name in vars(kind) if not name.startswith("_")} - {
+        "extra_repr",
+        "prune",
+        *INTERNAL,
+    }
+    assert public - code_words(section_of(section)) == set()
+
+
+def test_the_reference_has_each_flag_of_the_command_line():
+    flags = {
+        flag
+        for command in typer.main.get_command(app).commands.values()
+        for option in command.params
+        for flag in option.opts
+        if flag.startswith("--")
+    }
+    pages = "".join((ROOT / "docs" / name).read_text() for name in ("reference.md", "tables.md"))
+    assert len(flags) > 30 and flags - set(re.findall(r"--[a-z-]+", pages)) == set()

@@ -26,7 +26,7 @@ def test_forecast(run):
 
 
 def test_comparison(run, capsys):
-    assert run("comparison")["ranking"].verdicts[0] == "proven"
+    assert run("comparison")["ranking"].verdicts[0] == "likely"
     assert "error picks: too flexible\nThe evidence picks: right" in capsys.readouterr().out
 
 

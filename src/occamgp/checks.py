@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -72,3 +72,11 @@ def seed_from(random_state: Any) -> int:
     if isinstance(random_state, np.random.RandomState | np.random.Generator):
         return int.from_bytes(random_state.bytes(4), "little")
     return count("random_state", random_state, least=0)
+
+
+def position(what: str, given: Any, names: Sequence[str]) -> int:
+    if not isinstance(given, Integral):
+        return names.index(one_of(what, given, names))
+    if not 0 <= int(given) < len(names):
+        raise InputError(f"There is no {what} {given}; positions run from 0 to {len(names) - 1}.")
+    return int(given)

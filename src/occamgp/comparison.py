@@ -1,21 +1,42 @@
 """Ranking models by their evidence, and how sure that order is."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from occamgp.errors import InputError
-from occamgp.evidence import LAPLACE, PREQUENTIAL, Evidence, best_known
+from occamgp.evidence import (
+    INTEGRATED,
+    LAPLACE,
+    PREQUENTIAL,
+    Evidence,
+    best_known,
+    integrated,
+    may_be_of_other_rows,
+)
 
 _VERDICTS = ("open", "likely", "proven")  # weakest first
 _STANDARD_ERRORS = 3
+_DECISIVE = math.log(19)  # nats, for a posterior probability of 95% between two models
 _NOTE = (
-    "In nats. Proven means by the bounds, at the fitted hyperparameters; likely, by "
+    "In nats. Proven means by the bounds, at fixed hyperparameters; likely, by "
     f"{_STANDARD_ERRORS} standard errors."
+)
+_INTEGRATED_NOTE = (
+    "In nats, with the hyperparameters integrated out. Likely means by odds of 19 to 1, and by "
+    f"{_STANDARD_ERRORS} standard errors."
+)
+_MAXIMISED_NOTE = (
+    "These have no priors, so nothing charges for their fitted values, which flatters: {}."
 )
 _ELBO_NOTE = "An ELBO may lie far below the evidence: it can show a model better, but never worse."
 _LAPLACE_NOTE = "A network's Laplace estimate has an unknown error, so its place is always open."
+_ROWS_NOTE = (
+    "Some of these may be fitted to different rows, which leaves their order open: their targets "
+    "agree only in how often each value occurs. Fit all to the same rows, with an input in common."
+)
 _PREQUENTIAL_NOTE = (
     "An estimate from training losses tends to be low, so it cannot show a model worse."
 )
@@ -44,28 +65,57 @@ class Comparison:
     Attributes:
         names, evidences: Of each model.
         verdicts: For each but the last, how sure it is to beat all those below it: "proven" by
-            the bounds, "likely" from the estimates, or "open". Proven means at the fitted
-            hyperparameters; better ones may exist.
+            the bounds, which needs evidences with nothing fitted; "likely"; or "open".
+        probabilities: Each model's, if one of them is right and all were equally likely before.
     """
 
     names: tuple[str, ...]
     evidences: tuple[Evidence, ...]
     verdicts: tuple[str, ...]
+    maximised: tuple[str, ...] = ()  # the fitted models that have no integrated evidence
+
+    @property
+    def probabilities(self) -> tuple[float, ...]:
+        top = best_known(self.evidences[0])
+        odds = [math.exp(best_known(each) - top) for each in self.evidences]
+        return tuple(each / sum(odds) for each in odds)
 
     def __str__(self) -> str:
-        table = [("model", "estimate", "behind", "lower", "upper", "beats those below")]
-        for name, each, verdict in zip(
-            self.names, self.evidences, (*self.verdicts, ""), strict=True
+        bounded = any(math.isfinite(each.lower) for each in self.evidences)
+        table = [
+            (
+                "model",
+                "estimate",
+                "behind",
+                "probability",
+                *("lower", "upper") * bounded,
+                "beats those below",
+            )
+        ]
+        for name, each, probability, verdict in zip(
+            self.names, self.evidences, self.probabilities, (*self.verdicts, ""), strict=True
         ):
             estimate = _nats(each.estimate) + f" +/- {each.stderr:,.2f}" * (each.stderr > 0)
             if math.isnan(each.estimate) and not math.isnan(each.elbo):
                 estimate = f"ELBO {_nats(each.elbo)}"
             behind = _nats(best_known(self.evidences[0]) - best_known(each))
-            table.append((name, estimate, behind, _nats(each.lower), _nats(each.upper), verdict))
-        notes = [_NOTE, *[_ELBO_NOTE] * any(row[1].startswith("ELBO") for row in table)]
+            bounds = (_nats(each.lower), _nats(each.upper)) * bounded
+            table.append((name, estimate, behind, f"{probability:.1%}", *bounds, verdict))
+        notes = [_INTEGRATED_NOTE if any(map(_is_integrated, self.evidences)) else _NOTE]
+        notes += [_MAXIMISED_NOTE.format(", ".join(map(repr, self.maximised)))] * bool(
+            self.maximised
+        )
+        notes += [_ELBO_NOTE] * any(row[1].startswith("ELBO") for row in table)
         notes += [_LAPLACE_NOTE] * any(map(_is_laplace, self.evidences))
         notes += [_PREQUENTIAL_NOTE] * any(map(_is_prequential, self.evidences))
+        # A network's place is open in any case.
+        pairs = itertools.combinations([e for e in self.evidences if not _is_laplace(e)], 2)
+        notes += [_ROWS_NOTE] * any(itertools.starmap(may_be_of_other_rows, pairs))
         return "\n".join([*in_columns(table), "", *notes])
+
+
+def _is_integrated(evidence: Evidence) -> bool:
+    return evidence.method == INTEGRATED
 
 
 def _is_laplace(evidence: Evidence) -> bool:
@@ -84,12 +134,15 @@ def _verdict(better: Evidence, worse: Evidence) -> str:
     def rounding(a: float, b: float) -> float:
         return 1e-6 * (abs(a) + abs(b) + 2 * better.rows)
 
+    if may_be_of_other_rows(better, worse):
+        return "open"
     if better.lower - worse.upper > rounding(better.lower, worse.upper):
         return "proven"
     # The better one's ELBO will do in place of an estimate, as its evidence is higher still.
     value = best_known(better)
     spread = better.elbo_stderr if math.isnan(better.estimate) else better.stderr
     error = _STANDARD_ERRORS * math.hypot(spread, worse.stderr)
+    error = max(error, _DECISIVE) if _is_integrated(better) else error
     apart = value - worse.estimate > error + rounding(value, worse.estimate)
     return "likely" if apart and not _is_prequential(worse) else "open"
 
@@ -115,15 +168,28 @@ def _check_alike(named: list[tuple[str, Evidence]]) -> None:
             raise InputError(
                 f"{first!r} and {name!r} were fitted to different {what}, so their evidences "
                 "do not compare; fit both to the same values, in the same units and precision "
-                "(float32 rounds them), and give a conditional evidence the same options for both."
+                "(float32 rounds them), and give a conditional evidence the same options for both. "
+                "Rows that one model left out as copies must be removed for both."
             )
+
+
+def _is_maximised(model: Any) -> bool:
+    return getattr(model, "integrated_evidence_", True) is None and hasattr(model, "evidence_")
+
+
+def _evidence_of(model: Any) -> Any:
+    """Bounds at fitted values prove nothing about the model that was free to choose them."""
+    if not _is_maximised(model):
+        return getattr(model, "integrated_evidence_", None) or getattr(model, "evidence_", model)
+    return replace(integrated(model.evidence_, 0.0, 0.0), method=model.evidence_.method)
 
 
 def compare(models: Mapping[str, Any] | Iterable[Any]) -> Comparison:
     """Rank fitted models, or `Evidence`s, of the same targets. A dict gives them names."""
     if not isinstance(models, Iterable) or isinstance(models, str):
         raise InputError("compare takes a list or a dict of fitted models.")
-    named = [(name, getattr(model, "evidence_", model)) for name, model in with_names(models)]
+    given = with_names(models)
+    named = [(name, _evidence_of(model)) for name, model in given]
     if len(named) < 2:
         raise InputError("There is nothing to compare; give at least two models.")
     for name, evidence in named:
@@ -136,4 +202,5 @@ def compare(models: Mapping[str, Any] | Iterable[Any]) -> Comparison:
         min((_verdict(better, worse) for worse in evidences[i + 1 :]), key=_VERDICTS.index)
         for i, better in enumerate(evidences[:-1])
     )
-    return Comparison(names=names, evidences=evidences, verdicts=verdicts)
+    maximised = tuple(name for name, model in given if _is_maximised(model))
+    return Comparison(names=names, evidences=evidences, verdicts=verdicts, maximised=maximised)

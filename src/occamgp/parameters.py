@@ -1,13 +1,19 @@
 """A module's trainable parameters as one flat vector, in the order of `parameters()`."""
 
+import copy
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 Vector = NDArray[np.float64]
+Module = TypeVar("Module", bound=nn.Module)
+
+# The roles by which a warning names a parameter that is at its limit.
+LENGTHSCALE, VARIANCE, NOISE, OTHER = "lengthscale", "kernel variance", "noise variance", ""
 
 
 def trainable(module: nn.Module) -> list[nn.Parameter]:
@@ -19,10 +25,57 @@ def flatten(tensors: Iterable[Tensor]) -> Vector:
     return np.concatenate([np.empty(0), *pieces])
 
 
-def assign(module: nn.Module, values: Vector) -> None:
-    """Overwrite the trainable parameters with the leading entries of `values`."""
+def with_values(module: Module, values: Vector) -> Module:
+    """A copy whose trainable parameters are the leading `values`. It shares the other tensors."""
+    copies: dict[int, object] = {}
+    for each in module.modules():
+        for tensor in (*each.parameters(recurse=False), *each.buffers(recurse=False)):
+            copies[id(tensor)] = tensor
+        # A module has a dozen empty tables of hooks, which would take most of the time.
+        for table in vars(each).values():
+            if isinstance(table, dict | set) and not table:
+                copies[id(table)] = table.copy()
     start = 0
     for parameter in trainable(module):
-        piece = values[start : start + parameter.numel()]
-        parameter.detach().copy_(torch.tensor(piece).view_as(parameter))
+        piece = parameter.new_tensor(values[start : start + parameter.numel()])
+        copies[id(parameter)] = nn.Parameter(piece.view(parameter.shape))
         start += parameter.numel()
+    return copy.deepcopy(module, copies)
+
+
+@dataclass(frozen=True)
+class ParameterRange:
+    """Some parameters' usual start and limits. For positive ones, these are logarithms.
+
+    Attributes:
+        columns: The input that each is of, if it is of one.
+        proposals: For periods, (proposals, len(usual)) starts to try.
+        spans: For periods, the widths of the inputs without their outliers.
+        centre, spread: The mean and standard deviation of each one's normal prior. Left out, they
+            are the start and a quarter of the way between the limits. An infinite spread is for
+            parameters whose prior is part of the objective.
+        level: The standard deviation of a further shift that they all share.
+    """
+
+    role: str
+    usual: Vector
+    low: Vector
+    high: Vector
+    columns: NDArray[np.intp] | None = None
+    proposals: Vector | None = None
+    spans: Vector | None = None
+    centre: Vector | None = None
+    spread: float | None = None
+    level: float = 0.0
+
+    def with_prior(self, factor: float, spread: float, level: float = 0.0) -> Self:
+        """Log-normal, with its median at `factor` times the start."""
+        return replace(self, centre=self.usual + np.log(factor), spread=spread, level=level)
+
+    @classmethod
+    def around(
+        cls, role: str, scale: float | Vector, usual: float, limits: tuple[float, float]
+    ) -> Self:
+        """Of positive parameters, with the start and the limits as multiples of a `scale`."""
+        start, low, high = (np.log(np.atleast_1d(scale) * each) for each in (usual, *limits))
+        return cls(role, start, low, high)

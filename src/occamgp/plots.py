@@ -4,10 +4,8 @@ Each function draws a fitted model on `ax`, or on a new figure, and returns the 
 targets, `target` is the name or position of one.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from numbers import Integral
-from typing import Any
 
 from matplotlib.axes import Axes
 
@@ -23,21 +21,13 @@ from occamgp.tables.table import quoted
 __all__ = ["bracket", "calibration", "components", "effect", "relevance", "residuals"]
 
 Which = str | int | None
-Estimator = GPRegressor | GPClassifier
+Plotted = GPRegressor | GPClassifier
 
 
-def _position(what: str, given: Any, names: Sequence[str]) -> int:
-    if not isinstance(given, Integral):
-        return names.index(checks.one_of(what, given, names))
-    if not 0 <= int(given) < len(names):
-        raise InputError(f"There is no {what} {given}; positions run from 0 to {len(names) - 1}.")
-    return int(given)
-
-
-def _either(gp: Estimator, target: Which) -> Findings | ClassFindings:
+def _either(gp: Plotted, target: Which) -> Findings | ClassFindings:
     if isinstance(gp, GPClassifier):
-        _position("target", target or 0, [gp._fitted().targets[0].name])
-        return ClassFindings(gp._model)
+        checks.position("target", target or 0, gp.model_.target_names)
+        return ClassFindings(gp.model_)
     if not isinstance(gp, GPRegressor):
         raise InputError(
             f"This plot takes a fitted GPRegressor or GPClassifier, not {type(gp).__name__}; "
@@ -49,10 +39,7 @@ def _either(gp: Estimator, target: Which) -> Findings | ClassFindings:
 def _findings(gp: GPRegressor, target: Which) -> Findings:
     if not isinstance(gp, GPRegressor):
         raise InputError(f"This plot takes a fitted GPRegressor, not {type(gp).__name__}.")
-    names = [each.name for each in gp._fitted().targets]
-    if target is None and len(names) > 1:
-        raise InputError(f"The model has {len(names)} targets; choose one, as target={names[0]!r}.")
-    return Findings(gp._model, 0 if target is None else _position("target", target, names))
+    return Findings(gp.model_, gp.model_.target_number(target), gp.policy)
 
 
 def _drawn(draw: Callable[[Axes], None], ax: Axes | None) -> Axes:
@@ -66,18 +53,18 @@ def _drawn(draw: Callable[[Axes], None], ax: Axes | None) -> Axes:
     return ax
 
 
-def bracket(gp: Estimator, *, ax: Axes | None = None, target: Which = None) -> Axes:
+def bracket(gp: Plotted, *, ax: Axes | None = None, target: Which = None) -> Axes:
     """Training's progress, and the bounds on the evidence closing as it goes."""
     return _drawn(partial(pictures.bracket, _either(gp, target)), ax)
 
 
-def relevance(gp: Estimator, *, ax: Axes | None = None, target: Which = None) -> Axes:
+def relevance(gp: Plotted, *, ax: Axes | None = None, target: Which = None) -> Axes:
     """How far predictions move when each input is shuffled, over the target's spread."""
     return _drawn(partial(pictures.relevance, _either(gp, target)), ax)
 
 
 def effect(
-    gp: Estimator, column: Which = None, *, ax: Axes | None = None, target: Which = None
+    gp: Plotted, column: Which = None, *, ax: Axes | None = None, target: Which = None
 ) -> Axes:
     """The function and its band, or the classes' probabilities, along an input.
 
@@ -86,7 +73,9 @@ def effect(
     found = _either(gp, target)
     names = found.layout.names
     chosen = (
-        next(iter(found.relevance), 0) if column is None else _position("column", column, names)
+        next(iter(found.relevance), 0)
+        if column is None
+        else checks.position("column", column, names)
     )
     if chosen not in found.varying:
         raise InputError(f"The model makes no use of {quoted(names[chosen])}; plot another input.")
@@ -102,13 +91,13 @@ def components(
     found = _findings(gp, target)
     if term is None:
         return _drawn(partial(pictures.components, found), ax)
-    number = _position("term", term, [name for _, name in found.terms])
+    number = checks.position("term", term, [name for _, name in found.terms])
     if (column := found.main_input(found.terms[number][0])) is None:
         raise InputError(f"Term {number} has no input that varies; plot another.")
     return _drawn(partial(pictures.term, found, number, column), ax)
 
 
-def calibration(gp: Estimator, *, ax: Axes | None = None, target: Which = None) -> Axes:
+def calibration(gp: Plotted, *, ax: Axes | None = None, target: Which = None) -> Axes:
     """The share of left-out rows inside each interval, or of a class at each probability."""
     if isinstance(found := _either(gp, target), ClassFindings):
         return _drawn(partial(classes.calibration, found), ax)

@@ -9,6 +9,7 @@ import typer
 
 from occamgp import __version__
 from occamgp.errors import InputError, RankError
+from occamgp.policy import Policy
 
 if TYPE_CHECKING:
     from occamgp.tables.table import Hints
@@ -22,6 +23,9 @@ app = typer.Typer(
 
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Replace a file that is not an earlier output of its kind.")
+]
 Report = Annotated[Path | None, typer.Option(help="Also write an HTML page about the fit.")]
 TimeLimit = Annotated[
     float | None, typer.Option(help="Seconds after which to keep the best model so far.")
@@ -92,6 +96,7 @@ def fit(
     ],
     output: Annotated[Path, typer.Option(help="The model file to write.")] = Path("model.occam"),
     report: Report = None,
+    force: Force = False,
     features: Annotated[
         list[str] | None,
         typer.Option(help="The only inputs, as a,b; by default all other columns."),
@@ -113,6 +118,9 @@ def fit(
             help="auto, a name such as matern32, or a text such as 'se(t) * periodic(t) + rq'."
         ),
     ] = "auto",
+    mean: Annotated[
+        str, typer.Option(help="constant, zero, or linear for a trend that goes on past the data.")
+    ] = "constant",
     task: Annotated[
         str,
         typer.Option(help="regression, classification, or auto: classes if the target is text."),
@@ -127,6 +135,10 @@ def fit(
     method: Annotated[
         str, typer.Option(help="auto, exact, sgpr, cglb, neighbours, svgp or inverse_free.")
     ] = "auto",
+    average: Annotated[
+        bool,
+        typer.Option(help="Average over models, or else only maximise the evidence."),
+    ] = True,
     tolerance: Annotated[
         float | None,
         typer.Option(
@@ -175,13 +187,25 @@ def fit(
     options: dict[str, Any] = {"kernel": kernel, "method": method, "device": device}
     options |= {"time_limit": time_limit, "random_state": seed, "verbose": not quiet}
     options |= {"heteroscedastic": heteroscedastic, "warp": warp, "likelihood": likelihood}
-    options["memory_limit"] = memory_limit
+    options |= {"memory_limit": memory_limit, "mean": mean, "average": average}
     if tolerance is not None:
         options["tolerance"] = tolerance
     own = {"layers": layers, "inducing_points": inducing_points, "steps": steps}
     deep = deep_options(own | {"global_inducing": global_inducing or None}, context.params)
     hints = _hints(context)
-    fit_file(data, hints, roles, output, report, options, deep, checkpoint=checkpoint, as_json=json)
+    fit_file(
+        data,
+        hints,
+        roles,
+        output,
+        report,
+        options,
+        deep,
+        checkpoint=checkpoint,
+        policy=context.obj,
+        force=force,
+        as_json=json,
+    )
 
 
 @app.command()
@@ -193,6 +217,7 @@ def predict(
         Path | None,
         typer.Option(help="A .csv, .tsv, .parquet or .xlsx file to write, not standard output."),
     ] = None,
+    force: Force = False,
     level: Annotated[float, typer.Option(help="The probability inside the interval.")] = 0.95,
     quantiles: Annotated[list[str] | None, typer.Option(help="More columns, as 0.1,0.5.")] = None,
     noise_variance: NoiseVariance = None,
@@ -217,8 +242,41 @@ def predict(
         level=level,
         quantiles=quantiles or [],
         noise_variance=noise_variance or [],
+        force=force,
         quiet=quiet,
+        policy=context.obj,
     )
+
+
+@app.command()
+def suggest(
+    context: typer.Context,
+    model: Annotated[Path, typer.Argument(help="A model file written by fit.")],
+    candidates: Annotated[
+        Path | None, typer.Argument(help="A table of the runs that are possible, if there is one.")
+    ] = None,
+    goal: Annotated[str, typer.Option(help="explore, minimise or maximise.")] = "explore",
+    runs: Annotated[int, typer.Option("--runs", "-n", help="How many to suggest.")] = 1,
+    bounds: Annotated[
+        list[str] | None,
+        typer.Option(help="As speed=1..5, catalyst=a,b or load=3; by default the training range."),
+    ] = None,
+    target: Annotated[str | None, typer.Option(help="Which, if the model has several.")] = None,
+    seed: Annotated[int, typer.Option(help="The same seed gives the same runs.")] = 0,
+    sheet: Sheet = None,
+    header_row: HeaderRow = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+    dates: Dates = None,
+    missing: Missing = None,
+    not_missing: NotMissing = None,
+    number_repeats: NumberRepeats = False,
+) -> None:
+    """Print the next runs of an experiment as CSV, each with what the model expects of it."""
+    from occamgp.cli.suggest import suggest_runs
+
+    options = {"n": runs, "goal": goal, "target": target, "random_state": seed}
+    suggest_runs(model, candidates, _hints(context), bounds or [], options, context.obj)
 
 
 @app.command()
@@ -226,7 +284,7 @@ def compare(
     models: Annotated[list[Path], typer.Argument(help="Model files fitted to the same targets.")],
     json: Json = False,
 ) -> None:
-    """Rank models by their evidence, and say how sure that order is."""
+    """Rank models by their integrated evidence, and say how sure that order is."""
     from occamgp.cli.compare import compare_files
 
     compare_files(models, as_json=json)
@@ -252,6 +310,7 @@ def invariances(
     output: Annotated[
         Path | None, typer.Option(help="Also fit a model to all the images, and write it here.")
     ] = None,
+    force: Force = False,
     inputs: Annotated[str | None, typer.Option(help="The .npz file's array of images.")] = None,
     labels: Annotated[str | None, typer.Option(help="The .npz file's array of labels.")] = None,
     task: Annotated[
@@ -271,7 +330,7 @@ def invariances(
     options: dict[str, Any] = {"transforms": transforms or [], "symmetry": symmetry or []}
     options |= {"time_limit": time_limit, "device": device, "random_state": seed}
     options["verbose"] = not quiet
-    learn_from(path, (inputs, labels), task, output, report, options, as_json=json)
+    learn_from(path, (inputs, labels), task, output, report, options, force=force, as_json=json)
 
 
 @app.command()
@@ -287,12 +346,17 @@ def _refuse(message: str, status: int = 2) -> int:
     return status
 
 
-def run(arguments: list[str]) -> int:
+def run(arguments: list[str], policy: Policy | None = None) -> int:
     """The exit status: 0, 1 if another rank failed, 2 for bad input, or 130 after Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may lie outside the console's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = app(arguments or ["--help"], prog_name="occamgp", standalone_mode=False)
+        status = app(
+            arguments or ["--help"],
+            prog_name="occamgp",
+            standalone_mode=False,
+            obj=policy or Policy(),
+        )
     except InputError as error:
         return _refuse(str(error))
     except RankError as error:

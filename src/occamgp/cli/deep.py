@@ -3,13 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from occamgp import evidence
 from occamgp.errors import InputError
-from occamgp.tables.layout import UNUSED
 
 _SHARED = ("categorical", "tolerance", "time_limit", "device", "random_state", "verbose")
 _ONLY_SHALLOW = (
-    *("kernel", "method", "likelihood", "heteroscedastic", "warp"),
+    *("kernel", "mean", "method", "likelihood", "heteroscedastic", "warp"),
     *("noise_variance", "memory_limit", "checkpoint"),
 )
 
@@ -26,8 +24,10 @@ def deep_options(own: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any
             raise InputError(f"{_flag(name)} is for deep GPs; add --layers, or leave it out.")
         return {}
     for name in _ONLY_SHALLOW:
-        if flags[name] and flags[name] != "auto":
+        if flags[name] and flags[name] != ("constant" if name == "mean" else "auto"):
             raise InputError(f"A deep GP has no {_flag(name)}; leave out that or --layers.")
+    if not flags["average"]:
+        raise InputError("A deep GP has no --no-average; leave out that or --layers.")
     layers = given["layers"]
     if layers != "auto" and not (layers.isdecimal() and len(layers) < 9 and int(layers)):
         raise InputError(f"--layers must be a whole number from 1 up, or auto; got {layers!r}.")
@@ -48,24 +48,3 @@ def deep_estimator(options: dict[str, Any], own: dict[str, Any], classifies: boo
 
     shared = {name: options[name] for name in _SHARED if name in options}
     return (DeepGPClassifier if classifies else DeepGPRegressor)(**shared, **own)
-
-
-def deep_facts(gp: Any) -> dict[str, Any]:
-    model, found = gp._model, evidence.as_json(gp.evidence_)
-    if model.classes is None:
-        own = {"task": "regression", "noise_variance": gp.noise_variance_}
-    else:
-        own = {"task": "classification", "classes": model.classes.tolist()}
-    return own | {
-        "target": model.name,
-        "kernel": model.architecture.kernel,
-        "layers": gp.layers_,
-        "depths": {depth: evidence.as_json(each) for depth, each in gp.depths_.items()},
-        "likelihood": model.stack.likelihood._name,
-        "features": [column.name for column in model.layout.columns if column.kind != UNUSED],
-        "method": gp.evidence_.method,
-        "evidence": found,
-        "evidences": [found],
-        "stop_reason": gp.stop_reason_,
-        "warnings": model.warnings,
-    }

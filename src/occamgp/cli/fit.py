@@ -3,38 +3,31 @@
 import json
 import sys
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from occamgp import evidence
+import occamgp
 from occamgp.cli.columns import known_noise, names_in, possible_names, tell
-from occamgp.cli.deep import check_deep, deep_estimator, deep_facts
+from occamgp.cli.deep import check_deep, deep_estimator
 from occamgp.cli.outputs import check_outputs, save_model
 from occamgp.errors import InputError
-from occamgp.machine import Memory, columns_held, launched
+from occamgp.policy import Policy
+from occamgp.runtime.machine import Memory, columns_held, launched
 from occamgp.tables.cells import Cells
 from occamgp.tables.files import lazy_file, read_file
 from occamgp.tables.labels import holds_classes, labels_in
-from occamgp.tables.layout import UNUSED, Layout, finite_numbers, infer_layout, target_notices
-from occamgp.tables.lazy import Lazy, Source, random_rows
+from occamgp.tables.layout import Layout, target_notices, target_numbers
+from occamgp.tables.lazy import BlockSource, Lazy, random_rows
+from occamgp.tables.learning import Purpose, learn_layout
 from occamgp.tables.table import Floats, Hints, Table, quoted
-
-if TYPE_CHECKING:
-    from occamgp.estimators.classifier import GPClassifier
-    from occamgp.estimators.regressor import GPRegressor
-
-    Estimator = GPRegressor | GPClassifier
+from occamgp.tables.totals import without_totals
+from occamgp.tables.training import TrainingTable
 
 _REGRESSION, _CLASSIFICATION = "regression", "classification"
 _FEW_VALUES = 20
-_OF_REGRESSION = ("heteroscedastic", "warp")
-_LIKELIHOODS = {
-    _REGRESSION: ("gaussian", "student_t", "poisson"),
-    _CLASSIFICATION: ("bernoulli", "softmax", "one_hot"),
-}
+_OF_REGRESSION = ("heteroscedastic", "warp", "mean", "memory_limit")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,12 +67,20 @@ def _inputs(cells: Cells, roles: Roles, taken: list[int]) -> tuple[list[int], li
     return sorted(set(chosen) - ignored - set(taken)), categorical
 
 
+def _implied_task(likelihood: str) -> str | None:
+    if likelihood == "auto":  # without waiting for torch
+        return None
+    from occamgp.likelihoods.named import BY_NAME
+
+    kind = BY_NAME.get(likelihood)
+    return None if kind is None else _CLASSIFICATION if kind.for_classes else _REGRESSION
+
+
 def _classifies(cells: Cells, aims: list[int], roles: Roles, options: dict[str, Any]) -> bool:
     """By --task, or else by --likelihood, or else by what the target holds."""
-    if roles.task not in ("auto", *_LIKELIHOODS):
+    if roles.task not in ("auto", _REGRESSION, _CLASSIFICATION):
         raise InputError(f"Unknown --task {quoted(roles.task)}; use regression or classification.")
-    implied = [task for task, names in _LIKELIHOODS.items() if options["likelihood"] in names]
-    task = roles.task if roles.task != "auto" else next(iter(implied), None)
+    task = _implied_task(options["likelihood"]) if roles.task == "auto" else roles.task
     if task is None:
         task = _CLASSIFICATION if any(holds_classes(cells, aim) for aim in aims) else _REGRESSION
     if task == _REGRESSION:
@@ -91,7 +92,8 @@ def _classifies(cells: Cells, aims: list[int], roles: Roles, options: dict[str, 
             "target at a time; give one --target."
         )
     for name in [
-        *filter(options.get, _OF_REGRESSION),
+        *filter(options.get, ["heteroscedastic", "warp"]),
+        *["mean"] * (options["mean"] != "constant"),
         *["noise-variance"] * bool(roles.noise_variance),
     ]:
         raise InputError(
@@ -101,9 +103,9 @@ def _classifies(cells: Cells, aims: list[int], roles: Roles, options: dict[str, 
     return True
 
 
-def _numbers(cells: Cells, position: int) -> Floats:
+def _numbers(cells: Cells, position: int, earlier: Floats | None = None) -> Floats:
     try:
-        return finite_numbers(cells, position)
+        return target_numbers(cells, position, earlier)
     except InputError as error:
         if holds_classes(cells, position):
             raise InputError(
@@ -141,36 +143,43 @@ def _table_or_sample(
     held = columns_held(max(1, lazy.columns - len(roles.target)), curves=options["heteroscedastic"])
     shape, seed = (lazy.rows, held, len(roles.target)), options["random_state"]
     if memory.holds(*shape) and not lazy.is_over_the_limit:
-        return lazy.block(slice(0, lazy.rows)), None
+        return without_totals(lazy.block(slice(0, lazy.rows))), None
     return lazy.take(
-        random_rows(lazy.rows, memory.sample_size(*shape), abs(seed)), lazy.spans
+        random_rows(lazy.rows, memory.sample_size(*shape), abs(seed)),
+        lazy.spans(memory.policy.block_cells),
     ), lazy
 
 
-def _source(lazy: Lazy, hints: Hints, layout: Layout, inputs: list[int], aims: list[int]) -> Source:
+def _source(
+    lazy: Lazy,
+    hints: Hints,
+    layout: Layout,
+    inputs: list[int],
+    aims: list[int],
+    sample: Floats,
+    policy: Policy,
+) -> BlockSource:
     def read(span: slice) -> tuple[Floats, Floats]:
         cells = Cells(lazy.block(span), hints)
-        return layout.encode(cells, inputs), np.column_stack([_numbers(cells, i) for i in aims])
+        targets = [_numbers(cells, *each) for each in zip(aims, sample.T, strict=True)]
+        return layout.encode(cells, inputs), np.column_stack(targets)
 
-    return Source(lazy.spans, read)
+    return BlockSource(lazy.spans(policy.block_cells), read)
 
 
-def fit_file(
+def _read(
     path: Path,
     hints: Hints,
     roles: Roles,
-    output: Path,
-    report: Path | None,
     options: dict[str, Any],
-    deep: dict[str, Any],
+    policy: Policy,
     *,
-    checkpoint: Path | None,
-    as_json: bool,
-) -> None:
-    """`deep` holds a deep GP's own options, and is otherwise empty."""
-    (rank, ranks), memory = launched(), Memory.of(options["memory_limit"])
-    if rank == 0:
-        check_outputs(output, report, path, checkpoint)
+    deep: bool,
+    report: Path | None,
+    checkpoint: bool,
+) -> TrainingTable:
+    """It also puts the names of the categories among the `options`."""
+    ranks, memory = launched()[1], Memory.of(options["memory_limit"], policy)
     table, lazy = _table_or_sample(path, hints, roles, memory, options)
     if lazy is not None and report is not None:
         raise InputError(
@@ -189,7 +198,7 @@ def fit_file(
             {
                 "a table too large for memory": lazy is not None,
                 "--memory-limit": options["memory_limit"] is not None,
-                "--checkpoint": checkpoint is not None,
+                "--checkpoint": checkpoint,
                 "sharing a fit among ranks": ranks > 1,
             },
         )
@@ -206,53 +215,90 @@ def fit_file(
     if noise_columns:
         known, noise_positions = known_noise(cells, noise_columns, ~np.isnan(targets))
     inputs, categorical = _inputs(cells, roles, aims + noise_positions)
-    layout = infer_layout(cells, inputs, categorical, wanted=bool(roles.features))
-    encoded = layout.encode(cells, inputs)
+    purpose = Purpose(
+        targets=targets,
+        classes=labels is not None,
+        wanted=bool(roles.features),
+        kernel=options["kernel"],
+    )
+    layout, encoded = learn_layout(cells, inputs, categorical, purpose)
     notices = list(
         dict.fromkeys(table.notices + target_notices(targets, names, sampled=lazy is not None))
     )
     options["categorical"] = [table.name(i) for i in categorical if i in inputs] or None
-    source = None if lazy is None else _source(lazy, hints, layout, inputs, aims)
-    del table, cells
+    return TrainingTable(
+        layout=layout,
+        encoded=encoded,
+        targets=targets,
+        names=names,
+        classes=None if labels is None else labels.classes,
+        known_noise=known,
+        noise_columns=noise_columns if noise_positions else [],
+        source=None
+        if lazy is None
+        else _source(lazy, hints, layout, inputs, aims, targets, policy),
+        notices=notices,
+        tell=tell,
+    )
 
-    # Only now, so that a bad file is refused without waiting for torch.
-    from occamgp.estimators.classifier import GPClassifier
-    from occamgp.estimators.options import device_for
-    from occamgp.estimators.regressor import GPRegressor
-    from occamgp.estimators.running import Running
-    from occamgp.ranks import disband
 
-    device, accepted = device_for(options["device"], None), partial(tell, notices)
-    gp: Any
+def _estimator(options: dict[str, Any], deep: dict[str, Any], *, classifies: bool) -> Any:
     if deep:
-        gp = deep_estimator(options, deep, labels is not None)
-        target = names[0], targets[:, 0], None if labels is None else labels.classes
-        fit = partial(gp._fit, layout, encoded, *target, device, accepted)
-    elif labels is None:
-        named = options["likelihood"] != "auto"
-        gp = GPRegressor(**{k: v for k, v in options.items() if k != "likelihood" or named})
-        columns = noise_columns if noise_positions else []
-        if source is not None:
-            gp._check_streamed(known is not None)
-        how = accepted, Running(checkpoint, distributed=ranks > 1), source
-        fit = partial(gp._fit, layout, encoded, targets, names, device, known, columns, *how)
-    else:
-        gp = GPClassifier(
-            **{k: v for k, v in options.items() if k not in (*_OF_REGRESSION, "memory_limit")}
-        )
-        fit = partial(gp._fit, layout, encoded, labels, device, accepted)
+        return deep_estimator(options, deep, classifies)
+    if classifies:
+        return occamgp.GPClassifier(**{k: v for k, v in options.items() if k not in _OF_REGRESSION})
+    named = options["likelihood"] != "auto"
+    return occamgp.GPRegressor(**{k: v for k, v in options.items() if k != "likelihood" or named})
+
+
+def fit_file(
+    path: Path,
+    hints: Hints,
+    roles: Roles,
+    output: Path,
+    report: Path | None,
+    options: dict[str, Any],
+    deep: dict[str, Any],
+    *,
+    checkpoint: Path | None,
+    policy: Policy,
+    force: bool,
+    as_json: bool,
+) -> None:
+    """`deep` holds a deep GP's own options, and is otherwise empty."""
+    rank, ranks = launched()
+    if rank == 0:
+        check_outputs([path], force=force, model=output, report=report, checkpoint=checkpoint)
+    table = _read(
+        path,
+        hints,
+        roles,
+        options,
+        policy,
+        deep=bool(deep),
+        report=report,
+        checkpoint=checkpoint is not None,
+    )
+    # Only now is torch imported, so that a bad file is refused without waiting for it.
+    gp = _estimator(options, deep, classifies=table.classes is not None)
+    gp.policy, plain = policy, checkpoint is None and ranks == 1
     try:
-        fit()
+        gp.fit(table, None, **{} if plain else {"checkpoint": checkpoint, "distributed": ranks > 1})
     finally:
-        if rank == 0 and hasattr(gp, "evidence_"):  # also after Ctrl-C
+        if rank == 0 and hasattr(gp, "model_"):  # also after Ctrl-C
             save_model(gp, output)
-            rows = int(np.sum(~np.isnan(targets).all(axis=1)))
-            if source is not None:
-                rows = max(target.evidence.rows for target in gp._model.targets)
-            facts = (deep_facts if deep else _facts)(gp) | {"rows": rows}
-            facts |= {"notes": notices, "output": str(output)}
+            rows = int(np.sum(~np.isnan(table.targets).all(axis=1)))
+            if table.source is not None:
+                rows = max(each.rows for each in gp.evidences_)
+            facts = gp.model_.facts() | {
+                "rows": rows,
+                "notes": table.notices,
+                "output": str(output),
+            }
             print(json.dumps(facts) if as_json else f"{gp.summary()}\n{'Saved':<14}{output}")
     if ranks > 1:
+        from occamgp.runtime.ranks import disband
+
         disband()
     if rank == 0 and checkpoint is not None:  # only now that the model is safe
         checkpoint.unlink(missing_ok=True)
@@ -260,39 +306,3 @@ def fit_file(
         sys.stdout.flush()
         gp.report(report)
         print(f"{'Report':<14}{report}", file=sys.stderr if as_json else sys.stdout)
-
-
-def _facts(gp: "Estimator") -> dict[str, Any]:
-    from occamgp.kernels.text import unparse
-    from occamgp.likelihoods.named import GAUSSIAN, ONE_HOT, name_of
-    from occamgp.storage.model import Regression
-
-    model, likelihood = gp._model, gp._model.targets[0].likelihood
-    targets, regression = model.targets, isinstance(model, Regression)
-    each: dict[str, list[Any]] = {
-        "target": [target.name for target in targets],
-        "kernel": [unparse(t.kernel, t.features.input_names(model.layout)) for t in targets],
-    }
-    if isinstance(model, Regression):
-        each["noise_variance"] = [
-            t.noise_variance if t.noise.per_row is None and t.noise_variance >= 0 else None
-            for t in model.targets
-        ]
-        each["mean"] = [target.mean for target in model.targets]
-    else:
-        each["classes"] = [model.targets[0].classes.tolist()]
-    several, closed_form = len(targets) > 1, GAUSSIAN if regression else ONE_HOT
-    return {name: values if several else values[0] for name, values in each.items()} | {
-        "task": _REGRESSION if regression else _CLASSIFICATION,
-        "likelihood": closed_form if likelihood is None else name_of(likelihood),
-        "features": [column.name for column in model.layout.columns if column.kind != UNUSED],
-        "method": gp.evidence_.method,
-        "evidence": evidence.as_json(gp.evidence_),
-        "evidences": [evidence.as_json(target.evidence) for target in targets],
-        "stop_reason": gp.stop_reason_,
-        "warnings": [
-            f"{target.name}: " * several + warning
-            for target in targets
-            for warning in target.account.warnings
-        ],
-    }

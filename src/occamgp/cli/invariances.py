@@ -3,27 +3,20 @@
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
-from occamgp import evidence
-from occamgp.auto.budget import INTERRUPTED
 from occamgp.checks import one_of
 from occamgp.cli.columns import tell
 from occamgp.cli.outputs import check_outputs, save_model
 from occamgp.errors import InputError
-from occamgp.estimators.base import write_page
-from occamgp.estimators.invariant import InvariantGPClassifier, InvariantGPRegressor
-from occamgp.estimators.options import device_for
-from occamgp.fitted import invariance_words as words
+from occamgp.estimators.invariant import InvariantGPClassifier, InvariantGPRegressor, TrainingImages
 from occamgp.invariance.inputs import Form, as_array, spread_in
+from occamgp.runtime.budget import INTERRUPTED
 from occamgp.tables.files.images import read_archive, read_folder
 from occamgp.tables.layout import missing_target_notices
-
-if TYPE_CHECKING:
-    from occamgp.invariance.model import Invariances, InvariantModel
 
 _FEW_CLASSES = 10
 
@@ -49,28 +42,6 @@ def _names(values: list[str]) -> list[str]:
     return [name.strip() for value in values for name in value.split(",")]
 
 
-def _facts(learned: "Invariances", model: "InvariantModel | None") -> dict[str, Any]:
-    shown, found = words.measures(learned), learned.found
-    return {
-        "rows": learned.rows,
-        "task": "classification" if learned.classes else "regression",
-        "shape": learned.form.shape,
-        "invariances": learned.ranges,
-        "readable": {
-            name: {"value": shown[name].of(value), "unit": shown[name].unit}
-            for name, value in learned.ranges.items()
-        },
-        "symmetry": learned.symmetry,
-        "symmetries": found.symmetries,
-        "evidence_gain": found.gain,
-        "evidence_rows": len(found.subset),
-        "evidence": None if model is None else evidence.as_json(model.solved.evidence),
-        "torchvision": words.torchvision_calls(learned),
-        "stop_reason": learned.stop_reason,
-        "warnings": learned.warnings,
-    }
-
-
 def learn_from(
     path: Path,
     keys: tuple[str | None, str | None],
@@ -79,9 +50,10 @@ def learn_from(
     report: Path | None,
     options: dict[str, Any],
     *,
+    force: bool,
     as_json: bool,
 ) -> None:
-    check_outputs(output, report, path)
+    check_outputs([path], force=force, model=output, report=report)
     one_of("--task", task, ("auto", "regression", "classification"))
     form, images, labels, notices = _read(path, keys)
     transforms, symmetry = _names(options["transforms"]), _names(options["symmetry"])
@@ -97,34 +69,28 @@ def learn_from(
     regression = task == "regression" or (task == "auto" and fractional)
     gp = (InvariantGPRegressor if regression else InvariantGPClassifier)(**options)
     try:
-        values, classes = gp._targets(labels, len(images))
+        given = TrainingImages.of(form, images, labels, classifies=not regression)
     except InputError as error:
         raise InputError(f"{error} (y is the labels; --task says if they are classes.)") from None
-    numbers = task == "auto" and labels.dtype.kind in "iuf"
+    classes, numbers = given.classes, task == "auto" and labels.dtype.kind in "iuf"
     if numbers and classes is not None and len(classes) > _FEW_CLASSES:
         notices.append(
             f"The labels are taken for {len(classes):,} classes; if they are amounts, use "
             "--task regression."
         )
-    tell(notices := notices + missing_target_notices(values[:, None], ["y"]))
-    arguments, model = (form, images, values, classes, device_for(options["device"], None)), None
-    if output is None:
-        learned = gp._learn(*arguments)
-    else:
-        try:
-            gp._fit(*arguments)
-        except KeyboardInterrupt:
-            if not hasattr(gp, "evidence_"):
-                raise
+    tell(notices := notices + missing_target_notices(given.values[:, None], ["y"]))
+    try:
+        gp.fit(given, None, ranges_only=output is None)
+    except KeyboardInterrupt:
+        if not hasattr(gp, "model_"):
+            raise
+    if output is not None:
         save_model(gp, output)
-        model, learned = gp._model, gp._model.invariances
-    facts = _facts(learned, model) | {"notes": notices, "output": output and str(output)}
+    facts = gp.model_.facts() | {"notes": notices, "output": output and str(output)}
     saved = f"\n{'Saved':<14}{output}" * (output is not None)
-    print(json.dumps(facts) if as_json else words.summarise(learned, model) + saved, flush=True)
-    if learned.stop_reason == INTERRUPTED:
+    print(json.dumps(facts) if as_json else gp.summary() + saved, flush=True)
+    if gp.stop_reason_ == INTERRUPTED:
         raise KeyboardInterrupt
     if report is not None:  # last, so that nothing here can cost the user the ranges
-        from occamgp.report.page import invariance_page  # Matplotlib is slow to import
-
-        write_page(invariance_page(learned, model), report)
+        gp.report(report)
         print(f"{'Report':<14}{report}", file=sys.stderr if as_json else sys.stdout)

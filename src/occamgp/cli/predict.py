@@ -8,46 +8,44 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
+import occamgp
 from occamgp import checks
-from occamgp.auto import progress
-from occamgp.auto.budget import Progress
 from occamgp.cli.columns import is_number, known_noise, names_in, tell
-from occamgp.cli.outputs import check_output
+from occamgp.cli.outputs import check_outputs
 from occamgp.errors import InputError
-from occamgp.estimators.base import column_of
-from occamgp.fitted.classes import ClassPredictor
-from occamgp.fitted.mixtures import Mixture, of_mixtures, table_probabilities
-from occamgp.fitted.prediction import TAIL_DRIVEN, Predictor, typical_known_noise
-from occamgp.rows import chunks
-from occamgp.storage import files
+from occamgp.fitted.deep_model import DeepModel
+from occamgp.fitted.mixtures import SPAN
+from occamgp.fitted.model import TableModel
+from occamgp.fitted.prediction import TAIL_DRIVEN
+from occamgp.policy import Policy
+from occamgp.runtime import progress
+from occamgp.runtime.budget import Progress
+from occamgp.runtime.threads import chunks
 from occamgp.storage.atomic import atomically
-from occamgp.storage.deep import OfTable
-from occamgp.storage.model import AnyModel, Classification, ClassModel, Regression
-from occamgp.storage.parts import Templates
 from occamgp.tables.cells import Cells
 from occamgp.tables.files import check_fits, read_pieces, write_pieces
-from occamgp.tables.layout import CATEGORY
+from occamgp.tables.layout import CATEGORY, NUMBER
 from occamgp.tables.table import Floats, Hints, Table, counted, folded, listed, quoted
 
 # In training ranges. The first is enough where the model has mostly fallen back on its prior.
 _BARELY_OUTSIDE, _FAR_OUTSIDE = 0.02, 0.5
 _IGNORANT = 0.8  # of the prior variance
 _LIKEWISE = " There is more of this further on."
-_Model = AnyModel | OfTable
 
 
-def _input_positions(model: _Model, cells: Cells) -> Sequence[int | None]:
+def _input_positions(model: TableModel, cells: Cells) -> Sequence[int | None]:
     table, count = cells.table, len(model.layout.columns)
     if model.layout.named:
         return model.layout.positions_in(cells)
     if len(table.names) == count:
         return range(count)
-    targets = [target.name for target in model.targets]
+    targets = model.target_names
     positions = [i for i, name in enumerate(table.names) if name not in targets]
     if len(positions) != count:
         raise InputError(
@@ -57,14 +55,18 @@ def _input_positions(model: _Model, cells: Cells) -> Sequence[int | None]:
     return positions
 
 
-def _noise(model: Regression, cells: Cells, given: list[str]) -> Floats | None:
+def encoded_by(model: TableModel, cells: Cells) -> Floats:
+    return model.layout.encode(cells, _input_positions(model, cells))
+
+
+def _noise(model: TableModel, cells: Cells, given: list[str]) -> Floats | None:
     table, saved = cells.table, model.noise_columns
     if not given and all(table.matches(name) or is_number(name) for name in saved):
         given = saved
     if given:
-        needed = np.ones((len(table), len(model.targets)), dtype=bool)
+        needed = np.ones((len(table), len(model.target_names)), dtype=bool)
         return known_noise(cells, names_in(table, given), needed)[0]
-    if any(map(typical_known_noise, model.targets)):
+    if model.has_row_noises:
         table.notices.append(
             "Each training row had its own known noise, so their mean is used for the new rows; "
             "give theirs with --noise-variance."
@@ -72,7 +74,7 @@ def _noise(model: Regression, cells: Cells, given: list[str]) -> Floats | None:
     return None
 
 
-def _seen(model: _Model) -> Floats:
+def _seen(model: TableModel) -> Floats:
     nothing = np.empty((0, len(model.layout.columns)))
     return nothing if model.training is None else model.training.encoded
 
@@ -87,7 +89,7 @@ _STRANGE = (
 class _Notes:
     """What the user should be told, gathered over the pieces of a file."""
 
-    def __init__(self, model: _Model) -> None:
+    def __init__(self, model: TableModel) -> None:
         self._model, self.tail_driven = model, 0
         self._notices: dict[str, str] = {}
         self._counts, self._firsts = [0] * len(_STRANGE), [""] * len(_STRANGE)
@@ -153,76 +155,56 @@ class _Predicting:
     """Adds the predictions to each piece of a file in turn. `levels` name the quantiles wanted."""
 
     def __init__(
-        self, model: _Model, levels: dict[str, float], noise: list[str], shown: progress.Display
+        self, model: TableModel, levels: dict[str, float], noise: list[str], shown: progress.Display
     ) -> None:
         self._model, self._levels, self._noise, self._shown = model, levels, noise, shown
         self.notes, self.done = _Notes(model), 0
         seen = _seen(model)
         self._ends = np.vstack([np.fmin.reduce(seen), np.fmax.reduce(seen)]) if len(seen) else seen
-        if isinstance(model, Classification):
-            self._probabilities = ClassPredictor(model.targets[0]).probabilities
-        elif isinstance(model, OfTable):
-            self._probabilities = lambda encoded: table_probabilities(model, encoded)
-        else:
-            self._predictors = [Predictor(target) for target in model.targets]
 
     def _spans(self, count: int) -> Iterator[slice]:
-        for span in chunks(count, 16384):
+        for span in chunks(count, SPAN):
             self._shown.show(Progress(f"predicting, row {self.done + span.start + 1:,}"))
             yield span
 
-    def _of_numbers(self, predictor: Predictor, encoded: Floats, known: Floats | None) -> _Added:
+    def _of_numbers(self, encoded: Floats, known: Floats | None) -> list[_Added]:
         parts, wanted = ["mean", "std", *self._levels], np.array(list(self._levels.values()))
-        added, far = np.empty((len(parts), len(encoded))), np.zeros(encoded.shape, bool)
+        features = self._model.target_features
+        added = np.empty((len(features), len(parts), len(encoded)))
+        far = np.zeros((len(features), *encoded.shape), bool)
         for span in self._spans(len(encoded)):
             given = None if known is None else known[span]
-            found = predictor.predictive(encoded[span], "variance", latent=False, known=given)
-            allowed = np.where(found.ignorance > _IGNORANT, _BARELY_OUTSIDE, _FAR_OUTSIDE)
-            beyond = predictor.target.features.overshoot(encoded[span], self._ends)
-            far[span] = beyond > allowed[:, None]
-            added[:, span] = [*found.moments(), *found.quantiles(wanted).T]
-            self.notes.tail_driven += int(found.tail_driven(added[0, span]).sum())
-        return _Added(dict(zip(parts, map(pl.Series, added), strict=True)), far)
+            each = self._model.predictives(encoded[span], "variance", latent=False, known=given)
+            for i, found in enumerate(each):
+                allowed = np.where(found.ignorance > _IGNORANT, _BARELY_OUTSIDE, _FAR_OUTSIDE)
+                far[i, span] = features[i].overshoot(encoded[span], self._ends) > allowed[:, None]
+                added[i, :, span] = [*found.moments(), *found.quantiles(wanted).T]
+                self.notes.tail_driven += int(found.tail_driven(added[i, 0, span]).sum())
+        return [
+            _Added(dict(zip(parts, map(pl.Series, values), strict=True)), cells)
+            for values, cells in zip(added, far, strict=True)
+        ]
 
-    def _of_mixtures(self, model: OfTable, encoded: Floats) -> _Added:
-        parts, wanted = ["mean", "std", *self._levels], np.array(list(self._levels.values()))
-
-        def told(mixture: Mixture, _: slice) -> Floats:
-            return np.hstack([mixture.moments(), mixture.quantiles(wanted)])
-
-        spans = self._spans(len(encoded))
-        added = np.vstack([of_mixtures(model, encoded[s], told, latent=False) for s in spans])
-        far = model.features.overshoot(encoded, self._ends) > _FAR_OUTSIDE
-        return _Added(dict(zip(parts, map(pl.Series, added.T.copy()), strict=True)), far)
-
-    def _of_classes(self, target: ClassModel | OfTable, encoded: Floats) -> _Added:
-        assert target.classes is not None
-        found = np.vstack([self._probabilities(encoded[s]) for s in self._spans(len(encoded))])
-        names = [str(label) for label in target.classes]
-        labels = pl.Series(target.classes if target.classes.dtype.kind in "biuf" else names)
+    def _of_classes(self, classes: NDArray[Any], encoded: Floats) -> _Added:
+        (features,), spans = self._model.target_features, self._spans(len(encoded))
+        found = np.vstack([self._model.probabilities(encoded[span]) for span in spans])
+        names = [str(label) for label in classes]
+        labels = pl.Series(classes if classes.dtype.kind in "biuf" else names)
         columns = {"class": labels.gather(found.argmax(axis=1))}
         for number, name in enumerate(names):
             repeated = f"probability_{name}" in columns  # as for the labels 1 and "1"
             columns[f"probability_{name}" + f"_{number}" * repeated] = pl.Series(found[:, number])
-        return _Added(columns, target.features.overshoot(encoded, self._ends) > _FAR_OUTSIDE)
+        return _Added(columns, features.overshoot(encoded, self._ends) > _FAR_OUTSIDE)
 
     def extended(self, cells: Cells) -> Table:
         model, table = self._model, cells.table
-        encoded = model.layout.encode(cells, _input_positions(model, cells))
-        if isinstance(model, Classification):
-            added = [self._of_classes(model.targets[0], encoded)]
-        elif isinstance(model, OfTable):
-            added = [
-                (self._of_mixtures if model.classes is None else self._of_classes)(model, encoded)
-            ]
+        encoded = encoded_by(model, cells)
+        if model.labels is None:
+            added = self._of_numbers(encoded, _noise(model, cells, self._noise))
         else:
-            known = _noise(model, cells, self._noise)
-            added = [
-                self._of_numbers(predictor, encoded, column_of(known, index))
-                for index, predictor in enumerate(self._predictors)
-            ]
+            added = [self._of_classes(model.labels, encoded)]
         names, columns = list(table.names), list(table.columns)
-        for name, each in zip([target.name for target in model.targets], added, strict=True):
+        for name, each in zip(model.target_names, added, strict=True):
             names += _new_names(name, list(each.columns), names)
             columns += each.columns.values()
         self.notes.add(table, encoded, np.any([each.far for each in added], axis=0))
@@ -243,6 +225,13 @@ def _opened(output: Path | None) -> Iterator[IO[bytes]]:
         sys.stdout.write(held.getvalue().decode())
 
 
+def print_predictions(model: TableModel, cells: Cells) -> None:
+    """A few rows, with each target's mean, std and 95% interval."""
+    predicting = _Predicting(model, {"lower": 0.025, "upper": 0.975}, [], progress.Display(False))
+    with _opened(None) as file:
+        write_pieces([predicting.extended(cells)], file, "", None, ())
+
+
 def predict_file(
     model_path: Path,
     path: Path,
@@ -252,26 +241,27 @@ def predict_file(
     level: float,
     quantiles: list[str],
     noise_variance: list[str],
+    force: bool,
     quiet: bool,
+    policy: Policy,
 ) -> None:
     asked = {f"q{each}": each for each in _quantiles(quantiles)}
     probabilities = dict(zip(("lower", "upper"), checks.interval_ends(level), strict=True)) | asked
-    if output is not None:
-        check_output(output, model_path, path)
-    model, _ = files.load(model_path, Templates())
-    if not isinstance(model, _Model):
+    check_outputs([model_path, path], force=force, predictions=output)
+    model = occamgp.load(model_path).model_
+    if not isinstance(model, TableModel):
         raise InputError(
             f"{model_path} is an invariant or a convolutional GP, which takes arrays, not tables; "
             "predict with it in Python, after occamgp.load."
         )
-    count = (2 + len(probabilities)) * len(model.targets)
-    if (classes := getattr(model.targets[0], "classes", None)) is not None:
+    count = (2 + len(probabilities)) * len(model.target_names)
+    if (classes := model.labels) is not None:
         count = 1 + len(classes)
         if quantiles or noise_variance:
             raise InputError(
                 "This model is of classes; leave out --quantiles and --noise-variance."
             )
-    if isinstance(model, OfTable) and noise_variance:
+    if isinstance(model, DeepModel) and noise_variance:
         raise InputError("A deep GP has learned its noise; leave out --noise-variance.")
     hints, file_name = model.layout.completing(hints), "" if output is None else output.name
     # A live line would be drawn over rows that go to the same terminal.
@@ -279,11 +269,14 @@ def predict_file(
     predicting = _Predicting(model, probabilities, noise_variance, shown)
 
     def pieces() -> Iterator[Table]:
-        for table in read_pieces(path, hints, model.layout.names if model.layout.named else ()):
+        expected = model.layout.names if model.layout.named else ()
+        for table in read_pieces(path, hints, expected, policy.block_cells):
             check_fits(table, file_name, count, predicting.done)
             yield predicting.extended(Cells(table, hints))
 
     with shown, _opened(output) as file:
         folder = output.resolve().parent if output and not output.is_char_device() else None
-        write_pieces(pieces(), file, file_name, folder)
+        quantities = [column.name for column in model.layout.columns if column.kind == NUMBER]
+        quantities += model.target_names if classes is None else []
+        write_pieces(pieces(), file, file_name, folder, quantities)
     tell(predicting.notes)

@@ -8,13 +8,13 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from occamgp.auto.budget import BOUNDED_EFFORT, INTERRUPTED, TIME_LIMIT, Budget
 from occamgp.deep.convolutional import ConvGPLayer, PatchSum, grid_of
 from occamgp.deep.global_layers import GlobalGPLayer
 from occamgp.deep.layers import GPLayer
 from occamgp.deep.stack import Stack
-from occamgp.deep.training import Course, Training
+from occamgp.deep.training import Course, StackTraining
 from occamgp.evidence import Evidence
+from occamgp.runtime.budget import BOUNDED_EFFORT, INTERRUPTED, TIME_LIMIT, Budget
 
 _WIDEST, _MOST_PATCHES = 30, 900
 _MAPS, _HIDDEN_PATCH, _HIDDEN_POINTS, _HALVED_FROM = 10, 5, 64, 20
@@ -108,7 +108,7 @@ def _hidden_stride(size: tuple[int, ...]) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Trained:
+class TrainedStack:
     architecture: Architecture
     stack: Stack
     evidence: Evidence
@@ -120,7 +120,7 @@ def _hyperparameters(stack: Stack) -> int:
     return sum(each.numel() for name, each in stack.named_parameters() if name.endswith(chosen))
 
 
-def _is_better(deeper: Trained, other: Trained) -> bool:
+def _is_better(deeper: TrainedStack, other: TrainedStack) -> bool:
     """By more than sampling explains, and a nat for each hyperparameter that it adds."""
     error = math.hypot(deeper.evidence.elbo_stderr, other.evidence.elbo_stderr)
     added = max(0, _hyperparameters(deeper.stack) - _hyperparameters(other.stack))
@@ -130,21 +130,21 @@ def _is_better(deeper: Trained, other: Trained) -> bool:
 def best_depth(
     architecture: Architecture,
     depths: range,
-    training: Callable[[Stack, Budget], Training],
+    training: Callable[[Stack, Budget], StackTraining],
     budget: Budget,
     device: torch.device,
-) -> tuple[Trained, dict[int, Evidence], KeyboardInterrupt | None]:
+) -> tuple[TrainedStack, dict[int, Evidence], KeyboardInterrupt | None]:
     """Deepen while the bound rises. Returns the best, each depth's bound, and any Ctrl-C."""
     best, tried, interrupt = None, {}, None
     for depth in depths:
         # Each depth but the last leaves time for the next, which is dearer.
-        own = budget.share(1 if depth == depths[-1] else 3 if depth == 1 else 2, budget.effort)
+        own = budget.share(1 if depth == depths[-1] else 3 if depth == 1 else 2)
         stack = (shaped := replace(architecture, layers=depth)).built().to(device)
         try:
-            with stack._working():
+            with stack.working():
                 run = training(stack, own)
-                interrupt = run.climb(f"training {depth} layer{'s' * (depth > 1)}")
-                found = Trained(shaped, stack, *run.conclude())
+                interrupt = run.optimise(f"training {depth} layer{'s' * (depth > 1)}")
+                found = TrainedStack(shaped, stack, *run.outcome())
         except KeyboardInterrupt as error:
             if best is None:
                 raise

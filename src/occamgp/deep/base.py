@@ -42,42 +42,42 @@ def sampled(mean: Tensor, variance: Tensor, draws: Draws) -> Tensor:
     return mean + variance.clamp(min=_LEAST_VARIANCE).sqrt() * draws.for_rows(mean)
 
 
-class Layer(nn.Module):
+class StochasticLayer(nn.Module):
     """A random function with a variational posterior. Calling it on a batch gives one draw."""
 
     outputs: int
-    _takes: tuple[int, ...]  # the shape of one input; -1 where any size will do
-    _carried = 0  # leading rows that are global inducing points
-    _is_last = False
-    _rate = 0.05  # Adam's
+    input_shape: tuple[int, ...]  # the shape of one input; -1 where any size will do
+    carried_rows = 0  # leading rows that are global inducing points
+    is_last = False
+    learning_rate = 0.05  # Adam's
     # Of the targets' variance. With little noise, the first gradients blind Adam for long.
-    _first_noise = 0.3
+    first_noise = 0.3
 
-    def _marginals(self, x: Tensor) -> Marginals:
+    def marginals(self, x: Tensor) -> Marginals:
         """Of the rows that are not carried."""
         raise NotImplementedError
 
-    def _through(self, x: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+    def propagate(self, x: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         """A draw of the outputs, and the divergence."""
-        found = self._marginals(x)
+        found = self.marginals(x)
         return sampled(found.mean, found.variance, draws), found.divergence
 
-    def _start(self, x: Tensor, generator: torch.Generator) -> Tensor:
+    def initialise(self, x: Tensor, generator: torch.Generator) -> Tensor:
         """Suit the layer to typical inputs (n, ...), and return typical outputs."""
         raise NotImplementedError
 
-    def _become_last(self) -> None:
-        self._is_last = True
+    def become_last(self) -> None:
+        self.is_last = True
 
-    def _aim(self, targets: Tensor, precision: float, spread: float) -> None:
+    def aim(self, targets: Tensor, precision: float, spread: float) -> None:
         """As the last layer: start near `targets` (n, C), from a prior that has this spread."""
 
-    def _cost(self, shape: torch.Size) -> Cost:
+    def cost(self, shape: torch.Size) -> Cost:
         """For inputs of this shape."""
         raise NotImplementedError
 
-    def _checked(self, x: Tensor) -> Tensor:
-        shape, takes = tuple(x.shape[2:]), self._takes
+    def checked(self, x: Tensor) -> Tensor:
+        shape, takes = tuple(x.shape[2:]), self.input_shape
         if len(shape) != len(takes) or any(t not in (-1, s) for t, s in zip(takes, shape)):  # noqa: B905
             wanted = ", ".join("any" if each < 0 else str(each) for each in takes)
             given = ", ".join(map(str, shape))
@@ -88,7 +88,7 @@ class Layer(nn.Module):
         return x.double()
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._carried:
+        if self.carried_rows:
             raise InputError(f"{self!r} needs global inducing points; put it in a deep.Stack.")
-        drawn, _ = self._through(self._checked(x[None]), Draws(1))
+        drawn, _ = self.propagate(self.checked(x[None]), Draws(1))
         return drawn[0].to(x.dtype if x.is_floating_point() else torch.float64)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from occamgp.gp.projection import JITTERS, through_factor
+from occamgp.algebra.projection import JITTERS, through_factor
 from occamgp.kernels import Kernel, SquaredExponential
-from occamgp.linalg import dense
-from occamgp.linalg.pivoted import greedy_pivots
+from occamgp.numerics import dense
+from occamgp.numerics.pivoted import greedy_pivots
 from occamgp.tiles.orbits import base_kernel
 
 _JITTER = JITTERS[-1]  # fixed, as points that move may come as close as they like
@@ -17,7 +17,7 @@ _JITTER = JITTERS[-1]  # fixed, as points that move may come as close as they li
 
 def covariance(kernel: Kernel, a: Tensor, b: Tensor) -> Tensor:
     """(..., A, B) for points a (..., A, D), and b (B, D) or (S, B, D)."""
-    if type(kernel) is SquaredExponential and not kernel._geometry.compressed:
+    if type(kernel) is SquaredExponential and not kernel.geometry.compressed:
         inverse, centre = torch.exp(-kernel.log_lengthscale), b.detach().mean(dim=-2, keepdim=True)
         unit = base_kernel((a - centre) * inverse, (b - centre) * inverse)
         is_unit = not (kernel.log_variance.requires_grad or kernel.log_variance)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from occamgp import checks
-from occamgp.deep.base import Cost, Layer, Marginals, whole
+from occamgp.deep.base import Cost, Marginals, StochasticLayer, whole
 from occamgp.deep.conditional import chosen_rows, projected
 from occamgp.deep.draws import Draws
 from occamgp.deep.layers import GPLayer
-from occamgp.deep.posteriors import Learned, Natural, zeros
+from occamgp.deep.posteriors import LearnedPosterior, NaturalPosterior, zeros
 from occamgp.errors import InputError
 from occamgp.tiles.orbits import base_kernel
 from occamgp.tiles.patches import own_sums, patch_sums
@@ -60,14 +60,14 @@ def _distance_between(points: Tensor) -> float:
     return float(2 * points.var(dim=0, correction=0).sum()) ** 0.5 or 1.0
 
 
-class ConvGPLayer(Layer):
+class ConvGPLayer(StochasticLayer):
     """(n, channels, H, W) to (n, outputs, H', W'): one `GPLayer`, applied to every patch.
 
     Each place is drawn on its own. That is exact for a prior in which what the inducing patches
     leave unexplained is independent from place to place.
     """
 
-    _rate = 0.02
+    learning_rate = 0.02
 
     def __init__(
         self,
@@ -79,51 +79,51 @@ class ConvGPLayer(Layer):
         inducing_points: int = 100,
     ) -> None:
         super().__init__()
-        self._takes, self.outputs = (whole("channels", channels), -1, -1), outputs
+        self.input_shape, self.outputs = (whole("channels", channels), -1, -1), outputs
         self.patch_size, self.stride = whole("patch_size", patch_size), whole("stride", stride)
         self.of_patch = GPLayer(channels * patch_size**2, outputs, inducing_points=inducing_points)
 
     def __repr__(self) -> str:
         window = f"patch_size={self.patch_size}, stride={self.stride}"
         count = f"inducing_points={self.of_patch.inducing_points}"
-        return f"ConvGPLayer({self._takes[0]}, {self.outputs}, {window}, {count})"
+        return f"ConvGPLayer({self.input_shape[0]}, {self.outputs}, {window}, {count})"
 
     def divergence(self) -> Tensor:
         """KL(posterior || prior), which the bound subtracts."""
         return self.of_patch.divergence()
 
-    def _checked(self, x: Tensor) -> Tensor:
-        if min((x := super()._checked(x)).shape[-2:]) < self.patch_size:
+    def checked(self, x: Tensor) -> Tensor:
+        if min((x := super().checked(x)).shape[-2:]) < self.patch_size:
             raise InputError(
                 f"{self!r} is given images of {tuple(x.shape[-2:])} pixels; use smaller patches."
             )
         return x
 
-    def _become_last(self) -> None:
+    def become_last(self) -> None:
         raise InputError("A ConvGPLayer gives images, so it cannot be last; add a PatchSum.")
 
     def _maps(self, x: Tensor, values: Tensor) -> Tensor:
         return torch.unflatten(values.mT, -1, grid_of(x.shape[-2:], self.patch_size, self.stride))
 
-    def _start(self, x: Tensor, generator: torch.Generator) -> Tensor:
+    def initialise(self, x: Tensor, generator: torch.Generator) -> Tensor:
         count = max(4096, _CANDIDATES * self.of_patch.inducing_points)
-        self.of_patch._start(
+        self.of_patch.initialise(
             _some_patches(x, self.patch_size, self.stride, count, generator)[0], generator
         )
         filters = self.of_patch.shortcut.T.unflatten(1, (-1, self.patch_size, self.patch_size))
         return torch.cat([torch.conv2d(part, filters, stride=self.stride) for part in x.split(64)])
 
-    def _marginals(self, x: Tensor) -> Marginals:
-        found = self.of_patch._marginals(patches_of(x, self.patch_size, self.stride))
+    def marginals(self, x: Tensor) -> Marginals:
+        found = self.of_patch.marginals(patches_of(x, self.patch_size, self.stride))
         return Marginals(self._maps(x, found.mean), self._maps(x, found.variance), found.divergence)
 
-    def _cost(self, shape: torch.Size) -> Cost:
-        each = self.of_patch._cost(torch.Size(self.of_patch._takes))
+    def cost(self, shape: torch.Size) -> Cost:
+        each = self.of_patch.cost(torch.Size(self.of_patch.input_shape))
         patches = math.prod(grid_of(shape[-2:], self.patch_size, self.stride))
         return Cost(patches * each.per_row, each.besides, patches * each.held)
 
 
-class PatchSum(Layer):
+class PatchSum(StochasticLayer):
     """Images (n, *shape) to (n, outputs): each is the weighted mean of a GP over the patches.
 
     Args:
@@ -132,10 +132,10 @@ class PatchSum(Layer):
             varies slowly with a patch's place.
     """
 
-    q: Learned | Natural
+    q: LearnedPosterior | NaturalPosterior
     places: Tensor
     unit: Tensor
-    _rate = 0.02
+    learning_rate = 0.02
 
     def __init__(
         self,
@@ -151,7 +151,7 @@ class PatchSum(Layer):
         checks.one_of("kernel", kernel, KINDS)
         if not isinstance(shape, tuple | list) or len(shape) != 3:
             raise InputError(f"shape must be (channels, height, width); got {shape!r}.")
-        self._takes = tuple(whole("Each size in shape", each) for each in shape)
+        self.input_shape = tuple(whole("Each size in shape", each) for each in shape)
         self.patch_size, self.stride = whole("patch_size", patch_size), whole("stride", stride)
         self.outputs, count = whole("outputs", outputs), whole("inducing_points", inducing_points)
         self.kind, self.grid = kernel, grid_of(shape[1:], patch_size, stride)
@@ -171,20 +171,20 @@ class PatchSum(Layer):
         self.log_reach = nn.Parameter(zeros() + math.log(_FIRST_REACH), kernel == TICK)
         self.weights = nn.Parameter(zeros(patches) + 1, kernel != EQUAL)
         self.log_lengthscale = nn.Parameter(zeros() + math.log(size) / 2)
-        self.log_amplitudes, self.q = nn.Parameter(zeros(1)), Learned(count, outputs)
+        self.log_amplitudes, self.q = nn.Parameter(zeros(1)), LearnedPosterior(count, outputs)
 
     def __repr__(self) -> str:
         window = f"patch_size={self.patch_size}, stride={self.stride}"
         rest = f"kernel={self.kind!r}, {window}, inducing_points={len(self.inducing)}"
-        return f"PatchSum({self._takes}, {self.outputs}, {rest})"
+        return f"PatchSum({self.input_shape}, {self.outputs}, {rest})"
 
     def divergence(self) -> Tensor:
         """KL(posterior || prior), which the bound subtracts."""
         return self.q.divergence()
 
-    def _become_last(self) -> None:
-        super()._become_last()
-        self.q = Natural(len(self.inducing), self.outputs).to(self.unit.device)
+    def become_last(self) -> None:
+        super().become_last()
+        self.q = NaturalPosterior(len(self.inducing), self.outputs).to(self.unit.device)
 
     def _nearness(self, a: Tensor, b: Tensor) -> Tensor:
         if self.kind != TICK:
@@ -208,13 +208,13 @@ class PatchSum(Layer):
         own = base_kernel(joined := self._joined(inducing, self.inducing_places), joined)
         return projected(own, cross.unflatten(0, x.shape[:2]), prior.view(x.shape[:2]))
 
-    def _marginals(self, x: Tensor) -> Marginals:
+    def marginals(self, x: Tensor) -> Marginals:
         (features, left), amplitude = self._projected(x), self.log_amplitudes.exp()
         mean, variance = self.q.moments(features)
         variance = (variance + left) * amplitude.square()
         return Marginals(mean * amplitude, variance, self.q.divergence(), features)
 
-    def _start(self, x: Tensor, generator: torch.Generator) -> Tensor:
+    def initialise(self, x: Tensor, generator: torch.Generator) -> Tensor:
         count = len(self.inducing)
         patches, places = _some_patches(
             x, self.patch_size, self.stride, _CANDIDATES * count, generator
@@ -237,12 +237,12 @@ class PatchSum(Layer):
         self.log_amplitudes.fill_(-math.log(max(_distance_between(features), least)))
         return x.new_zeros(len(x), self.outputs)
 
-    def _aim(self, targets: Tensor, precision: float, spread: float) -> None:
+    def aim(self, targets: Tensor, precision: float, spread: float) -> None:
         self.log_amplitudes.add_(math.log(_GAIN * spread))
 
-    def _cost(self, shape: torch.Size) -> Cost:
+    def cost(self, shape: torch.Size) -> Cost:
         (count, size), patches = self.inducing.shape, len(self.weights)
-        covariances = len(self.q.natural) if isinstance(self.q, Natural) else 1
+        covariances = len(self.q.natural) if isinstance(self.q, NaturalPosterior) else 1
         per_image = (
             patches * (count + patches / 2) * 3 * (size + 10) + (6 + 6 * covariances) * count**2
         )

@@ -6,10 +6,10 @@ import math
 import torch
 from torch import Tensor, nn
 
-from occamgp.deep.base import Cost, Layer, Marginals, whole
+from occamgp.deep.base import Cost, Marginals, StochasticLayer, whole
 from occamgp.deep.conditional import chosen_rows, covariance, projected, variances
 from occamgp.deep.draws import Draws
-from occamgp.deep.posteriors import Learned, Natural, zeros
+from occamgp.deep.posteriors import LearnedPosterior, NaturalPosterior, zeros
 from occamgp.errors import InputError
 from occamgp.kernels import Kernel, SquaredExponential, Stationary
 
@@ -24,7 +24,7 @@ def spread_of_columns(x: Tensor) -> Tensor:
 
 
 def _check_suits(kernel: Kernel, inputs: int) -> None:
-    if any(isinstance(e, Stationary) and e._geometry.categorical for e in kernel.modules()):
+    if any(isinstance(e, Stationary) and e.geometry.categorical for e in kernel.modules()):
         raise InputError(
             "This kernel was fitted to categories, among which inducing points cannot move; give "
             "each category an input of its own, and use a new kernel."
@@ -32,7 +32,7 @@ def _check_suits(kernel: Kernel, inputs: int) -> None:
     kernel(torch.ones(1, inputs).numpy())  # which refuses another number of columns
 
 
-class KernelLayer(Layer):
+class KernelLayer(StochasticLayer):
     """The prior: a fixed linear map, plus independent GPs of one kernel and any amplitude."""
 
     shortcut: Tensor
@@ -41,7 +41,7 @@ class KernelLayer(Layer):
         self, inputs: int, outputs: int, inducing_points: int, kernel: Kernel | None
     ) -> None:
         super().__init__()
-        self._takes, self.outputs = (whole("inputs", inputs),), whole("outputs", outputs)
+        self.input_shape, self.outputs = (whole("inputs", inputs),), whole("outputs", outputs)
         self.inducing_points = whole("inducing_points", inducing_points)
         if not isinstance(kernel, Kernel | None):
             raise InputError(f"kernel must be None or of occamgp.kernels; got {kernel!r}.")
@@ -57,34 +57,34 @@ class KernelLayer(Layer):
         sizes = f"{len(self.shortcut)}, {self.outputs}, inducing_points={self.inducing_points}"
         return f"{type(self).__name__}({sizes})"
 
-    def _become_last(self) -> None:
-        super()._become_last()
+    def become_last(self) -> None:
+        super().become_last()
         self.shortcut.zero_()
 
-    def _aim(self, targets: Tensor, precision: float, spread: float) -> None:
+    def aim(self, targets: Tensor, precision: float, spread: float) -> None:
         self.log_amplitudes.fill_(math.log(spread))
 
-    def _start(self, x: Tensor, generator: torch.Generator) -> Tensor:
+    def initialise(self, x: Tensor, generator: torch.Generator) -> Tensor:
         spread = spread_of_columns(x)
         if isinstance(self.kernel, SquaredExponential) and self._adapts:
             self.kernel.log_lengthscale.copy_((_FIRST_REACH * spread * len(spread) ** 0.5).log())
-        if self.outputs < x.shape[1] and not self._is_last:  # the principal components
+        if self.outputs < x.shape[1] and not self.is_last:  # the principal components
             centred = x - x.mean(dim=0)
             self.shortcut.copy_(
                 torch.linalg.eigh(centred.T @ centred)[1].flip(1)[:, : self.outputs]
             )
-        if not self._is_last:
+        if not self.is_last:
             self.log_amplitudes.copy_(spread_of_columns(x @ self.shortcut).log())
         return x @ self.shortcut
 
     def _scaled(self, x: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         amplitudes = self.log_amplitudes.exp()
         mean = mean * amplitudes
-        return mean if self._is_last else mean + x @ self.shortcut, variance * amplitudes.square()
+        return mean if self.is_last else mean + x @ self.shortcut, variance * amplitudes.square()
 
-    def _cost(self, shape: torch.Size) -> Cost:
+    def cost(self, shape: torch.Size) -> Cost:
         size, q = self.inducing_points, getattr(self, "q", None)
-        covariances = len(q.natural) if isinstance(q, Natural) else 1
+        covariances = len(q.natural) if isinstance(q, NaturalPosterior) else 1
         per_point = (6 + 6 * covariances) * size + 6 * (shape[-1] + 2 * self.outputs) + 1000
         besides = (6 + covariances) * size**3 + 2000 * size**2 + 1e8
         return Cost(size * per_point, besides, 4 * size + shape[-1])
@@ -98,29 +98,29 @@ class GPLayer(KernelLayer):
     lengthscale for each input.
     """
 
-    q: Learned | Natural
+    q: LearnedPosterior | NaturalPosterior
 
     def __init__(
         self, inputs: int, outputs: int, *, inducing_points: int = 100, kernel: Kernel | None = None
     ) -> None:
         super().__init__(inputs, outputs, inducing_points, kernel)
         first = Draws(inducing_points, torch.Generator().manual_seed(0)).for_all(zeros(), inputs)
-        self.inducing, self.q = nn.Parameter(first), Learned(inducing_points, outputs)
+        self.inducing, self.q = nn.Parameter(first), LearnedPosterior(inducing_points, outputs)
 
     def divergence(self) -> Tensor:
         """KL(posterior || prior), which the bound subtracts."""
         return self.q.divergence()
 
-    def _become_last(self) -> None:
-        super()._become_last()
-        self.q = Natural(self.inducing_points, self.outputs).to(self.shortcut.device)
+    def become_last(self) -> None:
+        super().become_last()
+        self.q = NaturalPosterior(self.inducing_points, self.outputs).to(self.shortcut.device)
 
-    def _start(self, x: Tensor, generator: torch.Generator) -> Tensor:
-        typical = super()._start(x, generator)
+    def initialise(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        typical = super().initialise(x, generator)
         self.inducing.copy_(placed(self.kernel, x, self.inducing_points, generator)[0])
         return typical
 
-    def _marginals(self, x: Tensor) -> Marginals:
+    def marginals(self, x: Tensor) -> Marginals:
         own = covariance(self.kernel, self.inducing, self.inducing)
         cross = covariance(self.kernel, x, self.inducing)
         features, left = projected(own, cross, variances(self.kernel, x))

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from occamgp.gp.natural import Gaussians, site_shares
-from occamgp.linalg import dense
+from occamgp.algebra.natural import Gaussians, site_shares
+from occamgp.numerics import dense
 
 _FIRST_SCALE = 0.03  # a hidden layer that starts as unsure as its prior hides the signal
 _MOST_UNTIED = 2**18  # entries of the outputs' covariances
@@ -20,7 +20,7 @@ def zeros(*shape: int) -> Tensor:
     return torch.zeros(shape, dtype=torch.float64)
 
 
-class Learned(nn.Module):
+class LearnedPosterior(nn.Module):
     """For gradient ascent. Output c has the covariance U diag(s_c^2) U'.
 
     The unit triangle U is shared, so that all outputs together cost little more than one.
@@ -69,7 +69,7 @@ class _Moments(torch.autograd.Function):
         return found, None
 
 
-class Natural(nn.Module):
+class NaturalPosterior(nn.Module):
     """For natural gradients. Outputs share one covariance where their own would be dear."""
 
     natural: Tensor

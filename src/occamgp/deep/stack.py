@@ -10,17 +10,19 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, MixtureSameFamily, Normal
 
-from occamgp import checks, rows
-from occamgp.auto.budget import Budget, Progress
-from occamgp.auto.progress import Display
+from occamgp import checks
 from occamgp.deep.base import sampled, whole
-from occamgp.deep.bound import Bound
+from occamgp.deep.bound import StackElbo
 from occamgp.deep.convolutional import ConvGPLayer
 from occamgp.deep.draws import Draws, FixedDraws
-from occamgp.deep.training import Training
+from occamgp.deep.training import StackTraining
 from occamgp.errors import InputError, warn
 from occamgp.evidence import Evidence
-from occamgp.likelihoods.gaussian import Gaussian
+from occamgp.likelihoods.gaussian import TrainableGaussian
+from occamgp.policy import Policy
+from occamgp.runtime import threads
+from occamgp.runtime.budget import Budget, Progress
+from occamgp.runtime.progress import Display
 
 TOLERANCE = 0.02  # nats per row
 _PATHS, _PATHS_OF_IMAGES, _LOGITS_PER_PATH = 100, 8, 512
@@ -38,7 +40,7 @@ def budget_for(steps: int | None, time_limit: Any, show: Callable[[Progress], No
     seconds = (
         None if time_limit is None else checks.positive("time_limit", time_limit, "of seconds")
     )
-    return Budget(seconds, show, effort=None if steps is None else math.inf)
+    return Budget(seconds, show, effort=Policy.effort if steps is None else math.inf)
 
 
 def _numbers(name: str, values: Any) -> Tensor:
@@ -53,7 +55,7 @@ def _numbers(name: str, values: Any) -> Tensor:
     return found
 
 
-class Stack(Bound):
+class Stack(StackElbo):
     """Layers one after another, with a likelihood: a deep GP, or a Bayesian network.
 
     Inputs and targets are taken as they are given, so standardise them first. Plain modules that
@@ -96,8 +98,8 @@ class Stack(Bound):
                 each.training = mode
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
-        with rows.team(), torch.enable_grad(), self._in_eval():
+    def working(self) -> Iterator[None]:
+        with threads.team(), torch.enable_grad(), self._in_eval():
             yield
 
     def fit(
@@ -111,19 +113,19 @@ class Stack(Bound):
         random_state: int | None = 0,
         verbose: bool | str = "auto",
     ) -> Self:
-        """Climb the bound on X (N, ...) and y (N,), from where any earlier training left it.
+        """Maximise the bound on X (N, ...) and y (N,), from where any earlier training left it.
 
         Ctrl-C keeps the state that was reached, and is then raised again.
         """
         (x, y), count, shown = self._rows(X, y), steps_from(steps), Display(verbose, compiles=False)
         budget, seed = budget_for(count, time_limit, shown.show), checks.seed_from(random_state)
         tolerance = checks.positive("tolerance", tolerance, "of nats per row")
-        with self._working(), shown:
-            training = Training(
+        with self.working(), shown:
+            training = StackTraining(
                 self, x.detach(), y, steps=count, tolerance=tolerance, seed=seed, budget=budget
             )
-            interrupt = training.climb()
-            self.evidence_, course = training.conclude()
+            interrupt = training.optimise()
+            self.evidence_, course = training.outcome()
         self.stop_reason_ = course.stop_reason
         if interrupt is not None:
             raise interrupt
@@ -137,20 +139,20 @@ class Stack(Bound):
         """
         x, y = self._rows(X, y)
         total = len(x) if rows is None else checks.count("rows", rows, least=len(x))
-        self._unfollowed += self._sites is not None
+        self._unfollowed += self.sites is not None
         if self._unfollowed == _MOST_UNFOLLOWED:
             warn("The last layer's posterior is not moving; call natural_step() after each elbo.")
         with self._in_eval():
             if not self.started:
-                self._cost(x)
-                self._start(x, y, torch.Generator().manual_seed(0))
-            return self._estimate(x, y, total, Draws(1))
+                self.cost(x)
+                self.initialise(x, y, torch.Generator().manual_seed(0))
+            return self.estimate(x, y, total, Draws(1))
 
     def natural_step(self, length: float = 0.1) -> None:
         """After each `elbo`: move the last layer's posterior, which no optimiser sees."""
         if checks.positive("length", length, "up to 1") > 1:
             raise InputError(f"length must be at most 1; got {length!r}.")
-        self._natural_step(float(length))
+        self.move_posterior(float(length))
         self._unfollowed = 0
 
     def _check_started(self) -> None:
@@ -160,8 +162,8 @@ class Stack(Bound):
     def evidence(self, X: Any, y: Any, *, random_state: int | None = 0) -> Evidence:
         """The bound on these rows at the present state, with its standard error."""
         self._check_started()
-        with self._working():
-            return self._evidence(*self._rows(X, y), checks.seed_from(random_state))
+        with self.working():
+            return self.sampled_evidence(*self._rows(X, y), checks.seed_from(random_state))
 
     def forward(self, x: Tensor) -> Tensor:
         """(n, outputs) one draw of the function for each row, which autograd can follow."""
@@ -171,7 +173,7 @@ class Stack(Bound):
     def _probabilities(self, mean: Tensor, variance: Tensor, draws: FixedDraws) -> Tensor:
         if len(mean) == 1 or len(self.offsets) == 1:
             moments = mean.flatten(0, 1), variance.flatten(0, 1)
-            found = self.likelihood._probabilities(*moments, self._classes)
+            found = self.likelihood.class_probabilities(*moments, self._classes)
             return found.view(*mean.shape[:2], -1).mean(dim=0)
         repeats = 1 + _LOGITS_PER_PATH // len(mean)
         total = torch.zeros_like(mean[0])
@@ -186,7 +188,11 @@ class Stack(Bound):
         hidden layers, or 8 if they are convolutional.
         """
         self._check_started()
-        usual = _PATHS_OF_IMAGES if any(isinstance(e, ConvGPLayer) for e in self._own) else _PATHS
+        usual = (
+            _PATHS_OF_IMAGES
+            if any(isinstance(e, ConvGPLayer) for e in self.stochastic_layers)
+            else _PATHS
+        )
         x, count = (
             _numbers("X", X),
             usual if paths is None else checks.count("paths", paths, least=4),
@@ -201,10 +207,10 @@ class Stack(Bound):
                 return self._probabilities(found.mean, found.variance, draws)
             return torch.cat([found.mean, found.variance], dim=2).transpose(0, 1)
 
-        with self._working():
-            spans = self._spans(x, count if self._is_random else 1, self._cost(x))
-            found = torch.cat(list(rows.run(work, spans, parallel=not self.offsets.is_cuda)))
-        if not isinstance(self.likelihood, Gaussian):
+        with self.working():
+            spans = self._spans(x, count if self._is_random else 1, self.cost(x))
+            found = torch.cat(list(threads.run(work, spans, parallel=not self.offsets.is_cuda)))
+        if not isinstance(self.likelihood, TrainableGaussian):
             return Categorical(found)
         mean, variance = found.unbind(dim=2)
         variance = variance + (1e-300 if latent else self.likelihood.variance.detach())

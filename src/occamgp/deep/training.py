@@ -1,4 +1,4 @@
-"""Climbing a stack's bound: at a steady rate until it levels off, and then ever more gently."""
+"""Maximising a stack's bound: at a steady rate until it levels off, and then ever more gently."""
 
 import copy
 import math
@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from occamgp.auto.budget import Budget
-from occamgp.deep.base import Layer
-from occamgp.deep.bound import Bound
+from occamgp.deep.base import StochasticLayer
+from occamgp.deep.bound import StackElbo
 from occamgp.deep.draws import Draws
 from occamgp.errors import InputError, NumericalError
 from occamgp.evidence import Evidence
 from occamgp.parameters import trainable
+from occamgp.runtime.budget import Budget
 
 STEPS = "steps"  # a reason to stop: as many were taken as were asked for
 _STEADY_SHARE, _WARMING, _MOST_STEADY = 0.6, 10, 6000
@@ -31,18 +31,18 @@ _RETRIES, _SHOWN = 3, 100
 
 @dataclass(frozen=True, kw_only=True)
 class Course:
-    """How training went. `climbed` holds (step, the mean estimate of the bound up to it)."""
+    """How training went. `trace` holds (step, the mean estimate of the bound up to it)."""
 
     steps: int
     stop_reason: str
-    climbed: list[tuple[float, float]]
+    trace: list[tuple[float, float]]
 
 
 def _batch_size(x: Tensor) -> int:
     return 128 if x.ndim > 2 else 256 if len(x) < 20_000 else 1024
 
 
-class Training:
+class StackTraining:
     """Of one stack. Without `steps`, the steady part ends when its last third gains under
     `tolerance` nats per row.
     """
@@ -53,7 +53,7 @@ class Training:
 
     def __init__(
         self,
-        stack: Bound,
+        stack: StackElbo,
         x: Tensor,
         y: Tensor,
         *,
@@ -64,10 +64,10 @@ class Training:
     ) -> None:
         self._stack, self._x, self._y, self._seed, self._budget = stack, x, y, seed, budget
         self._steps, self._tolerance = steps, tolerance
-        self._generator, cost = torch.Generator().manual_seed(seed % 2**32), stack._cost(x)
+        self._generator, cost = torch.Generator().manual_seed(seed % 2**32), stack.cost(x)
         self._parts = max(1, round(len(x) / _batch_size(x)))
         self._work = cost.per_row * len(x) / self._parts + cost.besides
-        self._last_work = cost.per_row * len(x) * stack._paths_for_evidence(len(x), cost) / 3
+        self._last_work = cost.per_row * len(x) * stack.paths_for_evidence(len(x), cost) / 3
         # A longer step would make the last layer noisier than its own posterior.
         self._length = min(max(8 / self._parts, _SHORTEST_NATURAL), _LONGEST_NATURAL)
         self._values: list[float] = []
@@ -76,7 +76,7 @@ class Training:
     def _optimiser(self) -> torch.optim.Adam:
         stack, groups = self._stack, list[dict[str, Any]]()
         for each in stack.layers:
-            rate = each._rate if isinstance(each, Layer) else _PLAIN_RATE
+            rate = each.learning_rate if isinstance(each, StochasticLayer) else _PLAIN_RATE
             groups.append({"params": trainable(each), "peak": rate})
         rest = [*stack.parameters(recurse=False), *stack.likelihood.parameters()]
         groups.append({"params": [p for p in rest if p.requires_grad], "peak": rate})
@@ -96,13 +96,13 @@ class Training:
         stack, taken, count = self._stack, len(self._values), len(self._x)
         for group in self._adam.param_groups:
             group["lr"] = group["peak"] * share * min(1.0, taken / _WARMING)
-        value = stack._estimate(self._x[rows], self._y[rows], count, Draws(1, self._generator))
+        value = stack.estimate(self._x[rows], self._y[rows], count, Draws(1, self._generator))
         if not math.isfinite(estimate := float(value.detach())):
             raise NumericalError("the bound is not finite")
         self._adam.zero_grad()
         (-value / count).backward()
         self._adam.step()
-        stack._natural_step(max(self._length * share**0.5, 2 / (taken + 2) * self._is_fresh))
+        stack.move_posterior(max(self._length * share**0.5, 2 / (taken + 2) * self._is_fresh))
         self._values.append(estimate)
 
     def _guarded_step(self, rows: Tensor, share: float, stage: str) -> None:
@@ -134,20 +134,20 @@ class Training:
     def _affords(self, steps: float) -> bool:
         return self._budget.allows(steps * self._work + self._last_work, final=True)
 
-    def climb(self, stage: str = "training") -> KeyboardInterrupt | None:
+    def optimise(self, stage: str = "training") -> KeyboardInterrupt | None:
         """Returns a Ctrl-C, for the caller to raise once it has kept the state."""
         try:
-            self._climb(stage)
+            self._take_steps(stage)
         except KeyboardInterrupt as interrupt:
             self._budget.interrupt()
             return interrupt
         return None
 
-    def _climb(self, stage: str) -> None:
+    def _take_steps(self, stage: str) -> None:
         stack, values, batches = self._stack, self._values, self._batches()
         self._is_fresh = not stack.started
         if self._is_fresh:
-            stack._start(self._x, self._y, self._generator)
+            stack.initialise(self._x, self._y, self._generator)
         self._adam, self._kept = self._optimiser(), (copy.deepcopy(stack.state_dict()),) * 2
         steady = _MOST_STEADY if self._steps is None else math.ceil(_STEADY_SHARE * self._steps)
         look, ratio = float(_FIRST_LOOK), 1 / _STEADY_SHARE - 1
@@ -167,19 +167,19 @@ class Training:
                 break
             self._guarded_step(next(batches), left / gentle, stage)
 
-    def conclude(self) -> tuple[Evidence, Course]:
+    def outcome(self) -> tuple[Evidence, Course]:
         """At the state that training has reached, also if it was interrupted."""
         if not self._stack.started:
-            self._stack._start(self._x, self._y, self._generator)
+            self._stack.initialise(self._x, self._y, self._generator)
         self._stack.zero_grad()
-        self._stack._sites = None
+        self._stack.sites = None
         self._budget.report("computing the bound on all rows")
         reason = self._budget.stop_reason(finished=self._finished)
         if self._steps == len(self._values):
             reason = STEPS
         spans = np.array_split(np.arange(len(self._values)), _SHOWN)
-        climbed = [
+        trace = [
             (int(s[-1]) + 1.0, float(np.take(self._values, s).mean())) for s in spans if len(s)
         ]
-        course = Course(steps=len(self._values), stop_reason=reason, climbed=climbed)
-        return self._stack._evidence(self._x, self._y, self._seed), course
+        course = Course(steps=len(self._values), stop_reason=reason, trace=trace)
+        return self._stack.sampled_evidence(self._x, self._y, self._seed), course

@@ -1,64 +1,95 @@
-"""What the estimators, and their groups of methods, share."""
+"""What every estimator does with its fitted model."""
 
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 import torch
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
 from sklearn.utils import estimator_html_repr
-from sklearn.utils.validation import check_is_fitted
+from torch import nn
 
-from occamgp.auto import budget
-from occamgp.fitted.prediction import Predictor
-from occamgp.fitted.summary import summarise
-from occamgp.kernels import Kernel
+from occamgp import evidence
+from occamgp.fitted.model import FittedModel
+from occamgp.policy import Policy
 from occamgp.report import display
 from occamgp.storage import files
 from occamgp.storage.atomic import write_atomically
-from occamgp.storage.model import Classification, Regression
-from occamgp.tables.layout import Layout
-from occamgp.tables.table import Floats
 
-Model = TypeVar("Model", Regression, Classification)
-_WORST_FIRST = (budget.INTERRUPTED, budget.TIME_LIMIT, budget.BOUNDED_EFFORT, budget.TOLERANCE)
+Model = TypeVar("Model", bound=FittedModel)
 
 
-class Described(Generic[Model]):
-    """An estimator that can describe and save its model. It goes before scikit-learn's bases."""
+class Estimator(BaseEstimator, Generic[Model]):
+    """Attributes:
+    model_: The `FittedModel`. Setting it sets the other fitted attributes.
+    policy: The sizes and thresholds by which a fit makes its choices.
+    """
 
+    policy = Policy()
+    _takes_gaps: ClassVar[bool] = True
     _model: Model
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()  # type: ignore[misc]
-        tags.input_tags.allow_nan = True
-        return tags
-
-    def _fitted(self) -> Model:
+    @property
+    def model_(self) -> Model:
         if "_model" not in self.__dict__:  # scikit-learn's check is slow beside one prediction
-            check_is_fitted(self)
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet; call fit first.")
         return self._model
 
-    def _hold(self, model: Model) -> None:
-        self._model, reasons = model, [target.account.stop_reason for target in model.targets]
-        self.stop_reason_: str = min(reasons, key=_WORST_FIRST.index)
-        name_columns(self, model.layout)
+    @model_.setter
+    def model_(self, model: Model) -> None:
+        for name in ("evidence_", "classes_", "noise_variance_", "feature_names_in_"):
+            self.__dict__.pop(name, None)  # an earlier fit's, which this model may lack
+        self._model, self.stop_reason_ = model, model.stop_reason
+        if model.evidences:
+            self.evidence_ = evidence.total(model.evidences)
+        self.integrated_evidence_ = model.integrated_evidence
+        if model.labels is not None:
+            self.classes_ = model.labels.copy()
+        if model.input_columns is not None:
+            self.n_features_in_, names = model.input_columns
+            if names is not None:
+                self.feature_names_in_ = np.array(names, dtype=object)
+        self._set_attributes(model)
+
+    def _set_attributes(self, model: Model) -> None:
+        """Those of this kind of model."""
+
+    def _finish(self, model: Model, interrupt: KeyboardInterrupt | None) -> Self:
+        """After Ctrl-C the estimator is fitted with the best state so far, and it is raised."""
+        self.model_ = model
+        if interrupt is not None:
+            raise interrupt
+        return self
+
+    def _encoded(self, X: Any) -> Any:
+        return self.model_.encode(X, type(self).__name__)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = self._takes_gaps
+        return tags
 
     def summary(self) -> str:
         """What was chosen, why the fit stopped, and what to worry about."""
-        return summarise(self._fitted())
+        return self.model_.summary()
 
     def report(self, path: str | os.PathLike[str] | None = None) -> str:
         """One self-contained HTML page about the fit, which is also written to `path` if given."""
         from occamgp.report.page import page  # Matplotlib is slow to import
 
-        return write_page(page(self._fitted()), path)
+        text = page(self.model_, self.policy)
+        if path is not None:
+            write_atomically(Path(path), text.encode(errors="replace"))
+        return text
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained file, atomically. It holds training rows."""
-        model, given = self._fitted(), self.get_params(deep=False)  # type: ignore[attr-defined]
-        files.save(Path(path), model, {name: storable(value) for name, value in given.items()})
+        """Write one self-contained file, atomically. It holds training rows, or parts of them."""
+        ours = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("occamgp."))
+        given = {name: _storable(value) for name, value in self.get_params(deep=False).items()}
+        files.save(Path(path), files.Saved(ours.__name__, given, self.model_))
 
     def _repr_html_(self) -> str:
         if "_model" in self.__dict__:
@@ -69,37 +100,15 @@ class Described(Generic[Model]):
         return {"text/plain": repr(self), "text/html": self._repr_html_()}
 
 
-class HoldsModel(Described[Regression]):
-    _predictors: list[Predictor]
-
-
-def name_columns(estimator: Any, layout: Layout) -> None:
-    """Set scikit-learn's attributes for the inputs."""
-    estimator.n_features_in_ = len(layout.columns)
-    estimator.__dict__.pop("feature_names_in_", None)
-    if layout.named:
-        estimator.feature_names_in_ = np.array(layout.names, dtype=object)
-
-
-def write_page(page: str, path: str | os.PathLike[str] | None) -> str:
-    if path is not None:
-        write_atomically(Path(path), page.encode(errors="replace"))
-    return page
-
-
-def storable(option: Any) -> Any:
+def _storable(option: Any) -> Any:
     if isinstance(option, np.random.RandomState | np.random.Generator):
         return None
     if isinstance(option, torch.device):
         return str(option)
     if isinstance(option, np.generic | np.ndarray | torch.Tensor):
         return option.tolist()
-    several = isinstance(option, Iterable) and not isinstance(option, str | Kernel)
-    return [storable(each) for each in option] if several else option
-
-
-def column_of(values: Floats | None, index: int) -> Floats | None:
-    return None if values is None else values[:, index]
+    several = isinstance(option, Iterable) and not isinstance(option, str | nn.Module)
+    return [_storable(each) for each in option] if several else option
 
 
 def by_target(values: Sequence[Any]) -> Any:

@@ -14,17 +14,15 @@ from occamgp.deep.convolutional import KINDS, TICK
 from occamgp.deep.stack import TOLERANCE
 from occamgp.errors import InputError, warn
 from occamgp.estimators import options
-from occamgp.estimators.classifier import Classifying
 from occamgp.estimators.deep_base import DeepBase, inducing_count
-from occamgp.fitted.mixtures import class_probabilities
+from occamgp.estimators.predicting import Classifying
+from occamgp.fitted.deep_model import DeepImageModel
 from occamgp.invariance.inputs import Form, as_array
-from occamgp.storage.deep import OfImages
 from occamgp.tables.labels import as_labels
 from occamgp.tables.layout import missing_target_notices
-from occamgp.tables.table import Floats
 
 
-class ConvGPClassifier(Classifying, DeepBase[OfImages]):
+class ConvGPClassifier(Classifying[DeepImageModel], DeepBase[DeepImageModel]):
     """A GP of an image's patches, averaged over the image.
 
     Args:
@@ -37,6 +35,8 @@ class ConvGPClassifier(Classifying, DeepBase[OfImages]):
 
     The other options and the attributes are those of `DeepGPClassifier`.
     """
+
+    _takes_gaps = False
 
     def __init__(
         self,
@@ -93,13 +93,16 @@ class ConvGPClassifier(Classifying, DeepBase[OfImages]):
             pixels=(background, form.spread or 1.0),
         )
         notices = missing_target_notices(labels.codes[:, None], [labels.name])
-        model = partial(OfImages, name=labels.name, rows=len(array), form=form)
+        model = partial(DeepImageModel, name=labels.name, rows=len(array), form=form)
         codes = labels.codes[present]
         return self._train(
-            architecture, images, codes, labels.classes, device, model, [], lambda: warn(*notices)
+            architecture,
+            images.numpy(),
+            images,
+            codes,
+            labels.classes,
+            device,
+            model,
+            [],
+            lambda: warn(*notices),
         )
-
-    def predict_proba(self, X: Any) -> Floats:
-        """(n, classes) the probabilities, in the order of `classes_`."""
-        model = self._fitted()
-        return class_probabilities(model, model.form.new_planes(X))

@@ -1,32 +1,26 @@
 """What the deep and the convolutional GPs share."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from sklearn.base import BaseEstimator
-from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from occamgp import checks, evidence
-from occamgp.auto.budget import Budget
-from occamgp.auto.problem import is_constant
-from occamgp.auto.progress import Display
 from occamgp.deep.architectures import DEEPEST_TRIED, Architecture, best_depth
 from occamgp.deep.base import whole
 from occamgp.deep.stack import Stack, budget_for, steps_from
-from occamgp.deep.training import Training
+from occamgp.deep.training import StackTraining
 from occamgp.errors import InputError
-from occamgp.estimators.base import storable, write_page
-from occamgp.fitted.deep_words import summarise
-from occamgp.storage import deep
-from occamgp.storage.deep import DeepModel
+from occamgp.estimators.base import Estimator
+from occamgp.fitted.deep_model import DeepModel
+from occamgp.model.scales import is_constant
+from occamgp.runtime.budget import Budget
+from occamgp.runtime.progress import Display
 from occamgp.tables.table import Floats
 
 Model = TypeVar("Model", bound=DeepModel)
@@ -63,8 +57,7 @@ def _doubts(found: evidence.Evidence, y: Floats, counts: list[int]) -> Iterator[
         )
 
 
-class DeepBase(BaseEstimator, Generic[Model]):
-    _model: Model
+class DeepBase(Estimator[Model]):
     layers: int | str
     steps: int | str
     tolerance: float
@@ -75,6 +68,7 @@ class DeepBase(BaseEstimator, Generic[Model]):
     def _train(
         self,
         architecture: Architecture,
+        given: NDArray[Any],
         x: Tensor,
         values: Floats,
         classes: NDArray[Any] | None,
@@ -83,7 +77,7 @@ class DeepBase(BaseEstimator, Generic[Model]):
         warnings: list[str],
         on_accepted: Callable[[], None],
     ) -> Self:
-        """On inputs as the stack takes them, and their targets (N,), none of which is missing."""
+        """On inputs as `given` and as the stack takes them, and targets (N,) with no gaps."""
         depths, steps = _depths(self.layers, architecture), steps_from(self.steps)
         tolerance = checks.positive("tolerance", self.tolerance, "of nats per row")
         seed, shown = checks.seed_from(self.random_state), Display(self.verbose)
@@ -93,9 +87,9 @@ class DeepBase(BaseEstimator, Generic[Model]):
             scale = abs(centre) or 1.0 if flat else float(values.std())
         y = (values - centre) / scale
         counts = [] if classes is None else np.bincount(values.astype(np.intp)).tolist()
-        run = partial(Training, x=x.to(device), y=torch.from_numpy(y).to(device), steps=steps)
+        run = partial(StackTraining, x=x.to(device), y=torch.from_numpy(y).to(device), steps=steps)
 
-        def training(stack: Stack, own: Budget) -> Training:
+        def training(stack: Stack, own: Budget) -> StackTraining:
             return run(stack, tolerance=tolerance, seed=seed, budget=own)
 
         replace(architecture, layers=depths[0]).built()  # which refuses what it cannot build
@@ -103,49 +97,23 @@ class DeepBase(BaseEstimator, Generic[Model]):
         with shown:
             best, tried, interrupt = best_depth(architecture, depths, training, budget, device)
         shift = -len(y) * np.log(scale)
-        climbed = [(step, float(value + shift)) for step, value in best.course.climbed]
+        trace = [(step, float(value + shift)) for step, value in best.course.trace]
+        labelled = partial(evidence.of_targets, targets=values, log_jacobian=shift, inputs=given)
         model = model_with(
             architecture=best.architecture,
             stack=best.stack,
-            evidence=evidence.of_targets(best.evidence, values, shift),
-            depths={k: evidence.of_targets(each, values, shift) for k, each in tried.items()},
-            course=replace(best.course, climbed=climbed),
+            evidence=labelled(best.evidence),
+            depths={k: labelled(each) for k, each in tried.items()},
+            course=replace(best.course, trace=trace),
             centre=centre,
             scale=scale,
             classes=classes,
             counts=counts,
             warnings=[*warnings, *_doubts(best.evidence, y, counts)],
         )
-        self._adopt(model)
-        if interrupt is not None:
-            raise interrupt
-        return self
+        return self._finish(model, interrupt)
 
-    def _adopt(self, model: Model) -> None:
-        self._model, self.layers_, self.depths_ = (
-            model,
-            model.architecture.layers,
-            dict(model.depths),
-        )
-        self.evidence_, self.stop_reason_ = model.evidence, model.course.stop_reason
-        if model.classes is not None:
-            self.classes_ = model.classes.copy()
-
-    def _fitted(self) -> Model:
-        check_is_fitted(self)
-        return self._model
-
-    def summary(self) -> str:
-        """The layers, the bound, why the fit stopped, and what to worry about."""
-        return summarise(self._fitted())
-
-    def report(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One self-contained HTML page about the fit, which is also written to `path` if given."""
-        from occamgp.report.page import deep_page  # Matplotlib is slow to import
-
-        return write_page(deep_page(self._fitted()), path)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained file, atomically. It holds training rows, or parts of them."""
-        given = {name: storable(value) for name, value in self.get_params(deep=False).items()}
-        deep.save(Path(path), self._fitted(), given)
+    def _set_attributes(self, model: Model) -> None:
+        self.layers_, self.depths_ = model.architecture.layers, dict(model.depths)
+        if model.classes is None:
+            self.noise_variance_ = model.noise_variance

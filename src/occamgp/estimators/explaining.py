@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from occamgp import checks, evidence, rows
+from occamgp import checks, evidence
 from occamgp.errors import InputError
 from occamgp.estimators import options
-from occamgp.estimators.base import HoldsModel, by_target
+from occamgp.estimators.base import Estimator, by_target
 from occamgp.evidence import Evidence
 from occamgp.fitted import scores
 from occamgp.fitted.error_bars import error_bars
+from occamgp.fitted.gp_model import GPModel
 from occamgp.fitted.scores import RowScores
 from occamgp.fitted.training_rows import training_rows
+from occamgp.runtime import threads
 
 
 def _joined(found: list[RowScores]) -> RowScores:
@@ -34,32 +36,38 @@ def _given_count(given: Any, count: int) -> int:
     return found
 
 
-class Explaining(HoldsModel):
+class Explaining(Estimator[GPModel]):
     tolerance: float
 
     def hyperparameters(self, *, level: float = 0.95) -> pl.DataFrame:
-        """Each learned value, with an interval from a Laplace approximation to their posterior."""
-        model, level = self._fitted(), checks.share("level", level)
-        with rows.team():
+        """Each learned value, with its prior's interval and Laplace's for its posterior."""
+        model, level = self.model_, checks.share("level", level)
+        with threads.team():
             found = [
                 {"target": each.target.name} | asdict(bar)
-                for each in training_rows(model)
+                for each in training_rows(model, self.policy)
                 for bar in error_bars(each, model.layout, level)
             ]
         schema: dict[str, Any] = dict.fromkeys(["target", "part", "name", "input"], pl.String)
-        schema |= dict.fromkeys(["value", "stderr", "lower", "upper"], pl.Float64)
+        schema |= dict.fromkeys(
+            ["value", "stderr", "lower", "upper", "prior_lower", "prior_upper"], pl.Float64
+        )
         frame = pl.DataFrame(found, schema | {"note": pl.String})
         return frame if len(model.targets) > 1 else frame.drop("target")
 
     def leave_one_out(self) -> RowScores:
-        """Each training row predicted from all the others, at the fitted hyperparameters."""
-        with rows.team():
-            return _joined([scores.left_out(each) for each in training_rows(self._fitted())])
+        """Each training row predicted from all the others."""
+        with threads.team():
+            return _joined(
+                [scores.left_out(each) for each in training_rows(self.model_, self.policy)]
+            )
 
     def evidence_chain(self) -> RowScores:
         """Each training row predicted from those before it. Log densities sum to the evidence."""
-        with rows.team():
-            return _joined([scores.in_turn(each) for each in training_rows(self._fitted())])
+        with threads.team():
+            return _joined(
+                [scores.in_turn(each) for each in training_rows(self.model_, self.policy)]
+            )
 
     def conditional_evidence(
         self,
@@ -74,14 +82,11 @@ class Explaining(HoldsModel):
         """
         shuffles, found = checks.count("shuffles", shuffles, least=0), []
         seed = checks.seed_from(random_state)
-        for each in training_rows(self._fitted()):
+        for each in training_rows(self.model_, self.policy):
             generator, size = np.random.default_rng(seed), len(each.values)
             orders = [generator.permutation(size) for _ in range(shuffles)] or [np.arange(size)]
             chosen = [order[: _given_count(given, size)] for order in orders]
-            with rows.team():
-                found.append(
-                    scores.conditional(
-                        each, chosen, options.settings_from(self.tolerance, None, seed)
-                    )
-                )
+            run = options.run_from(self.tolerance, None, seed, self.policy, each.device)
+            with threads.team():
+                found.append(scores.conditional(each, chosen, run))
         return evidence.total(found)

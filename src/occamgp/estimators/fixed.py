@@ -7,14 +7,18 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from occamgp import checks, rows
-from occamgp.auto.fixed import evidence_at
-from occamgp.auto.inference import METHODS
+from occamgp import checks
 from occamgp.errors import InputError
 from occamgp.estimators import options
 from occamgp.evidence import Evidence, of_targets
-from occamgp.gp.data import Groups
 from occamgp.kernels import Kernel
+from occamgp.likelihoods.gaussian import Gaussian
+from occamgp.model.dataset import Groups
+from occamgp.model.gp import GP
+from occamgp.model.means import ZeroMean
+from occamgp.policy import Policy
+from occamgp.runtime import threads
+from occamgp.selection.fixed import evidence_at
 from occamgp.tables.arrays import as_noise, finite_rows
 
 
@@ -40,14 +44,14 @@ def log_evidence(
             f"kernel must be a Kernel with its values set, such as "
             f"kernels.Matern32(lengthscale=1.0, variance=1.0); got {kernel!r}."
         )
-    method = checks.one_of("method", method, METHODS)
-    settings = options.settings_from(tolerance, time_limit, random_state)
-    place = options.device_for(device, X)
+    method, place = options.method_from(method), options.device_for(device, X)
+    run = options.run_from(tolerance, time_limit, random_state, Policy(), place)
     inputs, targets = finite_rows(X, y, "X")
     noises = as_noise(noise_variance, np.ones((len(targets), 1), bool))[:, 0]
     checks.positive("noise_variance", float(noises.min()), "in y's units, squared")
     noise = float(np.median(noises))
-    with rows.team():
+    with threads.team():
         kernel = copy.deepcopy(kernel).to(device=place, dtype=torch.float64)
-        data = Groups(inputs, settings.seed, place, relative_noise=noises / noise).merge(targets)
-        return of_targets(evidence_at(data, kernel, noise, method, settings), targets)
+        data = Groups(inputs, run.seed, place, relative_noise=noises / noise).merge(targets)
+        found = evidence_at(GP(ZeroMean(), kernel, Gaussian(noise)), data, method, run)
+    return of_targets(found, targets, inputs=inputs)

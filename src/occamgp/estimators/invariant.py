@@ -1,32 +1,26 @@
 """Gaussian processes that learn their inputs' invariances, with scikit-learn's interface."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.special import ndtri
-from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.utils.validation import check_is_fitted
+from sklearn.base import is_classifier
 from torch import Tensor, nn
 
-from occamgp import checks, rows
-from occamgp.auto import progress
-from occamgp.auto.methods import Settings
+from occamgp import checks
 from occamgp.errors import warn
 from occamgp.estimators import options
-from occamgp.estimators.base import storable, write_page
-from occamgp.estimators.classifier import Classifying
+from occamgp.estimators.base import Estimator
 from occamgp.estimators.invariant_options import plan_from
-from occamgp.estimators.training import fit_all
-from occamgp.fitted.invariance_words import summarise
+from occamgp.estimators.predicting import Classifying, Regressing
+from occamgp.fitted.invariant_model import InvariantModel
 from occamgp.invariance.fit import InvariantFit
-from occamgp.invariance.inputs import Form, as_array
-from occamgp.invariance.model import Invariances, InvariantModel
-from occamgp.storage import invariant
+from occamgp.invariance.inputs import Form, as_array, column_names
+from occamgp.runtime import progress, threads
+from occamgp.runtime.run import fit_all
 from occamgp.tables.arrays import as_one_target
 from occamgp.tables.labels import as_labels
 from occamgp.tables.layout import missing_target_notices
@@ -37,10 +31,29 @@ Transforms = str | Transform | Sequence[str | Transform] | None
 Symmetry = str | Permutations | Sequence[str | Permutations] | None
 
 
-class InvariantGP(BaseEstimator):
+@dataclass(frozen=True, eq=False)
+class TrainingImages:
+    """As `TrainingTable`: `images` (N, C, H, W), and `values` (N,) or places among `classes`."""
+
+    form: Form
+    images: Tensor
+    values: Floats
+    classes: NDArray[Any] | None
+
+    @classmethod
+    def of(cls, form: Form, images: Tensor, y: Any, *, classifies: bool) -> Self:
+        if not classifies:
+            return cls(
+                form, images, as_one_target(y, len(images), "InvariantGPClassifier")[1], None
+            )
+        labels = as_labels(y, len(images))
+        return cls(form, images, labels.codes, labels.classes)
+
+
+class InvariantGP(Estimator[InvariantModel]):
     """What the classifier and the regressor share."""
 
-    _model: InvariantModel
+    _takes_gaps = False
 
     def __init__(
         self,
@@ -63,94 +76,48 @@ class InvariantGP(BaseEstimator):
         self.random_state = random_state
         self.verbose = verbose
 
-    def _targets(self, y: Any, count: int) -> tuple[Floats, NDArray[Any] | None]:
-        """Values (N,) that are NaN where missing, and the classes if they are places among such."""
-        raise NotImplementedError
-
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, *, ranges_only: bool = False) -> Self:
         """Fit to images (N, H, W) or (N, H, W, C), or to signals or rows (N, L), and targets (N,).
 
         Ctrl-C leaves the estimator fitted with the best state so far, and is then raised again.
+        With `ranges_only` it stops before solving on all the inputs, and so cannot predict.
         """
-        device, array = options.device_for(self.device, X), as_array(X)
-        form, (values, classes) = Form.of(array), self._targets(y, len(array))
-        warn(*missing_target_notices(values[:, None], ["y"]))
-        return self._fit(form, form.planes(array), values, classes, device)
-
-    def _prepared(
-        self,
-        form: Form,
-        images: Tensor,
-        values: Floats,
-        classes: NDArray[Any] | None,
-        device: torch.device,
-    ) -> tuple[InvariantFit, Settings, progress.Display]:
+        device = options.device_for(self.device, X)
+        given = X if isinstance(X, TrainingImages) else self._images(X, y)
+        images, values, classes = given.images, given.values, given.classes
         shown = progress.Display(self.verbose, compiles=False)
-        plan = plan_from(vars(self), form, 0 if classes is None else len(classes), device)
-        settings = options.settings_from(1.0, self.time_limit, self.random_state, shown.show)
+        plan = plan_from(vars(self), given.form, 0 if classes is None else len(classes), device)
+        plan = replace(plan, ranges_only=checks.switch("ranges_only", ranges_only))
+        run = options.run_from(
+            1.0, self.time_limit, self.random_state, self.policy, device, shown.show
+        )
         if (missing := np.isnan(values)).any():
             images, values = images[torch.from_numpy(~missing)], values[~missing]
-        return InvariantFit(plan, form, images, values, classes, settings.seed), settings, shown
-
-    def _fit(self, *arguments: Any) -> Self:
-        """The arguments are those of `_prepared`."""
-        with rows.team():
-            fit, settings, shown = self._prepared(*arguments)
+        with threads.team():
+            fit = InvariantFit(plan, given.form, images, values, classes, run)
             with shown:
-                (model,), interrupt = fit_all([fit], settings)
-        self._adopt(model)
-        if interrupt is not None:
-            raise interrupt
-        return self
+                (found,), interrupt = fit_all([fit], run)
+        return self._finish(InvariantModel(*found), interrupt)
 
-    def _learn(self, *arguments: Any) -> Invariances:
-        """As `_fit`, without the solve. Ctrl-C only cuts it short."""
-        with rows.team():
-            fit, settings, shown = self._prepared(*arguments)
-            with shown:
-                try:
-                    return fit.invariances(settings)
-                except KeyboardInterrupt:
-                    settings.budget.interrupt()
-                    return fit.invariances(settings)
+    def _images(self, X: Any, y: Any) -> TrainingImages:
+        form = Form.of(array := as_array(X), column_names(X))
+        given = TrainingImages.of(form, form.planes(array), y, classifies=is_classifier(self))
+        warn(*missing_target_notices(given.values[:, None], ["y"]))
+        return given
 
-    def _adopt(self, model: InvariantModel) -> None:
-        self._model, learned = model, model.invariances
+    def _set_attributes(self, model: InvariantModel) -> None:
+        learned = model.invariances
         self.invariances_, self.symmetry_ = learned.ranges, learned.symmetry
         self.symmetries_, self.evidence_gain_ = dict(learned.found.symmetries), learned.found.gain
-        self.evidence_, self.stop_reason_ = model.solved.evidence, learned.stop_reason
-        if model.classes is None:
-            self.noise_variance_ = model.solved.noise_variance
-        else:
-            self.classes_ = model.classes.copy()
-
-    def _fitted(self) -> InvariantModel:
-        check_is_fitted(self)
-        return self._model
+        if model.predictor is not None and model.labels is None:
+            self.noise_variance_ = model.predictor.solved.noise_variance
 
     def augmenter(self) -> nn.Module:
         """A module that transforms each image of a batch at random, within the learned ranges."""
-        return self._fitted().invariances.augmenter()
-
-    def summary(self) -> str:
-        """The ranges in everyday units, what they gain, and what to worry about."""
-        model = self._fitted()
-        return summarise(model.invariances, model)
-
-    def report(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One self-contained HTML page about the fit, which is also written to `path` if given."""
-        from occamgp.report.page import invariance_page  # Matplotlib is slow to import
-
-        model = self._fitted()
-        return write_page(invariance_page(model.invariances, model), path)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained file, atomically. It holds training inputs."""
-        given = {name: storable(value) for name, value in self.get_params(deep=False).items()}
-        invariant.save(Path(path), self._fitted(), given)
+        return self.model_.invariances.augmenter()
 
 
-class InvariantGPClassifier(Classifying, InvariantGP):
+class InvariantGPClassifier(Classifying[InvariantModel], InvariantGP):
     """A GP classifier that learns from the evidence how much of each transformation labels ignore.
 
     Args:
@@ -196,40 +163,10 @@ class InvariantGPClassifier(Classifying, InvariantGP):
         )
         self.likelihood = likelihood
 
-    def _targets(self, y: Any, count: int) -> tuple[Floats, NDArray[Any] | None]:
-        labels = as_labels(y, count)
-        return labels.codes, labels.classes
 
-    def predict_proba(self, X: Any) -> Floats:
-        """(n, classes) the probabilities, in the order of `classes_`."""
-        model = self._fitted()
-        return model.probabilities(model.invariances.form.new_planes(X))
-
-
-class InvariantGPRegressor(RegressorMixin, InvariantGP):
+class InvariantGPRegressor(Regressing[InvariantModel], InvariantGP):
     """As `InvariantGPClassifier`, for one number for each input, with Gaussian noise.
 
     Attributes:
         noise_variance_: In y's units squared.
     """
-
-    def _targets(self, y: Any, count: int) -> tuple[Floats, NDArray[Any] | None]:
-        return as_one_target(y, count, "InvariantGPClassifier")[1], None
-
-    def predict(self, X: Any, *, return_std: bool = False, latent: bool = False) -> Any:
-        """Means (n,), and maybe the std of a new observation or, if `latent`, of the function."""
-        model, latent = self._fitted(), checks.switch("latent", latent)
-        means, variances = model.solved.marginals(
-            model.invariances.form.new_planes(X), variances=checks.switch("return_std", return_std)
-        )
-        mean = means[:, 0].numpy() + model.offsets
-        variance = variances[:, 0].numpy() + (0.0 if latent else model.solved.noise_variance)
-        return (mean, np.sqrt(variance)) if return_std else mean
-
-    def predict_interval(
-        self, X: Any, *, level: float = 0.95, latent: bool = False
-    ) -> tuple[Floats, Floats]:
-        """The two ends (n,) of each central interval."""
-        low, high = ndtri(checks.interval_ends(level))
-        mean, std = self.predict(X, return_std=True, latent=latent)
-        return mean + low * std, mean + high * std

@@ -8,7 +8,7 @@ import torch
 
 from occamgp import checks
 from occamgp.errors import InputError
-from occamgp.invariance.fit import Plan
+from occamgp.invariance.fit import InvarianceOptions
 from occamgp.invariance.inputs import Form
 from occamgp.transforms import Affine, Permutations, Shift, Transform, groups, named
 from occamgp.transforms.augmenter import MOST_CHANNELS
@@ -72,7 +72,9 @@ def _groups(given: Any, form: Form) -> list[Group]:
     return list(found.values())
 
 
-def plan_from(given: Mapping[str, Any], form: Form, classes: int, device: torch.device) -> Plan:
+def plan_from(
+    given: Mapping[str, Any], form: Form, classes: int, device: torch.device
+) -> InvarianceOptions:
     """`given` are the estimator's arguments, and `classes` is 0 for regression."""
     method = checks.one_of("method", given["method"], ("auto", _STOCHASTIC))
     likelihood = given.get("likelihood", "one_hot")
@@ -85,7 +87,7 @@ def plan_from(given: Mapping[str, Any], form: Form, classes: int, device: torch.
     count = None if isinstance(count, str) and count == "auto" else count
     if count is not None and checks.count("inducing_points", count, least=2) > _MOST_INDUCING:
         raise InputError(f"inducing_points may be at most {_MOST_INDUCING:,}; got {count:,}.")
-    return Plan(
+    return InvarianceOptions(
         chain=chain_from(given["transforms"], form),
         groups=_groups(given["symmetry"], form),
         stochastic=logistic or method == _STOCHASTIC,

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 
 from occamgp import checks
-from occamgp.auto.budget import Budget, Progress
-from occamgp.auto.methods import Settings
 from occamgp.errors import InputError
+from occamgp.inference.methods import AUTO, METHODS
 from occamgp.kernels import Kernel, text
 from occamgp.kernels.stationary import BY_NAME
-from occamgp.likelihoods import Likelihood
+from occamgp.likelihoods import Likelihood, named
+from occamgp.policy import Policy
+from occamgp.runtime.budget import Budget, Progress
+from occamgp.runtime.run import Run
 from occamgp.tables.layout import CATEGORY, UNUSED, Layout
 from occamgp.tables.table import Hints, Table
 
@@ -41,7 +43,14 @@ def candidate_kernels(kernel: Any, layout: Layout) -> tuple[list[Kernel], bool]:
     return [text.parse(kernel, inputs)], False
 
 
-def likelihood_name(given: Any, names: Collection[str]) -> str:
+def likelihood_from(given: Any, names: Collection[str]) -> Likelihood | None:
+    """The user's own, or a built-in one of these `names`. None stands for "auto"."""
+    if isinstance(given, Likelihood):
+        if type(given).log_prob is Likelihood.log_prob:
+            raise InputError(f"{type(given).__name__} must define log_prob(y, f).")
+        if "_parameters" not in vars(given):
+            raise InputError(f"{type(given).__name__}.__init__ must first call super().__init__().")
+        return given
     if isinstance(given, type) and issubclass(given, Likelihood):
         raise InputError(f"likelihood takes an object, not its class; give {given.__name__}().")
     if not isinstance(given, str):
@@ -49,28 +58,32 @@ def likelihood_name(given: Any, names: Collection[str]) -> str:
             f"likelihood must be one of {', '.join(map(repr, names))}, or of a subclass of "
             f"occamgp.likelihoods.Likelihood; got {type(given).__name__}."
         )
-    return checks.one_of("likelihood", given, names)
+    name = checks.one_of("likelihood", given, names)
+    return None if name == AUTO else named.BY_NAME[name]()
 
 
-def own_likelihood(given: Likelihood) -> Likelihood:
-    if type(given).log_prob is Likelihood.log_prob:
-        raise InputError(f"{type(given).__name__} must define log_prob(y, f).")
-    if "_parameters" not in vars(given):
-        raise InputError(f"{type(given).__name__}.__init__ must first call super().__init__().")
-    return given
+def method_from(given: Any) -> str:
+    return checks.one_of("method", given, [AUTO, *METHODS])
 
 
-def settings_from(
+def run_from(
     tolerance: Any,
     time_limit: Any,
     random_state: Any,
+    policy: Policy,
+    device: torch.device,
     listener: Callable[[Progress], None] | None = None,
-) -> Settings:
+) -> Run:
     seconds = (
         None if time_limit is None else checks.positive("time_limit", time_limit, "of seconds")
     )
-    tolerance = checks.positive("tolerance", tolerance, "of nats per row")
-    return Settings(tolerance, checks.seed_from(random_state), Budget(seconds, listener))
+    return Run(
+        budget=Budget(seconds, listener, effort=policy.effort),
+        policy=policy,
+        tolerance=checks.positive("tolerance", tolerance, "of nats per row"),
+        seed=checks.seed_from(random_state),
+        device=device,
+    )
 
 
 def device_for(device: Any, inputs: Any) -> torch.device:

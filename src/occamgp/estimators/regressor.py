@@ -2,49 +2,49 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
-from sklearn.metrics import r2_score
+from sklearn.base import MultiOutputMixin
 
-from occamgp import checks, evidence, ranks, rows
-from occamgp.auto import progress
-from occamgp.auto.inference import METHODS, VARIATIONAL
-from occamgp.auto.methods import Settings
-from occamgp.auto.variational.bounds import INVERSE_FREE
+from occamgp import checks
 from occamgp.errors import InputError, warn
-from occamgp.estimators import inputs, options, streaming
-from occamgp.estimators.base import by_target, column_of
+from occamgp.estimators import options, streaming
+from occamgp.estimators.base import by_target
+from occamgp.estimators.experiments import Experimenting
 from occamgp.estimators.explaining import Explaining
-from occamgp.estimators.latent import LatentTargetFit
-from occamgp.estimators.predicting import Predicting
-from occamgp.estimators.running import Running
-from occamgp.estimators.training import Recipe, TargetFit, fit_all
+from occamgp.estimators.functions import OfFunctions
+from occamgp.estimators.training import TargetFit
 from occamgp.estimators.updating import updated
-from occamgp.fitted.prediction import Predictor
+from occamgp.fitted.gp_model import GPModel
+from occamgp.fitted.model import KeptRows, one_or_all
+from occamgp.inference.inverse_free import InverseFree
+from occamgp.inference.methods import AUTO, METHODS
 from occamgp.kernels import Kernel
-from occamgp.likelihoods import Likelihood
-from occamgp.likelihoods.counts import Poisson
-from occamgp.likelihoods.named import BY_NAME, GAUSSIAN, name_of
-from occamgp.likelihoods.student import StudentT
-from occamgp.machine import Memory, columns_held
-from occamgp.storage.model import Regression, Training
-from occamgp.tables.arrays import as_noise, as_targets, in_order
-from occamgp.tables.layout import Layout, missing_target_notices, target_notices
-from occamgp.tables.lazy import Lazy, Source
+from occamgp.likelihoods import Likelihood, named
+from occamgp.likelihoods.gaussian import Gaussian
+from occamgp.likelihoods.named import name_of
+from occamgp.model.gp import GP
+from occamgp.model.means import Mean, mean_from
+from occamgp.runtime import progress, ranks, threads
+from occamgp.runtime.machine import Memory, columns_held
+from occamgp.runtime.run import Run, fit_all
+from occamgp.selection.proposals import SearchSpace
+from occamgp.tables import inputs
+from occamgp.tables.arrays import as_inputs, as_noise, as_targets, in_order
+from occamgp.tables.layout import missing_target_notices, target_notices
+from occamgp.tables.lazy import Lazy
+from occamgp.tables.learning import Purpose
 from occamgp.tables.table import Floats
+from occamgp.tables.training import TrainingTable
 
-_LIKELIHOODS = (GAUSSIAN, StudentT._name, Poisson._name)
 
-
-class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, BaseEstimator):
+class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting):
     """A Gaussian process whose kernel, hyperparameters and inference follow from the evidence.
 
     With several targets each has a GP of its own: results gain a last axis, and the fitted
@@ -55,12 +55,16 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
             "auto" to choose among them and look for seasons, a trend and sums; a text such as
             "se(t) * periodic(t) + linear"; or a `Kernel`, which is a starting point in the data's
             own units and is not changed.
+        mean: "constant", "zero", "linear" for a plane whose coefficients are integrated out, a
+            function from an array (n, D) to (n,), or a torch module, whose copy is trained first.
         likelihood: "gaussian"; "student_t" for outliers, "poisson" for counts, or a `Likelihood`.
         method: "auto", "svgp" or "inverse_free"; for Gaussian noise also "exact", "sgpr", "cglb"
             or "neighbours".
         categorical: Names or positions of columns that are categories, whatever they hold.
         heteroscedastic: Whether to learn how the noise varies with the inputs.
         warp: Whether to learn a warp of a positive or skewed target.
+        average: Whether the hyperparameters have priors, and predictions average over them and
+            over kernels. Without, the fit is the plain maximum of the evidence.
         tolerance: The nats per row by which the proven lower bound may sit below the estimate.
         time_limit: Seconds after which the fit ends with the best state so far.
         memory_limit: The most that the fit's process may hold, in bytes or as "4GB".
@@ -70,7 +74,9 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
 
     Attributes:
         evidence_, evidences_: The `Evidence` for y in its own units, and a list of each target's.
-        kernel_, noise_variance_, mean_: The fitted prior, in the data's own units.
+        integrated_evidence_: That with the hyperparameters integrated out, which `compare` uses.
+        kernel_, noise_variance_, mean_: The likeliest prior, in the data's own units. The last is
+            the constant, or your own function as it was fitted.
         likelihood_: The fitted likelihood; None for Gaussian noise.
         warp_: The learned warp, whose output those three then describe; or None.
         stop_reason_: "tolerance", "effort", "time_limit" or "interrupted".
@@ -83,11 +89,13 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
         self,
         *,
         kernel: str | Kernel = "auto",
-        likelihood: str | Likelihood = GAUSSIAN,
+        mean: str | Callable[[Any], Any] = "constant",
+        likelihood: str | Likelihood = "gaussian",
         method: str = "auto",
         categorical: str | int | Iterable[str | int] | None = None,
         heteroscedastic: bool = False,
         warp: bool = False,
+        average: bool = True,
         tolerance: float = 0.05,
         time_limit: float | None = None,
         memory_limit: float | str | None = None,
@@ -96,11 +104,13 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
         verbose: bool | str = "auto",
     ) -> None:
         self.kernel = kernel
+        self.mean = mean
         self.likelihood = likelihood
         self.method = method
         self.categorical = categorical
         self.heteroscedastic = heteroscedastic
         self.warp = warp
+        self.average = average
         self.tolerance = tolerance
         self.time_limit = time_limit
         self.memory_limit = memory_limit
@@ -128,60 +138,151 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
             distributed: Whether to share the work among the ranks of torch.distributed. Each must
                 make this same call, and each gets the model.
         """
-        device, running = options.device_for(self.device, X), Running(checkpoint, distributed)
-        memory = Memory.of(self.memory_limit)
-        if Lazy.serves(X) and not (
-            lazy := streaming.LazyRows(X, y, heteroscedastic=bool(self.heteroscedastic))
-        ).fits_in(memory):
-            self._check_streamed(noise_variance is not None)
-            X, targets, names = lazy.sample(memory, checks.seed_from(self.random_state))
-            layout, encoded, notices = inputs.learn(X, self.categorical)
-            source: Source | None = lazy.source(layout)
+        device, shown = options.device_for(self.device, X), progress.Display(self.verbose)
+        table = X if isinstance(X, TrainingTable) else self._table(X, y, noise_variance)
+        run = self._run(shown, device, len(table.encoded), table.encoded, len(table.names))
+        run = replace(run, checkpoint=checkpoint, distributed=distributed)
+        run = replace(run, device=ranks.own_device(device)) if distributed else run
+        space = self._space(table, run)
+        with threads.team(), run.joined() as speaks:
+            if not speaks:
+                shown.silence()
+            fits, identity = self._fits(table, space, run, shown)
+            with run.recorded(identity):
+                if speaks:
+                    table.accepted()
+                with shown:
+                    targets, interrupt = fit_all(fits, run)
+        source = table.source
+        model = GPModel(
+            layout=table.layout,
+            targets=targets,
+            rows=len(table.encoded) if source is None else source.rows,
+            noise_columns=table.noise_columns,
+            training=None if source else KeptRows(table.encoded.copy(), table.targets.copy()),
+        )
+        return self._finish(model, interrupt)
+
+    def _table(self, X: Any, y: Any, noise_variance: ArrayLike | None) -> TrainingTable:
+        """All the rows; or, of a table on disk that memory cannot hold, a sample and a source."""
+        memory, lazy = Memory.of(self.memory_limit, self.policy), None
+        if Lazy.serves(X):
+            lazy = streaming.LazyRows(X, y, self.policy, heteroscedastic=bool(self.heteroscedastic))
+            lazy = None if lazy.fits_in(memory) else lazy
+        if lazy is None:
+            targets, names = as_targets(y, len(given := as_inputs(X)))
+            targets = inputs.without_totals(given, targets)
         else:
-            layout, encoded, notices = inputs.learn(X, self.categorical)
-            (targets, names), source = as_targets(y, len(encoded)), None
+            self._check_streamed(known_noise=noise_variance is not None)
+            sample, targets, names = lazy.sample(memory, checks.seed_from(self.random_state))
+            given = as_inputs(sample)
+        purpose = Purpose(targets=targets, kernel=self.kernel)
+        layout, encoded, notices = inputs.learn(given, self.categorical, purpose)
         noise = in_order(noise_variance, names)
-        known = None if noise is None else as_noise(noise, ~np.isnan(targets))
-        notices += target_notices(targets, names, sampled=source is not None)
-        notify = partial(warn, *notices)
-        return self._fit(
-            layout, encoded, targets, names, device, known, (), notify, running, source
+        return TrainingTable(
+            layout=layout,
+            encoded=encoded,
+            targets=targets,
+            names=names,
+            known_noise=None if noise is None else as_noise(noise, ~np.isnan(targets)),
+            source=None if lazy is None else lazy.source(layout, targets),
+            notices=notices + target_notices(targets, names, sampled=lazy is not None),
         )
 
-    def _likelihood(self) -> Likelihood | None:
-        if isinstance(self.likelihood, Likelihood):
-            return options.own_likelihood(self.likelihood)
-        name = options.likelihood_name(self.likelihood, _LIKELIHOODS)
-        return None if name == GAUSSIAN else BY_NAME[name]()
+    def _run(
+        self, shown: progress.Display, device: torch.device, count: int, like: Floats, targets: int
+    ) -> Run:
+        """For `count` rows `like` these."""
+        run = options.run_from(
+            self.tolerance, self.time_limit, self.random_state, self.policy, device, shown.show
+        )
+        gappy = int(np.isnan(like).any(axis=0).sum())
+        held = columns_held(like.shape[1], gappy, curves=bool(self.heteroscedastic))
+        memory = Memory.of(self.memory_limit, self.policy)
+        return replace(run, room=memory.room_beside(count, held, targets))
 
-    def _check_options(
-        self, likelihood: Likelihood | None, known: Floats | None, running: Running
-    ) -> None:
+    def _likelihood(self) -> Likelihood:
+        return (
+            options.likelihood_from(self.likelihood, named.names(for_classes=False)) or Gaussian()
+        )
+
+    def _space(self, table: TrainingTable, run: Run) -> SearchSpace:
+        """The options, checked."""
+        if table.source is not None:
+            self._check_streamed(known_noise=table.known_noise is not None)
+        self._check_options(likelihood := self._likelihood(), table.known_noise, run)
+        mean = mean_from(self.mean, len(table.layout.columns))
+        if self.warp and not mean.has_constant:
+            raise InputError(
+                "A warp changes the target's units, and this mean is in the old ones; use the mean "
+                "'constant' or 'linear', or no warp."
+            )
+        kernels, adapt = options.candidate_kernels(self.kernel, table.layout)
+        return SearchSpace(
+            kernels=kernels,
+            adapt=adapt,
+            mean=mean,
+            likelihood=likelihood,
+            method=options.method_from(self.method),
+            warp=checks.switch("warp", self.warp),
+            average=checks.switch("average", self.average),
+            heteroscedastic=checks.switch("heteroscedastic", self.heteroscedastic),
+        )
+
+    def _fits(
+        self, table: TrainingTable, space: SearchSpace, run: Run, shown: progress.Display
+    ) -> tuple[list[TargetFit], bytes]:
+        """Each target's, and the digest by which ranks and a checkpoint know the same work."""
+        source, indices, checksums = table.source, range(len(table.names)), []
+        given = [
+            table.encoded,
+            table.targets,
+            table.known_noise,
+            table.layout,
+            source and source.rows,
+        ]
+        identity = run.agree_on(
+            lambda: [*space.identity(), run.tolerance, run.seed, run.room, *given]
+        )
+        if source is None:
+            fits = [TargetFit(table, i, space, run) for i in indices]
+        else:
+            with shown:
+                census = streaming.Census.of(source, table.targets, run.budget)
+            fits = [streaming.StreamedFit(table, i, space, run, census) for i in indices]
+            checksums = census.checksums
+        centred = (fit.task.data.targets.cpu().numpy() for fit in fits)  # which shows any mean
+        return fits, run.agree_on(lambda: [identity, checksums, *centred])
+
+    def _check_options(self, likelihood: Likelihood, known: Floats | None, run: Run) -> None:
         if known is not None and (self.warp or self.heteroscedastic):
             raise InputError(
                 "A known noise variance goes with neither a warp, which changes its units, nor "
                 "heteroscedastic, which learns it; choose one."
             )
-        method = checks.one_of("method", self.method, METHODS)
+        method = options.method_from(self.method)
         of_scale = [
             (self.memory_limit is not None, "A memory limit"),
-            (running.checkpoint is not None, "A checkpoint"),
-            (running.distributed, "Sharing a fit among ranks"),
+            (run.checkpoint is not None, "A checkpoint"),
+            (run.distributed, "Sharing a fit among ranks"),
         ]
-        for what in (what for given, what in of_scale if given and method == INVERSE_FREE):
+        for what in (what for given, what in of_scale if given and method == InverseFree.name):
             raise InputError(f"{what} does not go with method {method!r}; use 'svgp'.")
-        if running.checkpoint is not None and self.random_state is None:
+        if run.checkpoint is not None and self.random_state is None:
             raise InputError(
                 "A checkpoint repeats the fit's choices; give a whole number as random_state."
             )
-        if likelihood is None:
+        if likelihood.is_conjugate:
             return
         for given, what in (
             *of_scale,
             (self.warp, "A warp"),
             (self.heteroscedastic, "Noise that varies (heteroscedastic)"),
             (known is not None, "A known noise variance"),
-            (method not in ("auto", *VARIATIONAL), f"Method {method!r}"),
+            (
+                method != AUTO and not METHODS[method].supports(GP(Mean(), Kernel(), likelihood)),
+                f"Method {method!r}",
+            ),
         ):
             if given:
                 raise InputError(
@@ -189,11 +290,11 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
                     "leave out one of the two."
                 )
 
-    def _check_streamed(self, known_noise: bool) -> None:
-        method = checks.one_of("method", self.method, METHODS)
+    def _check_streamed(self, *, known_noise: bool) -> None:
+        method = options.method_from(self.method)
         for given, what in (
-            (method not in streaming.METHODS, f"method {method!r}"),
-            (self._likelihood() is not None, "that likelihood"),
+            (method not in streaming.STREAMED, f"method {method!r}"),
+            (not self._likelihood().is_conjugate, "that likelihood"),
             (self.warp, "a warp"),
             (known_noise, "a known noise variance"),
         ):
@@ -203,86 +304,6 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
                     "fewer rows, or stream it with method 'svgp' or 'sgpr' and learned noise."
                 )
 
-    def _settings(
-        self, shown: progress.Display, count: int, like: Floats, targets: int
-    ) -> Settings:
-        """For `count` rows `like` these."""
-        gappy = int(np.isnan(like).any(axis=0).sum())
-        shape = (
-            count,
-            columns_held(like.shape[1], gappy, curves=bool(self.heteroscedastic)),
-            targets,
-        )
-        found = options.settings_from(
-            self.tolerance, self.time_limit, self.random_state, shown.show
-        )
-        return replace(found, room=Memory.of(self.memory_limit).room_beside(*shape))
-
-    def _fit(
-        self,
-        layout: Layout,
-        encoded: Floats,
-        targets: Floats,
-        names: list[str],
-        device: torch.device,
-        known: Floats | None,
-        noise_columns: Sequence[str],
-        on_accepted: Callable[[], None],
-        running: Running,
-        source: Source | None,
-    ) -> Self:
-        """With a `source`, the rows are a sample. `on_accepted` is called once all is checked."""
-        self._check_options(likelihood := self._likelihood(), known, running)
-        device = ranks.own_device(device) if running.distributed else device
-        with rows.team(), running.joined(device) as speaks:
-            shown = progress.Display(self.verbose if speaks else False)
-            kernels, adapt = options.candidate_kernels(self.kernel, layout)
-            recipe = Recipe(
-                kernels=kernels,
-                adapt=adapt,
-                likelihood=likelihood,
-                method=checks.one_of("method", self.method, METHODS),
-                warp=checks.switch("warp", self.warp),
-                heteroscedastic=checks.switch("heteroscedastic", self.heteroscedastic),
-                device=device,
-                settings=(settings := self._settings(shown, len(encoded), encoded, len(names))),
-            )
-            given = [encoded, targets, known, layout, source and source.rows]
-            identity = running.agree_on(lambda: [*recipe.identity(), *given])
-            fits: list[TargetFit | LatentTargetFit]
-            if source is not None:
-                with shown:
-                    census = streaming.Census.of(source, targets, settings.budget)
-                identity = running.agree_on(lambda: [identity, census.checksums])
-                fits = [
-                    streaming.StreamedFit(recipe, layout, encoded, name, targets, i, source, census)
-                    for i, name in enumerate(names)
-                ]
-            else:
-                fits = [
-                    TargetFit(recipe, layout, encoded, name, targets[:, i], column_of(known, i))
-                    if likelihood is None
-                    else LatentTargetFit(recipe, layout, encoded, name, targets[:, i])
-                    for i, name in enumerate(names)
-                ]
-            with running.recorded(identity, settings.budget):
-                if speaks:
-                    on_accepted()
-                with shown:
-                    models, interrupt = fit_all(fits, settings)
-        self._adopt(
-            Regression(
-                layout=layout,
-                targets=models,
-                rows=len(encoded) if source is None else source.rows,
-                noise_columns=list(noise_columns),
-                training=Training(encoded.copy(), targets.copy()) if source is None else None,
-            )
-        )
-        if interrupt is not None:
-            raise interrupt
-        return self
-
     def update(
         self, X: Any, y: Any, *, noise_variance: ArrayLike | None = None, refit: bool = False
     ) -> Self:
@@ -290,54 +311,34 @@ class GPRegressor(Predicting, Explaining, MultiOutputMixin, RegressorMixin, Base
 
         After an error or Ctrl-C the estimator is as it was.
         """
-        model = self._fitted()
-        encoded, names = inputs.encode(model.layout, X), [target.name for target in model.targets]
+        model = self.model_
+        encoded, names = self._encoded(X), model.target_names
         targets = self._targets_like([y] if isinstance(y, Real) else y, len(encoded))
         noise = in_order(noise_variance, names)
         known = None if noise is None else as_noise(noise, ~np.isnan(targets))
         shown, refit = progress.Display(self.verbose), checks.switch("refit", refit)
-        method = checks.one_of("method", self.method, METHODS)
-        settings = self._settings(shown, model.rows + len(encoded), encoded, len(names))
-        self._check_options(model.targets[0].likelihood, known, Running())
+        method = options.method_from(self.method)
+        device = model.targets[0].posterior.centre.device
+        run = self._run(shown, device, model.rows + len(encoded), encoded, len(names))
+        self._check_options(model.targets[0].gp.likelihood, known, run)
         warn(*missing_target_notices(targets, names))
-        with rows.team(), shown:
-            model = updated(model, Training(encoded, targets), known, method, settings, refit=refit)
-        self._adopt(model)
+        with threads.team(), shown:
+            self.model_ = updated(
+                model, KeptRows(encoded, targets), known, method, run, refit=refit
+            )
         return self
 
-    def _targets_like(self, y: Any, count: int) -> Floats:
-        """(count, T) in the order of the model's own."""
-        names = [target.name for target in self._model.targets]
-        targets = as_targets(in_order(y, names), count)[0]
-        if targets.shape[1] != len(names):
-            raise InputError(f"y has {targets.shape[1]} targets but the model has {len(names)}.")
-        return targets
-
-    def _adopt(self, model: Regression) -> None:
-        self._hold(model)
-        targets = model.targets
-        self._predictors = [Predictor(target) for target in targets]
-        self.evidences_ = [target.evidence for target in targets]
-        self.evidence_ = evidence.total(self.evidences_)
-        kernels = [copy.deepcopy(target.kernel).cpu() for target in targets]  # the user's to change
+    def _set_attributes(self, model: GPModel) -> None:
+        """Copies, as they are the user's to change."""
+        targets, self.evidences_ = model.targets, model.evidences
+        self.kernel_ = one_or_all([copy.deepcopy(each.gp.kernel).cpu() for each in targets])
+        self.likelihood_ = one_or_all(
+            [None if each.is_gaussian else copy.deepcopy(each.gp.likelihood) for each in targets]
+        )
+        self.warp_ = one_or_all([each.warp for each in targets])
         noises = [
-            t.noise_variance if t.noise.per_row is None else t.noise.per_row.copy() for t in targets
+            t.noise_variance if t.row_noises is None else t.row_noises.copy() for t in targets
         ]
-        likelihoods = [copy.deepcopy(target.likelihood) for target in targets]
-        several = len(targets) > 1
-        self.kernel_: Any = kernels if several else kernels[0]
-        self.likelihood_: Any = likelihoods if several else likelihoods[0]
-        self.warp_: Any = [target.warp for target in targets] if several else targets[0].warp
-        self.noise_variance_ = by_target(np.broadcast_arrays(*noises) if several else noises)
-        self.mean_ = by_target([target.mean for target in targets])
-
-    def score(self, X: Any, y: Any, sample_weight: ArrayLike | None = None) -> float:
-        """R^2 over the rows that have a target, averaged over the targets."""
-        mean = self.predict(X)
-        truth, mean = self._targets_like(y, len(mean)), mean.reshape(len(mean), -1)
-        weights = np.ones(len(mean)) if sample_weight is None else np.asarray(sample_weight)
-        scores = [
-            r2_score(truth[present, i], mean[present, i], sample_weight=weights[present])
-            for i, present in enumerate(~np.isnan(truth.T))
-        ]
-        return float(np.mean(scores))
+        self.noise_variance_ = by_target(np.broadcast_arrays(*noises) if noises[1:] else noises)
+        means = [each.gp.mean.fitted_value for each in targets]
+        self.mean_ = one_or_all(means) if callable(means[0]) else by_target(means)

@@ -10,24 +10,30 @@ from typing import Any
 import numpy as np
 import torch
 
-from occamgp import evidence, ranks
-from occamgp.auto.budget import BOUNDED_EFFORT, INTERRUPTED, Budget
-from occamgp.auto.methods import Settings
-from occamgp.auto.streamed import Stream
-from occamgp.auto.variational.bounds import SVGP
+from occamgp import evidence
 from occamgp.errors import InputError, NumericalError
-from occamgp.estimators import inputs
-from occamgp.estimators.training import Recipe, TargetFit
-from occamgp.gp.data import Data, unmerged
-from occamgp.machine import Memory, columns_held
-from occamgp.storage.model import TargetModel
+from occamgp.estimators.training import TargetFit
+from occamgp.fitted.target import TargetModel
+from occamgp.inference.methods import AUTO
+from occamgp.inference.stream import StreamedSGPR
+from occamgp.inference.svgp import SVGP
+from occamgp.model.dataset import Dataset, unmerged
+from occamgp.model.means import Mean
+from occamgp.policy import Policy
+from occamgp.runtime import ranks
+from occamgp.runtime.budget import BOUNDED_EFFORT, INTERRUPTED, Budget
+from occamgp.runtime.machine import Memory, columns_held
+from occamgp.runtime.run import Run
+from occamgp.selection.proposals import SearchSpace
+from occamgp.tables import inputs
 from occamgp.tables.arrays import as_targets, refuse_bad_values
 from occamgp.tables.features import Features
 from occamgp.tables.layout import Layout
-from occamgp.tables.lazy import Lazy, Source, random_rows
+from occamgp.tables.lazy import BlockSource, Lazy, random_rows
 from occamgp.tables.table import Floats, Table
+from occamgp.tables.training import TrainingTable
 
-METHODS = ("auto", "sgpr", SVGP)
+STREAMED = (AUTO, StreamedSGPR.name, SVGP.name)
 
 
 @contextmanager
@@ -41,8 +47,9 @@ def _counting_from(span: slice) -> Iterator[None]:
 class LazyRows:
     """A Python caller's X and y, of which X is on disk."""
 
-    def __init__(self, X: Any, y: Any, *, heteroscedastic: bool) -> None:
+    def __init__(self, X: Any, y: Any, policy: Policy, *, heteroscedastic: bool) -> None:
         self._inputs, self._names = Lazy(X, "X"), None
+        self._spans = self._inputs.spans(policy.block_cells)
         if not Lazy.serves(y):
             y, self._names = as_targets(y, self._inputs.rows)
         self._targets = Lazy(y, "y")
@@ -68,18 +75,18 @@ class LazyRows:
     def sample(self, memory: Memory, seed: int) -> tuple[Any, Floats, list[str]]:
         """Some rows of X, their targets, and the targets' names."""
         chosen = random_rows(self._shape[0], memory.sample_size(*self._shape), seed)
-        X, y = (each.take(chosen, self._inputs.spans) for each in (self._inputs, self._targets))
+        X, y = (each.take(chosen, self._spans) for each in (self._inputs, self._targets))
         # A bad value is left for `source` to name, which knows its row.
         X, y = (a if isinstance(a, Table) else np.where(abs(a) < 1e100, a, np.nan) for a in (X, y))
         targets, names = as_targets(y, len(chosen))
         return X, targets, self._names or names
 
-    def source(self, layout: Layout) -> Source:
+    def source(self, layout: Layout, sample: Floats) -> BlockSource:
         def read(span: slice) -> tuple[Floats, Floats]:
             X, y = self._block(span)
-            return inputs.encode(layout, X), as_targets(y, len(X))[0]
+            return inputs.encode(layout, X), as_targets(y, len(X), sample)[0]
 
-        return Source(self._inputs.spans, read)
+        return BlockSource(self._spans, read)
 
 
 def _checksum(encoded: Floats, targets: Floats) -> int:
@@ -100,7 +107,7 @@ class Census:
     checksums: list[int]
 
     @classmethod
-    def of(cls, source: Source, sample: Floats, budget: Budget) -> "Census":
+    def of(cls, source: BlockSource, sample: Floats, budget: Budget) -> "Census":
         """It reads every cell, and so finds a bad one before the long work starts."""
         origins = np.nanmedian(sample, axis=0)
         whole, checksums = (
@@ -127,16 +134,17 @@ class Census:
 class _Blocks:
     """One target's rows, made ready as those of the sample were."""
 
-    source: Source
+    source: BlockSource
     census: Census
     index: int
     features: Features
-    sample: Data
+    mean: Mean
+    sample: Dataset
 
     def __len__(self) -> int:
         return len(self.source.spans)
 
-    def __getitem__(self, number: int) -> Data | None:
+    def __getitem__(self, number: int) -> Dataset | None:
         encoded, targets = self.source.read(self.source.spans[number])
         if _checksum(encoded, targets) != self.census.checksums[number]:
             raise InputError(
@@ -146,79 +154,74 @@ class _Blocks:
         if not (present := ~np.isnan(targets[:, self.index])).any():
             return None
         encoded, centre = encoded[present], self.sample.centre
-        centred = targets[present, self.index] - self.census.means[self.index]
+        seen = self.features.inputs(encoded)
+        centred = targets[present, self.index] - self.mean.at(seen)
         return replace(
-            unmerged(self.features.inputs(encoded), centred, centre.device),
+            unmerged(seen, centred, centre.device),
             noise_features=centre.new_tensor(self.features.noise_features(encoded)),
-            noise_form=self.sample.noise_form,
             centre=centre,
         )
 
 
 class StreamedFit(TargetFit):
-    """`encoded` and `targets` (n, T) are the sample, and this fit is of target `index`."""
+    """The table's rows are the sample, and its `source` has them all."""
 
     def __init__(
-        self,
-        recipe: Recipe,
-        layout: Layout,
-        encoded: Floats,
-        name: str,
-        targets: Floats,
-        index: int,
-        source: Source,
-        census: Census,
+        self, table: TrainingTable, index: int, space: SearchSpace, run: Run, census: Census
     ) -> None:
-        super().__init__(
-            replace(recipe, method=SVGP), layout, encoded, name, targets[:, index], None
-        )
-        self._method = SVGP if recipe.method == "auto" else recipe.method
-        self._index, self._source, self._census = index, source, census
+        super().__init__(table, index, replace(space, method=SVGP.name), run)
+        self._collapsed, self._census = space.method == StreamedSGPR.name, census
         self._sampled: TargetModel | None = None
 
     def _of_sample(self, found: TargetModel, **changes: Any) -> TargetModel:
-        account = replace(found.account, sampled_rows=found.evidence.rows, **changes)
-        return replace(found, account=account, noise=replace(found.noise, per_row=None))
+        diagnostics = replace(found.diagnostics, sampled_rows=found.evidence.rows, **changes)
+        gp = replace(found.gp, likelihood=found.gp.noise.replace(per_row=None))
+        return replace(found, diagnostics=diagnostics, gp=gp)
 
-    def run(self, settings: Settings) -> TargetModel:
-        own = replace(settings, budget=settings.budget.share(2))
-        self._sampled = found = super().run(own)
+    def fit(self, run: Run) -> TargetModel:
+        driver, own = self._driver(run.share(2))
+        self._sampled = found = self.column.model(selection := driver.fit(), own)
         # Passes over all the rows take what they take: only their number is bounded.
-        settings = replace(settings, budget=settings.budget.share(1, effort=math.inf))
-        census, index, sample = self._census, self._index, self._centred[0]
-        blocks = _Blocks(self._source, census, index, self._features, sample)
-        stream = Stream(blocks, census.counts[index], sample, found.posterior.inputs, settings)
-        candidate = self._started(own).best().candidate
-        converged = self._method == SVGP or stream.train(candidate)
+        run, census, column = run.share(1, effort=math.inf), self._census, self.column
+        assert column.table.source is not None
+        sample, rows, best = self.task.data, census.counts[column.index], selection.best
+        mean = found.gp.mean.centred_on(np.array([census.means[column.index]]))
+        candidate = best.proposal.candidate
+        candidate = replace(candidate, template=replace(candidate.template, mean=mean))
+        blocks = _Blocks(column.table.source, census, column.index, column.features, mean, sample)
+        inference = StreamedSGPR(
+            sample, run, blocks, rows, found.posterior.inputs, per_point=self._collapsed
+        )
         try:
-            conclusion = stream.conclude(model := candidate.model(sample), self._method)
+            if self._collapsed:
+                inference.optimise(candidate)
+            inferred = inference.infer(candidate.gp)
         except NumericalError as error:
             raise InputError(
                 f"The pass over all the rows broke down, as {error}; look for extreme values, "
                 "or name a rougher kernel such as 'matern32'."
             ) from None
-        stop_reason = settings.budget.refusal or (
-            found.account.stop_reason if converged else BOUNDED_EFFORT
+        stop_reason = run.budget.refusal or (
+            BOUNDED_EFFORT if inference.cut_short else found.diagnostics.stop_reason
         )
-        changes = {"distinct_rows": 0, "tried": [], "jitter": conclusion.jitter}
-        found = self._of_sample(found, stop_reason=stop_reason, **changes)
-        variance, shape = model.noise_variance, model.noise_shape.copy()
+        changes = {"distinct_rows": 0, "tried": [], "jitter": inferred.jitter}
+        whole = replace(inferred.evidence, rows=rows, targets=census.fingerprints[column.index])
+        # Each parameter's posterior narrows with the root of the number of rows.
+        gain = selection.average.gain - len(candidate.free_point) * math.log(rows / sample.rows) / 2
         return replace(
-            found,
-            kernel=candidate.kernel,
-            noise=replace(found.noise, variance=variance, shape=shape),
-            mean=census.means[index],
-            posterior=conclusion.posterior,
-            evidence=replace(
-                conclusion.evidence, rows=stream.rows, targets=census.fingerprints[index]
-            ),
+            self._of_sample(found, stop_reason=stop_reason, **changes),
+            integrated=found.integrated
+            and evidence.integrated(whole, gain, selection.average.stderr),
+            gp=inferred.gp,
+            posterior=inferred.posterior,
+            evidence=whole,
         )
 
-    def salvage(self, settings: Settings) -> TargetModel:
-        found = self._sampled or super().salvage(settings)
+    def best_so_far(self, run: Run) -> TargetModel:
+        found = self._sampled or super().best_so_far(run)
         warning = (
             f"There was time to fit only a sample of {found.evidence.rows:,} rows, which the "
             "evidence is of."
         )
-        warnings = [*found.account.warnings, warning]
+        warnings = [*found.diagnostics.warnings, warning]
         return self._of_sample(found, stop_reason=INTERRUPTED, warnings=warnings)

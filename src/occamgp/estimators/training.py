@@ -1,61 +1,32 @@
-"""From encoded columns and targets to a fitted model: one independent GP for each target."""
+"""From a table's rows to one target's model: features, task, driver and checks."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, TypeVar
+from functools import cached_property
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from occamgp import evidence, ranks
-from occamgp.auto.fit import Fit, Fitted
-from occamgp.auto.inference import check_feasible, is_large
-from occamgp.auto.methods import Settings
-from occamgp.auto.problem import Problem
-from occamgp.auto.warping import WarpSearch, check_ties
+from occamgp import evidence
+from occamgp.algebra.posterior import Component
 from occamgp.errors import InputError
-from occamgp.estimators.diagnosis import account_of
-from occamgp.gp.model import Model
-from occamgp.gp.warps import with_unit_jacobian
-from occamgp.kernels import Kernel
-from occamgp.likelihoods import Likelihood
-from occamgp.storage.model import Noise, TargetModel
-from occamgp.tables.features import learn_features
-from occamgp.tables.layout import LARGEST, Layout
+from occamgp.estimators.checking import Checked, check_classes, check_gaussian, check_numbers
+from occamgp.estimators.diagnosis import diagnose
+from occamgp.fitted.target import TargetModel
+from occamgp.fitted.training_rows import counted_rows
+from occamgp.likelihoods.base import Likelihood
+from occamgp.likelihoods.gaussian import Gaussian
+from occamgp.model.gp import GP
+from occamgp.model.repeats import copies_in, resolution_of
+from occamgp.runtime.run import Run
+from occamgp.selection.automatic import check_feasible
+from occamgp.selection.driver import Driver, Selection
+from occamgp.selection.proposals import SearchSpace
+from occamgp.selection.tasks import TargetRows, Task, task_for
+from occamgp.selection.warping import check_ties
+from occamgp.tables.features import Features, learn_features
+from occamgp.tables.layout import LARGEST
 from occamgp.tables.table import Floats, quoted
-
-_WARP_ROWS = 20_000  # of a large table
-
-
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """The estimator's options, checked. `adapt` is as in `options.candidate_kernels`."""
-
-    kernels: list[Kernel]
-    adapt: bool
-    likelihood: Likelihood | None
-    method: str
-    warp: bool = False
-    heteroscedastic: bool = False
-    device: torch.device
-    settings: Settings
-
-    def identity(self) -> list[object]:
-        """All in it that the answer depends on, but for the time limit."""
-        settings, states = self.settings, [kernel.state_dict() for kernel in self.kernels]
-        values = [each.cpu().double().numpy() for state in states for each in state.values()]
-        choices = self.method, self.warp, self.heteroscedastic, settings.tolerance, settings.seed
-        return [*self.kernels, *values, choices, settings.room]
-
-
-Result = TypeVar("Result", covariant=True)
-
-
-class Interruptible(Protocol[Result]):
-    def run(self, settings: Settings) -> Result: ...
-
-    def salvage(self, settings: Settings) -> Result: ...
+from occamgp.tables.training import TrainingTable
 
 
 def check_range(targets: Floats, name: str) -> None:
@@ -63,148 +34,149 @@ def check_range(targets: Floats, name: str) -> None:
         raise InputError(f"Target {quoted(name)} varies by less than {1 / LARGEST:g}; rescale it.")
 
 
-class TargetFit:
-    """One target's fit. Making it checks the data; all that takes time is in `run`."""
+def check_targets(likelihood: Likelihood, values: Floats, name: str) -> None:
+    check_range(values, name)
+    try:
+        likelihood.check_targets(values)
+    except InputError as error:
+        raise InputError(f"Target {quoted(name)}: {error}") from None
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        layout: Layout,
-        encoded: Floats,
-        name: str,
-        targets: Floats,
-        known_noise: Floats | None,
-    ) -> None:
-        self._recipe, self._layout, self._name = recipe, layout, name
-        self._present = present = ~np.isnan(targets)
-        if not present.all():
-            encoded, targets = encoded[present], targets[present]
-        check_range(targets, name)
-        if recipe.warp:
-            check_ties(targets, name)
-        # A user's kernel counts on its columns, so it gets no flags.
-        self._features = features = learn_features(
-            encoded, layout, flags=recipe.adapt, curves=recipe.heteroscedastic
+
+def copies_of(table: TrainingTable, index: int, likelihood: Likelihood) -> NDArray[np.intp]:
+    """Counts tie often, and a sample shows too few of a streamed table's copies to judge by."""
+    if likelihood.discrete or table.source is not None:
+        return np.empty((0, 2), np.intp)
+    return copies_in(table.encoded, table.targets[:, index])
+
+
+@dataclass(frozen=True, eq=False)
+class TargetColumn:
+    """Target `index` of a table, at the n rows that have it, and what the GP sees of those."""
+
+    table: TrainingTable
+    index: int
+    features: Features
+    copies: NDArray[np.intp]
+
+    @property
+    def name(self) -> str:
+        return self.table.names[self.index]
+
+    @cached_property
+    def present(self) -> NDArray[np.bool_]:
+        return counted_rows(self.table.targets[:, self.index], self.copies)
+
+    @cached_property
+    def encoded(self) -> Floats:
+        return self.table.encoded if self.present.all() else self.table.encoded[self.present]
+
+    @cached_property
+    def values(self) -> Floats:
+        return self.table.targets[self.present, self.index]
+
+    def rows(self) -> TargetRows:
+        features, known = self.features, self.table.known_noise
+        return TargetRows(
+            inputs=features.inputs(self.encoded),
+            targets=self.values,
+            categorical=features.categorical_inputs,
+            flags=int(features.flagged.sum()),
+            classes=self.table.classes is not None,
+            noise_features=features.noise_features(self.encoded),
+            known_noise=None if known is None else known[self.present, self.index],
         )
-        self._noise_features = features.noise_features(encoded)
 
-        def problem(rows: slice | NDArray[np.intp]) -> Problem:
-            return Problem(
-                features.inputs(encoded[rows]),
-                targets[rows],
-                categorical=features.categorical_inputs,
-                noise_features=self._noise_features[rows],
-                noise_form=features.noise_form,
-                known_noise=None if known_noise is None else known_noise[present],
-                seed=recipe.settings.seed,
-                device=recipe.device,
-            )
-
-        self._problem = self._warped = problem(slice(None))
-        self._floored = (
-            0
-            if known_noise is None
-            else int(np.sum(known_noise[present] != self._problem.known_noise))
-        )
-        self._centred = self._problem.centred(None)
-        limited = replace(self._centred[0], room=recipe.settings.room)
-        check_feasible(recipe.method, limited, recipe.kernels[0])
-        if recipe.warp and is_large(limited):  # evenly by rank, with the least and the greatest
-            places = np.linspace(0, len(targets) - 1, min(len(targets), _WARP_ROWS)).astype(int)
-            self._warped = problem(np.argsort(targets, kind="stable")[places])
-        self._warps: WarpSearch | None = None
-        self._fit: Fit | None = None
-
-    def run(self, settings: Settings) -> TargetModel:
-        recipe = self._recipe
-        if recipe.warp:
-            self._warps = WarpSearch(self._warped)
-            own = replace(settings, budget=settings.budget.share(2))
-            self._warps.run(recipe.kernels[0], own, adapt=recipe.adapt)
-        self._started(settings).run()
-        return self._result(settings)
-
-    def salvage(self, settings: Settings) -> TargetModel:
-        """After an interrupt: the best state so far."""
-        self._started(settings).salvage()
-        return self._result(settings)
-
-    def _started(self, settings: Settings) -> Fit:
-        if self._fit is None:
-            recipe = self._recipe
-            if self._warps is not None:
-                if self._warped is not self._problem:
-                    self._warps.best = with_unit_jacobian(self._warps.best, self._problem.targets)
-                self._centred = self._problem.centred(self._warps.best)
-            data, scales, _ = self._centred
-            self._fit = Fit(
-                data,
-                scales,
-                recipe.kernels,
-                recipe.method,
-                settings,
-                adapt=recipe.adapt,
-                flags=int(self._features.flagged.sum()),
-            )
-        return self._fit
-
-    def _noise(self, best: Fitted) -> Noise:
-        (data, scales, _), known = self._centred, self._problem.known_noise
-        form, variance = data.noise_form, scales.known_noise or best.noise_variance
-        noise = Noise(
-            variance=variance,
-            shape=best.noise_shape,
-            form=form,
-            known=known is not None,
-            per_row=None,
-        )
-        per_row = np.full(len(self._present), np.nan)
-        if any(form.curves):
-            per_row[self._present] = noise.at(self._noise_features)
+    def _with_row_noises(self, noise: Gaussian, task: Task) -> Gaussian:
+        per_row = np.full(len(self.present), np.nan)
+        known = None if task.merged is None else task.merged.known_noise
+        if any(noise.form.curves):
+            per_row[self.present] = noise.variances_at(self.features.noise_features(self.encoded))
         elif known is not None and np.ptp(known):
-            per_row[self._present] = known
-        return noise if np.isnan(per_row).all() else replace(noise, per_row=per_row)
+            per_row[self.present] = known
+        per_row[self.copies[:, 0]] = per_row[self.copies[:, 1]]
+        return noise if np.isnan(per_row).all() else noise.replace(per_row=per_row)
 
-    def _result(self, settings: Settings) -> TargetModel:
-        fit, (data, scales, mean) = self._started(settings), self._centred
-        best, noise = fit.best(), self._noise(fit.best())
-        model = Model(data, best.kernel, noise.variance, noise.shape)
-        names = self._features.input_names(self._layout)
+    @staticmethod
+    def _with_noise_of(gp: GP, component: Component) -> Component:
+        noise = component.gp.noise.replace(per_row=gp.noise.per_row)
+        return replace(component, gp=replace(component.gp, likelihood=noise))
+
+    def _floored(self, task: Task) -> int:
+        """How many rows' known noise was too small to use."""
+        if task.merged is None or (given := self.table.known_noise) is None:
+            return 0
+        return int(np.sum(given[self.present, self.index] != task.merged.known_noise))
+
+    def model(self, selection: Selection, run: Run, checked: Checked | None = None) -> TargetModel:
+        """What the driver selected, with the checks on it unless they are given."""
+        task, inferred, classes = selection.task, selection.best.inferred, None
+        gp, log_jacobian = replace(inferred.gp, likelihood=inferred.gp.likelihood.cpu()), 0.0
+        if self.table.classes is not None:
+            gp, classes, checked = check_classes(gp, inferred, task.data, self.table.classes, run)
+        elif gp.likelihood.is_conjugate:
+            gp = replace(gp, likelihood=self._with_row_noises(gp.noise, task))
+            checked = checked or check_gaussian(selection, run, self._floored(task))
+            if (warp := gp.noise.output_warp) is not None:
+                log_jacobian = float(warp.log_slope(self.values).sum())
+        else:
+            checked = check_numbers(gp, inferred.posterior, task.data, run)
+        found = replace(inferred.evidence, measure=gp.likelihood.evidence_measure)
+        found = evidence.of_targets(found, self.values, log_jacobian, inputs=self.encoded)
+        names, average = self.features.input_names(self.table.layout), selection.average
         return TargetModel(
-            name=self._name,
-            features=self._features,
-            kernel=best.kernel,
-            noise=noise,
-            mean=mean,
-            warp=None if self._warps is None else self._warps.best,
-            posterior=best.conclusion.posterior,
-            evidence=evidence.of_targets(best.conclusion.evidence, self._problem.targets),
-            account=account_of(
-                fit,
-                model,
-                scales,
-                settings,
-                names=names,
-                flags=int(self._features.flagged.sum()),
-                floored=self._floored,
-            ),
+            name=self.name,
+            features=self.features,
+            gp=gp,
+            posterior=inferred.posterior,
+            evidence=found,
+            components=[self._with_noise_of(gp, each) for each in average.components],
+            integrated=evidence.integrated(found, average.gain, average.stderr)
+            if task.priors
+            else None,
+            copies=self.copies,
+            diagnostics=diagnose(selection, run, names, checked),
+            classes=classes,
         )
 
 
-def fit_all(
-    fits: Sequence[Interruptible[Result]], settings: Settings
-) -> tuple[list[Result], KeyboardInterrupt | None]:
-    """The targets share a time limit. After Ctrl-C, each that is left gets a quick model."""
-    models, interrupt = [], None
-    for number, fit in enumerate(fits):
-        own = replace(settings, budget=settings.budget.share(len(fits) - number))
-        if interrupt is None:
-            try:
-                models.append(fit.run(own))
-                continue
-            except KeyboardInterrupt as error:
-                interrupt = error
-                ranks.part()
-                settings.budget.interrupt()
-        models.append(fit.salvage(own))
-    return models, interrupt
+class TargetFit:
+    """One target's fit. Making it checks the data; all that takes time is in `fit`."""
+
+    def __init__(self, table: TrainingTable, index: int, space: SearchSpace, run: Run) -> None:
+        learned = space.average and table.known_noise is None and table.classes is None
+        copies = copies_of(table, index, space.likelihood) if learned else np.empty((0, 2), np.intp)
+        name, present = table.names[index], counted_rows(table.targets[:, index], copies)
+        values = table.targets[present, index]
+        check_targets(space.likelihood, values, name)
+        if space.warp:
+            check_ties(values, name)
+        # A user's kernel counts on its columns, so it gets no flags.
+        encoded = table.encoded if present.all() else table.encoded[present]
+        features = learn_features(
+            encoded, table.layout, flags=space.adapt, curves=space.heteroscedastic
+        )
+        self.column = TargetColumn(table, index, features, copies)
+        rows, likelihood = self.column.rows(), space.likelihood
+        if type(likelihood) is Gaussian:
+            rounded = learned and not space.warp
+            likelihood = Gaussian(
+                form=features.noise_form, resolution=rounded * resolution_of(values)
+            )
+        mean = space.mean.learned_from(rows.inputs, values, likelihood)
+        self.task = task_for(
+            GP(mean, space.kernels[0], likelihood), rows, run, priors=space.average
+        )
+        check_feasible(space.method, self.task.gp, self.task.data, run)
+        self._space = space
+        self._started: tuple[Driver, Run] | None = None
+
+    def _driver(self, run: Run) -> tuple[Driver, Run]:
+        self._started = self._started or (Driver(self.task, self._space, run), run)
+        return self._started
+
+    def fit(self, run: Run) -> TargetModel:
+        return self.column.model(self._driver(run)[0].fit(), run)
+
+    def best_so_far(self, run: Run) -> TargetModel:
+        driver, own = self._driver(run)
+        return self.column.model(driver.best_so_far(), own)

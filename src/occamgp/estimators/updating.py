@@ -3,23 +3,30 @@
 from dataclasses import replace
 
 import numpy as np
+from scipy.special import ndtr
 
-from occamgp import evidence
-from occamgp.auto.fit import Fit
-from occamgp.auto.inference import check_feasible
-from occamgp.auto.methods import Settings
-from occamgp.auto.problem import moments, trust_in
 from occamgp.errors import InputError
-from occamgp.estimators.diagnosis import account_after_update, account_of
-from occamgp.estimators.latent import LatentTargetFit
-from occamgp.estimators.training import Recipe
-from occamgp.fitted.prediction import Predictor
+from occamgp.estimators.checking import Checked
+from occamgp.estimators.diagnosis import after_update
+from occamgp.estimators.training import TargetColumn, check_targets, copies_of
+from occamgp.fitted.averaged import MixturePredictor
+from occamgp.fitted.gp_model import GPModel, column_of
+from occamgp.fitted.model import KeptRows
+from occamgp.fitted.target import TargetModel
 from occamgp.fitted.training_rows import TrainingRows, training_of
-from occamgp.gp.warps import PositiveWarp
-from occamgp.storage.model import Account, Regression, TargetModel, Training
+from occamgp.likelihoods.warps import PositiveWarp
+from occamgp.model.scales import moments, trust_in
+from occamgp.runtime.run import Run
+from occamgp.selection.automatic import check_feasible
+from occamgp.selection.driver import Driver
+from occamgp.selection.proposals import SearchSpace
+from occamgp.selection.tasks import Task, task_for, variance_about
 from occamgp.tables.table import Floats, quoted
+from occamgp.tables.training import TrainingTable
 
 _MOST_CHECKED = 200
+
+
 _SURPRISED = (
     "Some added rows lay far outside the model's intervals, so its hyperparameters may no longer "
     "suit the data; check those rows, and update with refit=True."
@@ -28,7 +35,9 @@ _SURPRISED = (
 
 def _with_noise(target: TargetModel, values: Floats, known: Floats | None, old: int) -> TargetModel:
     """With a known noise for each of all the rows, whose targets are `values`; `old` come first."""
-    noise = target.noise
+    if not target.is_gaussian:
+        return target
+    noise = target.gp.noise
     if known is not None and not noise.known:
         raise InputError("This model learned its noise; leave out noise_variance, or fit again.")
     if not noise.known or (known is None and noise.per_row is None):
@@ -36,127 +45,108 @@ def _with_noise(target: TargetModel, values: Floats, known: Floats | None, old: 
     if known is None:
         raise InputError("Each training row had its own known noise; give noise_variance.")
     before = np.full(old, noise.variance) if noise.per_row is None else noise.per_row
-    floor = min(target.account.noise_floor, np.nanmin(before))  # a refit may have raised the first
+    floor = min(
+        target.diagnostics.noise_floor, np.nanmin(before)
+    )  # a refit may have raised the first
     per_row = np.append(before, np.maximum(known, floor))
     per_row[np.isnan(values)] = np.nan
     varies = np.nanmax(per_row) > np.nanmin(per_row)
-    return replace(target, noise=replace(noise, per_row=per_row if varies else None))
+    noise = noise.replace(per_row=per_row if varies else None)
+    return replace(target, gp=replace(target.gp, likelihood=noise))
 
 
-def _checked(target: TargetModel, encoded: Floats, values: Floats, known: Floats | None) -> Account:
-    """With a warning if the model as it stands would all but rule out these new rows."""
-    rows, account = np.flatnonzero(~np.isnan(values)), target.account
-    if target.likelihood is not None or not len(rows := rows[:: len(rows) // _MOST_CHECKED + 1]):
-        return account
+def _surprise(target: TargetModel, new: Floats, values: Floats, known: Floats | None) -> list[str]:
+    """A warning if the model as it stands would all but rule out these new rows."""
+    rows = np.flatnonzero(~np.isnan(values))
+    if not target.is_gaussian or not len(rows := rows[:: len(rows) // _MOST_CHECKED + 1]):
+        return []
     noise = None if known is None else known[rows]
-    found = Predictor(target).predictive(encoded[rows], "variance", latent=False, known=noise)
-    seen = values[rows] if target.warp is None else target.warp(values[rows])
-    squares = (seen - found.centre) ** 2 / np.maximum(found.spread, account.noise_floor)
-    surprised = squares.mean() > 4 + 32 / len(rows)
-    return replace(account, warnings=[*account.warnings, _SURPRISED]) if surprised else account
+    found = MixturePredictor(target).predictive(new[rows], "variance", latent=False, known=noise)
+    low, middle, high = found.quantiles(ndtr(np.array([-2.0, 0.0, 2.0]))).T
+    spread = np.where(values[rows] > middle, high - middle, middle - low) / 2
+    squares = (values[rows] - middle) ** 2 / np.maximum(spread**2, target.diagnostics.noise_floor)
+    return [_SURPRISED] * bool(squares.mean() > 4 + 32 / len(rows))
 
 
-def _resumed_latent(
-    model: Regression,
-    index: int,
-    target: TargetModel,
-    method: str,
-    settings: Settings,
-    *,
-    refit: bool,
-) -> TargetModel:
-    training, old = training_of(model), target.account
-    recipe = Recipe(
-        kernels=[target.kernel],
-        adapt=False,
-        likelihood=target.likelihood,
-        method=method,
-        device=target.posterior.centre.device,
-        settings=settings,
-    )
-    values = training.targets[:, index]
-    fit = LatentTargetFit(recipe, model.layout, training.encoded, target.name, values, target)
-    found = fit.resume(settings, target, train=refit)
+def _gaussian_task(rows: TrainingRows, method: str, run: Run, *, refit: bool) -> Task:
+    """The warp is kept, and without `refit` so are the mean and the scales."""
+    gp, scales, centred = rows.target.gp, rows.scales(), rows.centred
     if refit:
-        return found
-    added = old.added_rows + found.evidence.rows - target.evidence.rows
-    return replace(found, account=replace(found.account, added_rows=added, structure=old.structure))
+        seen = centred + gp.mean.constant[0]
+        level, variance = moments(seen, trust_in(seen, rows.known_noise))
+        gp = replace(gp, mean=replace(gp.mean, covariance=None).centred_on(np.array([level])))
+        scales = replace(scales, target=variance_about(gp.mean, level, variance))
+        centred = seen - gp.mean.constant[0]
+    data, earlier = (
+        replace(rows.groups(seed=run.seed).merge(centred), room=run.room),
+        rows.earlier(),
+    )
+    gp = replace(gp, mean=gp.mean.scaled_to(data, scales))
+    check_feasible(method, gp, data, run)
+    if not refit and earlier.extends(method, data, run.policy):
+        data = earlier.own_rows_first(data)
+    return Task(
+        gp=gp,
+        data=data,
+        scales=scales,
+        proxy=data,
+        flags=int(rows.target.features.flagged.sum()),
+        priors=rows.target.integrated is not None,
+    )
 
 
 def _resumed(
-    model: Regression,
-    index: int,
-    target: TargetModel,
-    method: str,
-    settings: Settings,
-    *,
-    refit: bool,
+    column: TargetColumn, rows: TrainingRows, method: str, run: Run, *, refit: bool
 ) -> TargetModel:
-    if target.likelihood is not None:
-        return _resumed_latent(model, index, target, method, settings, refit=refit)
-    rows = TrainingRows(training_of(model), index, target)
-    scales, earlier = rows.scales(), rows.earlier()
-    if refit:
-        seen = rows.values if target.warp is None else target.warp(rows.values)
-        mean, variance = moments(seen, trust_in(seen, rows.known_noise))
-        target, scales = replace(target, mean=mean), replace(scales, target=variance)
-        rows = TrainingRows(training_of(model), index, target)
-    data = rows.groups(seed=settings.seed).merge(rows.centred)
-    check_feasible(method, replace(data, room=settings.room), target.kernel)
-    data = earlier.own_rows_first(data) if earlier.extends(method, data, train=refit) else data
-    fit = Fit(data, scales, [target.kernel], method, settings, adapt=False)
-    best = fit.resume(earlier, train=refit)
-    noise = target.noise
-    if not noise.known and (refit or best.noise_raised):
-        noise = replace(noise, variance=best.noise_variance)
-    noise = replace(noise, shape=best.noise_shape)
-    if any(noise.form.curves):
-        noise = replace(noise, per_row=rows.among_all(noise.at(rows.noise_features)))
-    rows.target = target = replace(target, kernel=best.kernel, noise=noise)
-    if refit:
-        names, flags = target.features.input_names(model.layout), int(target.features.flagged.sum())
-        account = account_of(
-            fit, rows.model_of(data), scales, settings, names=names, flags=flags, floored=0
-        )
+    target, old, earlier = rows.target, rows.target.diagnostics, rows.earlier()
+    if target.is_gaussian:
+        task = _gaussian_task(rows, method, run, refit=refit)
+        earlier = replace(earlier, gp=task.gp)
     else:
-        added = len(rows.values) - target.evidence.rows
-        account = account_after_update(target.account, fit, rows.model_of(data), settings, added)
-    return replace(
-        target,
-        posterior=best.conclusion.posterior,
-        evidence=evidence.of_targets(best.conclusion.evidence, rows.values, rows.log_slopes.sum()),
-        account=account,
-    )
+        check_targets(target.gp.likelihood, column.values, target.name)
+        mean = replace(target.gp.mean, covariance=None) if refit else target.gp.mean
+        task = task_for(
+            replace(target.gp, mean=mean), column.rows(), run, priors=target.integrated is not None
+        )
+    space = SearchSpace(kernels=[target.gp.kernel], likelihood=task.gp.likelihood, method=method)
+    selection = Driver(task, space, run).resume(earlier, optimise=refit)
+    if refit:
+        return column.model(selection, run)
+    # Under Gaussian noise the checks would cost more than the update, so the old ones stand.
+    found = column.model(selection, run, Checked(old.warnings, old.coverage, limits_matter=False))
+    added = found.evidence.rows - target.evidence.rows
+    return replace(found, diagnostics=after_update(old, found.diagnostics, added))
 
 
 def updated(
-    model: Regression,
-    new: Training,
-    known: Floats | None,
-    method: str,
-    settings: Settings,
-    *,
-    refit: bool,
-) -> Regression:
+    model: GPModel, new: KeptRows, known: Floats | None, method: str, run: Run, *, refit: bool
+) -> GPModel:
     """`model` itself is left as it was. `known` (n, T) is the new rows' noise."""
-    old = training_of(model)
-    training = Training(
-        np.vstack([old.encoded, new.encoded]), np.vstack([old.targets, new.targets])
-    )
-    targets = []
+    old, targets = training_of(model), []
+    kept = KeptRows(np.vstack([old.encoded, new.encoded]), np.vstack([old.targets, new.targets]))
     for i, target in enumerate(model.targets):
         if isinstance(target.warp, PositiveWarp) and np.any(new.targets[:, i] <= 0):
             raise InputError(
                 f"The warp of {quoted(target.name)} takes only positive targets; correct the new "
                 "rows, or fit again on all of them."
             )
-        given = None if known is None else known[:, i]
-        targets.append(_with_noise(target, training.targets[:, i], given, model.rows))
-        targets[i] = replace(
-            targets[i], account=_checked(target, new.encoded, new.targets[:, i], given)
-        )
-    model = replace(model, training=training, rows=len(training.encoded))
+        given, was = column_of(known, i), target.diagnostics
+        extended = _with_noise(target, kept.targets[:, i], given, model.rows)
+        warnings = [*was.warnings, *_surprise(target, new.encoded, new.targets[:, i], given)]
+        targets.append(replace(extended, diagnostics=replace(was, warnings=warnings)))
+    table = TrainingTable(
+        layout=model.layout, encoded=kept.encoded, targets=kept.targets, names=model.target_names
+    )
     for i, target in enumerate(targets):
-        own = replace(settings, budget=settings.budget.share(len(targets) - i))
-        targets[i] = _resumed(model, i, target, method, own, refit=refit)
-    return replace(model, targets=targets)
+        if (
+            target.integrated is not None
+            and not (target.is_gaussian and target.gp.noise.known)
+            and refit
+        ):
+            target = replace(target, copies=copies_of(table, i, target.gp.likelihood))
+        column, rows = (
+            TargetColumn(table, i, target.features, target.copies),
+            TrainingRows(kept, i, target, run.policy),
+        )
+        targets[i] = _resumed(column, rows, method, run.share(len(targets) - i), refit=refit)
+    return replace(model, targets=targets, training=kept, rows=len(kept.encoded))

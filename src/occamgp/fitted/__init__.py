@@ -1,1 +1,1 @@
-"""What a fitted model can tell: predictions, gradients, samples, scores and error bars."""
+"""Fitted models, and what they can tell: predictions, samples, scores, error bars, summaries."""

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from occamgp import rows
+from occamgp.algebra.posterior import ScalarPosterior
+from occamgp.fitted.averaged import MixturePredictor
 from occamgp.fitted.prediction import Predictor
-from occamgp.gp import warps
-from occamgp.gp.posterior import Posterior
+from occamgp.likelihoods import warps
+from occamgp.runtime import threads
 from occamgp.tables.table import Floats
 from occamgp.tiles.portable import square_blocks
 
@@ -28,7 +29,7 @@ class Differentiable:
 
     def __init__(self, predictor: Predictor) -> None:
         self.predictor, self.target = predictor, predictor.target
-        self.kernel = copy.deepcopy(self.target.kernel).requires_grad_(False)
+        self.kernel = copy.deepcopy(self.target.gp.covariance).requires_grad_(False)
         self.chunk = max(64, _ENTRIES // len(self.target.posterior.inputs))
 
     def inputs(self, x: Tensor) -> Tensor:
@@ -36,19 +37,19 @@ class Differentiable:
         inputs = self.predictor.inputs(x.detach().cpu().numpy())
         return inputs + torch.nn.functional.pad(_tangent(x), (0, inputs.shape[1] - x.shape[1]))
 
-    def _parts(self, groups: Tensor) -> Iterator[tuple[Tensor, Posterior]]:
+    def _parts(self, groups: Tensor) -> Iterator[tuple[Tensor, ScalarPosterior]]:
         tiles = self.predictor.tiles
         points = tiles.points(groups.detach().flatten(end_dim=1)).unflatten(0, groups.shape[:2])
-        return ((groups[some], part) for some, part in self.target.posterior.parts(tiles, points))
+        return ((groups[some], part) for some, part in self.target.function.parts(tiles, points))
 
     def mean(self, inputs: Tensor) -> Tensor:
         """(n,) at `inputs` (n, D)."""
         found = [self._mean(some[:, 0], part) for some, part in self._parts(inputs[:, None])]
         return torch.cat(found)
 
-    def _mean(self, inputs: Tensor, posterior: Posterior) -> Tensor:
+    def _mean(self, inputs: Tensor, posterior: ScalarPosterior) -> Tensor:
         tiles, cross = self.predictor.tiles, self.kernel.forward(inputs, posterior.inputs).double()
-        mean = cross @ posterior.weights + self.target.mean
+        mean = cross @ posterior.weights + self.target.gp.mean.differentiable(inputs)
         added = posterior.local_weights(tiles, tiles.points(inputs.detach()))
         return mean if added is None else mean + (cross * added).sum(dim=1)
 
@@ -56,10 +57,10 @@ class Differentiable:
         """The function's (b, q, q) within each of b groups of `inputs` (b, q, D)."""
         return torch.cat([self._covariance(*each) for each in self._parts(inputs)])
 
-    def _covariance(self, inputs: Tensor, posterior: Posterior) -> Tensor:
+    def _covariance(self, inputs: Tensor, posterior: ScalarPosterior) -> Tensor:
         flat = inputs.flatten(end_dim=1)
         cross = self.kernel.forward(flat, posterior.support).double()
-        with rows.team():
+        with threads.team():
             explained = posterior.explained(
                 self.predictor.tiles, cross.unflatten(0, inputs.shape[:2])
             )
@@ -69,15 +70,16 @@ class Differentiable:
 
     def noise(self, x: Tensor, mean: Tensor) -> Tensor:
         """(n,) what an observation at x (n, D) adds to the variance."""
-        encoded, noise = x.detach().cpu().numpy(), self.target.noise
+        encoded = x.detach().cpu().numpy()
         variance = x.new_tensor(self.predictor.noise(encoded, mean.detach().cpu().numpy()))
-        if self.target.likelihood is not None:
+        if not self.target.is_gaussian:
             return variance + float(np.nan_to_num(self.target.noise_variance))
+        noise = self.target.gp.noise
         if not any(noise.form.curves):
             return variance
         features, gaps = self.target.features, len(noise.form.gaps)
         values = torch.from_numpy(features.noise_features(encoded))
-        levels, by_log = noise.form.levels(values, noise.variance, noise.shape)
+        levels, by_log = noise.levels(values)
         varying = (levels * by_log[:, -1]).numpy()  # the part that the curves multiply
         slopes = varying[:, None] * features.curve_slopes(encoded, noise.shape[gaps:])
         return variance + (x.new_tensor(slopes) * _tangent(x)).sum(dim=1)
@@ -107,8 +109,8 @@ class Differentiable:
     def gradients(self, encoded: Floats, *, std: bool, latent: bool) -> Floats:
         """(1 or 2, n, D) of the predicted mean and, with `std`, of its standard deviation."""
         found = np.empty((1 + std, *encoded.shape))
-        with rows.team(), torch.enable_grad():
-            for span in rows.chunks(len(encoded), self.chunk):
+        with threads.team(), torch.enable_grad():
+            for span in threads.chunks(len(encoded), self.chunk):
                 x = torch.tensor(encoded[span], device=self.predictor.tiles.device)
                 moments = self._moments(x.requires_grad_(), std=std, latent=latent)
                 for out, moment in zip(found, moments, strict=True):
@@ -117,3 +119,22 @@ class Differentiable:
                     )
                     out[span] = slopes.cpu().numpy()
         return found
+
+
+def gradients_of(
+    predictor: MixturePredictor, encoded: Floats, *, std: bool, latent: bool
+) -> Floats:
+    """As `Differentiable.gradients`, for the mixture."""
+    if len(predictor.parts) == 1:
+        return Differentiable(predictor.parts[0][1]).gradients(encoded, std=std, latent=latent)
+    found = np.zeros((1 + std, *encoded.shape))
+    if std:
+        mean, deviation = predictor.predictive(encoded, "variance", latent=latent).moments()
+    for weight, each in predictor.parts:
+        slopes = Differentiable(each).gradients(encoded, std=std, latent=latent)
+        found[0] += weight * slopes[0]
+        if std:
+            own, spread = each.predictive(encoded, "variance", latent=latent).moments()
+            factors = weight * np.array([own - mean, spread]) / (deviation + 1e-300)
+            found[1] += np.sum(factors[..., None] * slopes, axis=0)
+    return found

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
-from occamgp.auto import laplace
-from occamgp.auto.starts import Starts
 from occamgp.fitted.training_rows import TrainingRows
 from occamgp.kernels import Kernel, text
 from occamgp.kernels.parametrised import Parametrised
 from occamgp.parameters import trainable
+from occamgp.selection import laplace
+from occamgp.selection.starts import Starts
 from occamgp.tables.layout import Layout
 
 _VAGUE = 1.5  # in the logarithm, whose 95% interval then spans a factor of 350
@@ -29,6 +29,8 @@ class ErrorBar:
     stderr: float
     lower: float
     upper: float
+    prior_lower: float
+    prior_upper: float
     note: str
 
 
@@ -42,7 +44,7 @@ def _kernel_labels(kernel: Kernel, names: list[str]) -> Iterator[tuple[str, str,
     for parameter in trainable(kernel):
         label, part, name, columns = owners[id(parameter)]
         plain, size = name.removeprefix("log_"), parameter.numel()
-        of_inputs = isinstance(part, Parametrised) and plain in part._per_input
+        of_inputs = isinstance(part, Parametrised) and plain in part.per_input
         for i in range(size):
             if of_inputs and size == len(columns):
                 yield label, plain, columns[i], True
@@ -53,28 +55,45 @@ def _kernel_labels(kernel: Kernel, names: list[str]) -> Iterator[tuple[str, str,
 def error_bars(rows: TrainingRows, layout: Layout, level: float) -> list[ErrorBar]:
     """Leaves out what is held fixed, and the coefficients of a noise that varies."""
     target, data = rows.target, rows.model.data
-    candidate = rows.earlier().candidate(Starts(target.kernel, rows.scales(), data))
-    deviations = laplace.deviations(candidate, data, target.posterior)
-    names, form = target.features.input_names(layout), target.noise.form
+    candidate = rows.earlier().candidate(
+        Starts(target.gp, rows.scales(), data, priors=target.integrated is not None)
+    )
+    deviations = laplace.deviations(candidate, data, target.function, rows.policy)
+    names, form = target.features.input_names(layout), target.gp.noise.form
     labels = [
-        *_kernel_labels(target.kernel, names),
+        *_kernel_labels(target.gp.kernel, names),
         *(("noise", "variance if missing", column, True) for column in form.gaps),
         *[None] * sum(form.curves),
         ("noise", "variance", None, True),
     ]
     found, reach = [], ndtri(0.5 + level / 2)
-    for label, value, deviation in zip(labels, candidate.point, deviations, strict=True):
+    priors = np.full((len(labels), 2), np.nan)
+    if (prior := candidate.free_prior) is not None:
+        ends = np.clip(
+            prior.centre + np.outer([-reach, reach], prior.deviations), *candidate.free_bounds
+        )
+        priors = (ends if candidate.ties is None else candidate.ties.expand(ends)).T
+    for label, value, deviation, before in zip(
+        labels, candidate.point, deviations, priors, strict=True
+    ):
         if label is None or deviation == 0:
             continue
         part, name, column, logarithmic = label
-        numbers, stderr = value + reach * np.array([0, -deviation, deviation]), deviation
+        numbers, stderr = (
+            np.append(value + reach * np.array([0, -deviation, deviation]), before),
+            deviation,
+        )
         note = (
-            "at its limit" if math.isnan(deviation) else "shared" * (column in target.account.tied)
+            "at its limit"
+            if math.isnan(deviation)
+            else "shared" * (column in target.diagnostics.tied)
         )
         if logarithmic:
             numbers, stderr = np.exp(numbers.clip(max=700)), deviation * math.exp(value)
             note = "barely determined" if deviation > _VAGUE else note
-        middle, lower, upper = numbers.tolist()
+        middle, lower, upper, least, most = numbers.tolist()
         of = None if column is None else names[column]
-        found.append(ErrorBar(part, name, of, middle, float(stderr), lower, upper, note))
+        found.append(
+            ErrorBar(part, name, of, middle, float(stderr), lower, upper, least, most, note)
+        )
     return found

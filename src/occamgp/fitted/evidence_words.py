@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from occamgp.auto import budget
-from occamgp.auto.inference import VARIATIONAL
 from occamgp.evidence import Evidence
-from occamgp.likelihoods.named import ONE_HOT
-from occamgp.storage.model import Target
+from occamgp.fitted.target import TargetModel
+from occamgp.inference import methods
+from occamgp.likelihoods.one_hot import OneHot
+from occamgp.runtime import budget
 
 STOPS = {
     budget.TOLERANCE: "the lower bound is within the tolerance",
@@ -18,15 +18,17 @@ STOPS = {
 OF_CODES = "a density of the one-hot codes, not a probability of the labels"
 
 
-def is_variational(evidence: Evidence) -> bool:
+def is_from_below(evidence: Evidence) -> bool:
     """Whether the fit knows the evidence only from below."""
-    return evidence.method in (*VARIATIONAL, f"{ONE_HOT} sgpr")
+    return (
+        methods.is_variational(evidence.method) or evidence.method == f"{OneHot.builtin_name} sgpr"
+    )
 
 
-def stop_in_words(target: Target) -> str:
-    if target.account.stop_reason == budget.TOLERANCE and is_variational(target.evidence):
+def stop_in_words(target: TargetModel) -> str:
+    if target.diagnostics.stop_reason == budget.TOLERANCE and is_from_below(target.evidence):
         return "more inducing points would gain less than the tolerance"
-    return STOPS[target.account.stop_reason]
+    return STOPS[target.diagnostics.stop_reason]
 
 
 def evidence_from_below(evidence: Evidence) -> str:
@@ -38,7 +40,7 @@ def evidence_from_below(evidence: Evidence) -> str:
 
 
 def evidence_lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
-    if is_variational(evidence):
+    if is_from_below(evidence):
         yield "Evidence", evidence_from_below(evidence)
         return
     yield "Evidence", f"proven between {evidence.lower:,.2f} and {evidence.upper:,.2f} nats"

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from occamgp.auto import budget
 from occamgp.fitted.evidence_words import OF_CODES, STOPS, evidence_from_below
-from occamgp.fitted.summary import aligned, printable
-from occamgp.invariance.model import Invariances, InvariantModel
+from occamgp.fitted.summary import Section, printable
+from occamgp.invariance.model import Invariances, InvariantPredictor
+from occamgp.runtime import budget
 from occamgp.tables.table import counted
 from occamgp.transforms.base import BuiltIn
 
@@ -67,36 +67,40 @@ def range_lines(invariances: Invariances) -> Iterator[tuple[str, str]]:
             yield printable(each.name), words + " (held fixed)" * each.fixed
 
 
-def _factors(logarithm: float) -> str:
-    return f"({math.exp(-logarithm):.3f}, {math.exp(logarithm):.3f})"
+def _survives_rounding(pixels: float) -> bool:
+    """torchvision rounds shifts to whole pixels. From here, that changes their spread under 4%."""
+    return pixels >= 3
 
 
-def torchvision_calls(invariances: Invariances) -> list[str]:
-    """The nearest that torchvision has: it scales both axes alike, and fills edges with black."""
+def torchvision_calls(invariances: Invariances) -> tuple[list[str], list[str]]:
+    """The calls that draw as `augmenter()` does, and the names of the ranges that have none.
+
+    torchvision scales both axes alike and draws factors evenly, where we draw their logarithms.
+    Its colours are clamped, and its elastic blur is cut off and mirrored at the edges.
+    """
     if invariances.form.is_flat:
-        return []
-    shown = measures(invariances)
-    own = {name: value for name, value in invariances.ranges.items() if shown[name].unit and value}
+        return [], []
+    shown, chain = measures(invariances), invariances.found.subset.orbits.chain
+    widths = {each.name for each in chain.ranges if each.least}
+    left = {name: v for name, v in invariances.ranges.items() if v and name not in widths}
     calls, symmetry = list(_FLIPS.get(invariances.symmetry or "", [])), invariances.symmetry
     if symmetry in _TURNS:
         angles = tuple(range(0, 360, _TURNS[symmetry]))
         calls.append(f"RandomChoice([RandomRotation((a, a)) for a in {angles}])")
-    shifts = own.get("shift_x", 0) + own.get("shift", 0), own.get("shift_y", 0)
-    scale = min(own.get("scale_x", 0), own.get("scale_y", 0))
-    affine = [f"translate=({shifts[0]:.3f}, {shifts[1]:.3f})"] * any(shifts)
-    affine += [f"scale={_factors(scale)}"] * bool(scale)
-    affine += [f"shear={math.degrees(own.get('shear', 0)):.1f}"] * ("shear" in own)
-    if affine or "rotation" in own:
-        parts = ", ".join([f"degrees={math.degrees(own.get('rotation', 0)):.1f}", *affine])
-        calls.append(f"RandomAffine({parts}, interpolation=InterpolationMode.BILINEAR)")
-    if "deformation" in own:
-        # It blurs noise that is uniform in (-1, 1), and moves pixels by alpha / 2 times that.
-        move, sigma = (shown[name].of(own[name]) for name in ("deformation", "deformation_width"))
-        alpha = 4 * math.sqrt(3 * math.pi) * sigma * move
-        calls.append(f"ElasticTransform(alpha={alpha:.1f}, sigma={sigma:.2f})")
-    if tones := [f"{n}={_factors(own[n])}" for n in ("brightness", "contrast") if n in own]:
-        calls.append(f"ColorJitter({', '.join(tones)})")
-    return calls
+
+    def taken(name: str) -> float:
+        return left.pop(name, 0.0) if name in shown and shown[name].unit else 0.0
+
+    rotation, shear = math.degrees(taken("rotation")), math.degrees(taken("shear"))
+    x, y = (
+        taken(name) if name in left and _survives_rounding(shown[name].of(left[name])) else 0.0
+        for name in ("shift_x", "shift_y")
+    )
+    if rotation or shear or x or y:
+        parts = [f"degrees={rotation:.1f}", *[f"translate=({x:.3f}, {y:.3f})"] * bool(x or y)]
+        parts += [f"shear={shear:.1f}"] * bool(shear)
+        calls.append(f"RandomAffine({', '.join(parts)}, interpolation=InterpolationMode.BILINEAR)")
+    return calls, list(left)
 
 
 def inputs_in_words(invariances: Invariances) -> str:
@@ -120,10 +124,10 @@ def symmetry_lines(invariances: Invariances) -> Iterator[tuple[str, str]]:
         yield name, f"{value - values.get('none', value):+,.1f} nats"
 
 
-def _model_lines(model: InvariantModel) -> Iterator[tuple[str, str]]:
+def _model_lines(model: InvariantPredictor, noun: str) -> Iterator[tuple[str, str]]:
     solved, evidence = model.solved, model.solved.evidence
     how = "exact" if evidence.method == "exact" else f"{len(solved.weights):,} inducing points"
-    copies = f", with {len(solved.orbits)} copies of each {model.invariances.form.noun}"
+    copies = f", with {len(solved.orbits)} copies of each {noun}"
     yield "Inference", how + copies * (len(solved.orbits) > 1)
     exact = f"exactly {evidence.estimate:,.2f} nats"
     yield "Evidence", exact if evidence.stderr == 0 else evidence_from_below(evidence)
@@ -137,7 +141,7 @@ def _model_lines(model: InvariantModel) -> Iterator[tuple[str, str]]:
     yield "Check", f"{scores}, on {model.checked:,} that are each predicted from the others"
 
 
-def lines(invariances: Invariances, model: InvariantModel | None) -> Iterator[tuple[str, str]]:
+def _lines(invariances: Invariances, model: InvariantPredictor | None) -> Iterator[tuple[str, str]]:
     yield "Inputs", inputs_in_words(invariances)
     if invariances.symmetry or invariances.found.symmetries:
         yield "Symmetry", invariances.symmetry or "none"
@@ -148,14 +152,25 @@ def lines(invariances: Invariances, model: InvariantModel | None) -> Iterator[tu
         yield "" if number else "Ranges", f"{name + ':':<{width + 1}} {words}"
     if ranges or invariances.symmetry:
         yield "Gain", gain_in_words(invariances)
-    for number, call in enumerate(torchvision_calls(invariances)):
+    calls, unmatched = torchvision_calls(invariances)
+    if unmatched:
+        names = ", ".join(map(printable, unmatched))
+        calls.append(f"no call matches {names}; use augmenter(), which has all the ranges")
+    for number, call in enumerate(calls):
         yield "" if number else "torchvision", call
     if model is not None:
-        yield from _model_lines(model)
+        yield from _model_lines(model, invariances.form.noun)
     if invariances.stop_reason != budget.TOLERANCE:
         yield "Stopped", STOPS[invariances.stop_reason]
-    yield from (("Warning", warning) for warning in invariances.warnings)
 
 
-def summarise(invariances: Invariances, model: InvariantModel | None = None) -> str:
-    return aligned(lines(invariances, model))
+def section(invariances: Invariances, predictor: InvariantPredictor | None) -> Section:
+    in_use = any(invariances.ranges.values()) or invariances.symmetry
+    gain = f"The invariances gain {gain_in_words(invariances)}."
+    return Section(
+        title="Invariances",
+        model=f"{inputs_in_words(invariances)}.",
+        evidence=gain if in_use else "None is in use.",
+        lines=list(_lines(invariances, predictor)),
+        warnings=invariances.warnings,
+    )

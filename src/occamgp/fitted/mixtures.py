@@ -1,99 +1,93 @@
-"""A deep GP's predictions: each row's even mixture of normals, or its classes' probabilities."""
+"""Predictions that are mixtures of normals: over a GP's hyperparameters, or a deep GP's paths."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from scipy.special import logsumexp, ndtr, ndtri
-from torch import Tensor
-from torch.distributions import Categorical, MixtureSameFamily
 
-from occamgp.rows import chunks
-from occamgp.storage.deep import DeepModel, OfTable
+from occamgp.runtime.threads import chunks
 from occamgp.tables.table import Floats
 
-_ROWS, _HALVINGS = 8192, 36
+SPAN, _STEPS = 8192, 60  # the first in rows
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """`means` and `deviations` are (n, paths), in the target's units."""
+    """`means` and `deviations` are (n, K). The `weights` (K,) or (n, K) are by default equal."""
 
     means: Floats
     deviations: Floats
+    weights: Floats | None = None
+
+    def expectation(self, values: Floats) -> Floats:
+        """(n,) of values (n, K)."""
+        return np.asarray(np.average(values, axis=1, weights=self.weights))
 
     def moments(self) -> Floats:
         """(n, 2) the mean and the standard deviation."""
-        variance = self.means.var(axis=1) + np.square(self.deviations).mean(axis=1)
-        return np.column_stack([self.means.mean(axis=1), np.sqrt(variance)])
+        mean = self.expectation(self.means)
+        variance = self.expectation((self.means - mean[:, None]) ** 2 + self.deviations**2)
+        return np.column_stack([mean, np.sqrt(variance)])
 
     def log_density(self, y: Floats) -> Floats:
         each = -0.5 * ((y[:, None] - self.means) / self.deviations) ** 2 - np.log(self.deviations)
-        return np.asarray(logsumexp(each, axis=1) - np.log(each.shape[1] * np.sqrt(2 * np.pi)))
+        weights = 1 / each.shape[1] if self.weights is None else self.weights
+        return np.asarray(logsumexp(each, axis=1, b=weights) - np.log(2 * np.pi) / 2)
 
     def cdf(self, y: Floats) -> Floats:
-        return np.asarray(ndtr((y[:, None] - self.means) / self.deviations).mean(axis=1))
+        return self.expectation(ndtr((y[:, None] - self.means) / self.deviations))
 
     def _quantile(self, probability: float) -> Floats:
+        """By Newton's steps, or by halving where one would leave the bracket."""
         own = self.means + ndtri(probability) * self.deviations  # the mixture's lies among these
-        low, high = own.min(axis=1), own.max(axis=1)
-        for _ in range(_HALVINGS * (own.shape[1] > 1)):
-            below = self.cdf(middle := (low + high) / 2) < probability
-            low, high = np.where(below, middle, low), np.where(below, high, middle)
-        return np.asarray((low + high) / 2)
+        low, high, found = own.min(axis=1), own.max(axis=1), self.expectation(own)
+        rows = np.flatnonzero(low < high)
+        weights = np.broadcast_to(
+            1 / own.shape[1] if self.weights is None else self.weights, own.shape
+        )
+        for _ in range(_STEPS):
+            here, deviations = found[rows], self.deviations[rows]
+            z = ((here[:, None] - self.means[rows]) / deviations).clip(-40, 40)
+            excess = np.sum(weights[rows] * ndtr(z), axis=1) - probability
+            slope = np.sum(weights[rows] * np.exp(-(z**2) / 2) / deviations, axis=1) / np.sqrt(
+                2 * np.pi
+            )
+            low[rows[excess < 0]], high[rows[excess >= 0]] = here[excess < 0], here[excess >= 0]
+            with np.errstate(all="ignore"):
+                step = here - excess / slope
+            inside = (low[rows] <= step) & (step <= high[rows])
+            found[rows] = np.where(inside, step, (low[rows] + high[rows]) / 2)
+            if not len(rows := rows[np.abs(excess) > 1e-7 * min(probability, 1 - probability)]):
+                break
+        return found
 
     def quantiles(self, probabilities: Floats) -> Floats:
         """(n, Q)."""
         return np.column_stack([self._quantile(each) for each in probabilities])
 
 
-def _stack_inputs(model: OfTable, encoded: Floats) -> Tensor:
-    return torch.from_numpy(model.standardiser(model.features.inputs(encoded)))
+class MixtureRows:
+    """The `Distribution` at many rows, of which it holds the paths of one span at a time."""
 
+    def __init__(self, mixture_at: Callable[[Floats], Mixture], encoded: Floats) -> None:
+        self._spans, self.ignorance = chunks(len(encoded), SPAN), np.zeros(len(encoded))
+        self._at = lru_cache(1)(lambda start: mixture_at(encoded[start : start + SPAN]))
 
-def _paths(model: OfTable, encoded: Floats, latent: bool) -> Floats:
-    """(2, n, paths) the means and the deviations, as the stack gives them."""
-    found = model.stack.predict(_stack_inputs(model, encoded), latent=latent)
-    assert isinstance(found, MixtureSameFamily)
-    each = found.component_distribution
-    return np.asarray(torch.stack([each.mean, each.stddev]).cpu().numpy())
+    def _joined(self, wanted: Callable[[Mixture, slice], Floats]) -> Floats:
+        return np.concatenate([wanted(self._at(span.start), span) for span in self._spans])
 
+    def moments(self) -> tuple[Floats, Floats]:
+        mean, std = self._joined(lambda each, _: each.moments()).T.copy()
+        return mean, std
 
-def mixture_at(model: OfTable, encoded: Floats, *, latent: bool = False) -> Mixture:
-    """The noise is the same in all rows, so a missing number varies from path to path instead."""
-    paths = _paths(model, encoded, latent)
-    rows, fillings = model.features.stand_ins(encoded, every=True)
-    if filled := [_paths(model, each, latent) for each in fillings if len(rows)]:
-        means = paths[0, rows].mean(axis=1)
-        paths = paths.repeat(len(filled), axis=2) if paths.shape[2] == 1 else paths
-        for turn, own in enumerate(filled):
-            paths[:, rows, turn :: len(filled)] = own[..., turn % own.shape[2] :: len(filled)]
-        # Where training saw such gaps, the model has learned what they say of the mean.
-        known = np.isnan(encoded[rows][:, model.features.flagged]).any(axis=1)
-        paths[0, rows] += (known * (means - paths[0, rows].mean(axis=1)))[:, None]
-    return Mixture(model.centre + model.scale * paths[0], model.scale * paths[1])
+    def quantiles(self, probabilities: Floats) -> Floats:
+        return self._joined(lambda each, _: each.quantiles(probabilities))
 
+    def log_density(self, y: Floats) -> Floats:
+        return self._joined(lambda each, span: each.log_density(y[span]))
 
-def of_mixtures(
-    model: OfTable, encoded: Floats, wanted: Callable[[Mixture, slice], Floats], *, latent: bool
-) -> Floats:
-    """What is `wanted` of each span of rows, so that only a few rows' paths are held."""
-    spans = chunks(len(encoded), _ROWS)
-    return np.concatenate([wanted(mixture_at(model, encoded[s], latent=latent), s) for s in spans])
-
-
-def class_probabilities(model: DeepModel, x: Tensor) -> Floats:
-    """(n, classes) at inputs as the stack takes them."""
-    if not len(x):
-        return np.empty((0, len(model.counts)))
-    found = model.stack.predict(x)
-    assert isinstance(found, Categorical)
-    return np.asarray(found.probs.cpu().numpy())
-
-
-def table_probabilities(model: OfTable, encoded: Floats) -> Floats:
-    """(n, classes) at a table's rows."""
-    return model.features.mean_over_gaps(
-        lambda rows: class_probabilities(model, _stack_inputs(model, rows)), encoded
-    )
+    def tail_driven(self, mean: Floats) -> NDArray[np.bool_]:
+        return np.zeros(len(mean), dtype=bool)

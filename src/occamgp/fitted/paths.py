@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from occamgp import rows
+from occamgp.algebra.posterior import LocalPosterior
 from occamgp.errors import InputError
+from occamgp.fitted.averaged import MixturePredictor
 from occamgp.fitted.differentiable import Differentiable
 from occamgp.fitted.prediction import Predictor
-from occamgp.gp.posterior import LocalPosterior
 from occamgp.kernels import waves
 from occamgp.kernels.base import terms_of
+from occamgp.runtime import threads
 
 _CHUNK = 256
 
@@ -22,7 +23,7 @@ class Paths:
     """`count` draws of one target's function. Call it on encoded rows (n, D) to get (n, count)."""
 
     def __init__(self, predictor: Predictor, count: int, generator: np.random.Generator) -> None:
-        self._smooth, posterior = Differentiable(predictor), predictor.target.posterior
+        self._smooth, posterior = Differentiable(predictor), predictor.target.function
         if isinstance(posterior, LocalPosterior):
             raise InputError(
                 "This model predicts each row from its own neighbours, so it has no one function "
@@ -33,7 +34,7 @@ class Paths:
             heights = generator.standard_normal((waves.COUNT, count)) / waves.COUNT**0.5
             features = waves.features(term, posterior.centre, generator)
             self._terms.append((features, posterior.centre.new_tensor(heights)))
-        with rows.team():
+        with threads.team():
             prior = torch.cat(
                 list(predictor.tiles.run(self._prior, posterior.support.split(_CHUNK)))
             )
@@ -44,10 +45,27 @@ class Paths:
 
     def _at(self, inputs: Tensor) -> Tensor:
         smooth = self._smooth
-        cross = smooth.kernel.forward(inputs, smooth.target.posterior.support)
+        cross = smooth.kernel.forward(inputs, smooth.target.function.support)
         return smooth.mean(inputs)[:, None] + self._prior(inputs) - cross @ self._weights
 
     def __call__(self, x: Tensor) -> Tensor:
         spans = x.to(self._weights.device).split(_CHUNK)
         found = torch.cat([self._at(self._smooth.inputs(span)) for span in spans])
         return self._smooth.unwarped(found).to(x.device)
+
+
+class MixturePaths:
+    """As `Paths`. Each draw is from a component of its own choosing."""
+
+    def __init__(
+        self, predictor: MixturePredictor, count: int, generator: np.random.Generator
+    ) -> None:
+        chosen, several = np.zeros(count, np.intp), len(predictor.parts)
+        if several > 1:
+            chosen = generator.choice(several, count, p=predictor.weights)
+        used = zip(*np.unique(chosen, return_counts=True), strict=True)
+        self._paths = [Paths(predictor.parts[k][1], int(times), generator) for k, times in used]
+        self._order = np.argsort(np.argsort(chosen, kind="stable")).tolist()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.cat([paths(x) for paths in self._paths], dim=1)[:, self._order]

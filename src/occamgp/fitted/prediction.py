@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,17 +12,20 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 from torch import Tensor
 
-from occamgp import rows
+from occamgp.algebra.posterior import ScalarPosterior
+from occamgp.algebra.single_row import SingleRow
 from occamgp.errors import InputError
-from occamgp.gp.single_row import SingleRow
-from occamgp.gp.warps import Unwarped, Warp
+from occamgp.fitted.model import Spread
+from occamgp.fitted.target import TargetModel
+from occamgp.likelihoods.gaussian import Gaussian
 from occamgp.likelihoods.observations import Observations
-from occamgp.storage.model import TargetModel
+from occamgp.likelihoods.warps import Unwarped, Warp
+from occamgp.runtime import threads
 from occamgp.tables.table import Floats
 from occamgp.tiles import tiles_for
 
-Spread = Literal[None, "variance", "covariance"]
-_CHUNK, _OBSERVED = 16384, 1024
+_CHUNK, _OBSERVED, _CLASSIFIED = 16384, 1024, 8192
+_NO_NOISE = Gaussian(0.0)
 TAIL_DRIVEN = "the mean is driven by a long tail, and the median (quantile 0.5) says more"
 
 
@@ -87,14 +90,13 @@ class ThroughLikelihood(Predictive):
 
     target: TargetModel
 
-    def _observations(self) -> Iterator[tuple[slice, Observations]]:
-        assert self.target.likelihood is not None
+    def observations(self) -> Iterator[tuple[slice, Observations]]:
         variance = self._deviation**2
-        for span in rows.chunks(len(self.centre), _OBSERVED):
-            yield span, self.target.likelihood._observations(self.centre[span], variance[span])
+        for span in threads.chunks(len(self.centre), _OBSERVED):
+            yield span, self.target.gp.likelihood.observations(self.centre[span], variance[span])
 
     def moments(self) -> tuple[Floats, Floats]:
-        mean, variance = np.hstack([each.moments() for _, each in self._observations()])
+        mean, variance = np.hstack([each.moments() for _, each in self.observations()])
         if self.spread.ndim == 1:
             return mean, np.sqrt(variance)
         if self.target.has_own_likelihood:
@@ -107,21 +109,25 @@ class ThroughLikelihood(Predictive):
         return mean, covariance
 
     def quantiles(self, probabilities: Floats) -> Floats:
-        found = [list(map(each.quantile, probabilities)) for _, each in self._observations()]
+        found = [list(map(each.quantile, probabilities)) for _, each in self.observations()]
         return np.hstack(found).T
 
     def samples(self, generator: np.random.Generator, count: int) -> Floats:
         f = Predictive(self.centre, self.spread, None, self.ignorance).samples(generator, count)
-        return np.vstack([each.draw(f[span], generator) for span, each in self._observations()])
+        return np.vstack([each.draw(f[span], generator) for span, each in self.observations()])
 
 
 class Predictor:
     """One target's predictions, at encoded rows (n, D)."""
 
     def __init__(self, target: TargetModel) -> None:
-        self.target, self._posterior = target, target.posterior
-        self.tiles = tiles_for(target.kernel, target.posterior.centre)
-        self.typical_noise = typical_known_noise(target)
+        self.target, self._mean = target, target.gp.mean
+        self.tiles = tiles_for(target.gp.covariance, target.posterior.centre)
+        self.typical_noise = target.gp.noise.typical_known_variance if target.is_gaussian else None
+
+    @cached_property
+    def _posterior(self) -> ScalarPosterior:
+        return self.target.function
 
     def __reduce__(self) -> tuple[type, tuple[TargetModel]]:
         return Predictor, (self.target,)  # without what it has cached
@@ -129,22 +135,22 @@ class Predictor:
     @cached_property
     def _single(self) -> SingleRow | None:
         # It counts on rows that only ever lower the variance, which an outlier need not do.
-        serves = self.target.likelihood is None and SingleRow.serves(self._posterior, self.tiles)
+        serves = self.target.is_gaussian and SingleRow.serves(self._posterior, self.tiles)
         return SingleRow(self._posterior, self.tiles) if serves else None
 
     @cached_property
     def _is_plain(self) -> bool:
         target = self.target
-        gaussian = target.warp is None and target.likelihood is None
-        return gaussian and not target.noise.form.size and not self.typical_noise
+        gaussian = target.warp is None and target.is_gaussian
+        return gaussian and not target.gp.noise.form.size and not self.typical_noise
 
     def one_row(self, row: Floats, *, std: bool, latent: bool) -> Any:
         """What `predict` returns for a row (1, D) without gaps; None if it needs `predictive`."""
         if not self._is_plain or self._single is None:
             return None
         mean, variance, _ = self._single(row, spread=std)
-        found = np.array([mean + self.target.mean])
-        noise = 0.0 if latent else self.target.noise.variance
+        found = np.array(mean + self._mean.at(row), ndmin=1)
+        noise = 0.0 if latent else self.target.gp.likelihood.added_variance
         return (found, np.array([math.sqrt(variance + noise)])) if std else found
 
     def inputs(self, encoded: Floats) -> Tensor:
@@ -157,14 +163,16 @@ class Predictor:
 
     def noise(self, encoded: Floats, mean: Floats, known: Floats | None = None) -> Floats:
         """What an observation adds to the function's variance, missing inputs' effects included."""
-        noise, features = self.target.noise, self.target.features
+        # Another likelihood adds its own later.
+        noise = self.target.gp.noise if self.target.is_gaussian else _NO_NOISE
+        features = self.target.features
         if known is None and self.typical_noise:
             known = np.full(len(encoded), self.typical_noise)
         variance = np.full(len(encoded), noise.variance) if known is None else known.copy()
         if noise.form.size:
             values = features.noise_features(encoded)
             if known is None:
-                variance = noise.at(values)
+                variance = noise.variances_at(values)
             else:
                 variance += noise.form.of_gaps(torch.from_numpy(values), noise.shape).sum(1).numpy()
         lacking, fillings = features.stand_ins(encoded)
@@ -175,37 +183,37 @@ class Predictor:
 
     def _marginals(self, encoded: Floats, *, spread: bool) -> Floats:
         """(3, n) the function's mean and, with `spread`, its posterior and prior variances."""
+        inputs = self.target.features.inputs(encoded)
         if len(encoded) == 1 and self._single is not None:
-            row = self.target.features.inputs(encoded)
-            found = np.array(self._single(row, spread=spread))[:, None]
+            found = np.array(self._single(inputs, spread=spread))[:, None]
         else:
             found, posterior, tiles = np.ones((3, len(encoded))), self._posterior, self.tiles
-            with rows.team():
-                points = tiles.points(self.inputs(encoded))
+            with threads.team():
+                points = tiles.points(torch.from_numpy(inputs).to(tiles.device))
                 if spread:
                     mean, variance = posterior.marginal(tiles, points)
                     parts = mean, variance.clamp_(min=0), tiles.diag(points)
                     found[:] = torch.stack(parts).cpu().numpy()
                 else:
                     found[0] = posterior.mean(tiles, points).cpu().numpy()
-        found[0] += self.target.mean
+        found[0] += self._mean.at(inputs)
         return found
 
     def predictive(
         self, encoded: Floats, spread: Spread, *, latent: bool, known: Floats | None = None
     ) -> Predictive:
         """The rows' noise variances may be `known` (n,). Memory is linear in n."""
-        warp, likelihood, joint = self.target.link, self.target.likelihood, spread == "covariance"
-        if known is not None and likelihood is not None:
+        warp, gaussian, joint = self.target.link, self.target.is_gaussian, spread == "covariance"
+        if known is not None and not gaussian:
             raise InputError("Only Gaussian noise can be known; leave out the noise variance.")
         if known is not None and warp is not None:
             raise InputError(
                 "A warp changes the noise's units; leave out the known noise variance."
             )
         # A mean that is seen through a warp or a likelihood depends on it.
-        wants_spread = spread is not None or warp is not None or likelihood is not None
+        wants_spread = spread is not None or warp is not None or not gaussian
         mean, found, ignorance = np.zeros((3, len(encoded)))
-        for span in rows.chunks(len(encoded), _CHUNK):
+        for span in threads.chunks(len(encoded), _CHUNK):
             mean[span], variance, prior = self._marginals(
                 encoded[span], spread=wants_spread and not joint
             )
@@ -215,16 +223,29 @@ class Predictor:
                 given = None if known is None else known[span]
                 found[span] += self.noise(encoded[span], mean[span], given)
         if joint:
-            with rows.team():
+            with threads.team():
                 points, noise = self.tiles.points(self.inputs(encoded)), found
                 found = self._posterior.covariance(self.tiles, points).cpu().numpy()
             np.fill_diagonal(found, found.diagonal().clip(min=0) + noise)
-        if likelihood is None or latent:
+        if gaussian or latent:
             return Predictive(mean, found, warp, ignorance)
         return ThroughLikelihood(mean, found, warp, ignorance, self.target)
 
+    @torch.no_grad()
+    def _probabilities_without_gaps(self, encoded: Floats) -> Floats:
+        target, points = self.target, self.tiles.points(self.inputs(encoded))
+        assert target.classes is not None
+        mean, variance = (each.cpu() for each in target.posterior.marginals(self.tiles, points))
+        mean += mean.new_tensor(self._mean.constant)
+        count = len(target.classes.labels)
+        return target.gp.likelihood.class_probabilities(mean, variance, count).numpy()
 
-def typical_known_noise(target: TargetModel) -> float | None:
-    """The training rows' mean noise variance, if each had its own known one."""
-    noise = target.noise
-    return float(np.nanmean(noise.per_row)) if noise.known and noise.per_row is not None else None
+    def probabilities(self, encoded: Floats) -> Floats:
+        """(n, classes). For gaps of which training saw too few, a mean over their fillings."""
+        assert self.target.classes is not None
+        found = np.empty((len(encoded), len(self.target.classes.labels)))
+        over_gaps = partial(self.target.features.mean_over_gaps, self._probabilities_without_gaps)
+        with threads.team():
+            for span in threads.chunks(len(encoded), _CLASSIFIED):
+                found[span] = over_gaps(encoded[span])
+        return np.asarray(found / found.sum(axis=1, keepdims=True))

@@ -1,32 +1,37 @@
-"""Scores beside the evidence, all at the fitted hyperparameters."""
+"""Scores beside the evidence. Leave-one-out is of the mixture, and the others are at the mode."""
 
+import copy
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from scipy.special import ndtri
+from scipy.special import ndtri, softmax
 from scipy.stats import rankdata
+from torch import Tensor
 
 from occamgp import evidence
-from occamgp.auto import sizes
-from occamgp.auto.fixed import conclude
-from occamgp.auto.inference import affords_products
-from occamgp.auto.methods import Settings
-from occamgp.auto.solvers import is_dense
-from occamgp.auto.variational.latent import Latent
+from occamgp.algebra import chain, leave_one_out
+from occamgp.algebra.finite import FiniteGP
+from occamgp.algebra.leave_one_out import cavities
+from occamgp.algebra.observed import LatentRows
+from occamgp.algebra.posterior import Posterior
 from occamgp.errors import InputError
 from occamgp.evidence import Evidence
+from occamgp.fitted.mixtures import Mixture
 from occamgp.fitted.prediction import Predictive, ThroughLikelihood
 from occamgp.fitted.training_rows import TrainingRows
-from occamgp.gp import chain, leave_one_out
-from occamgp.gp.cavities import cavities
-from occamgp.gp.data import Data, unmerged
-from occamgp.gp.model import Model
-from occamgp.kernels import Kernel
+from occamgp.inference.costs import affords_products
 from occamgp.likelihoods import Likelihood
 from occamgp.likelihoods.tabulated import NotNormalised
-from occamgp.rows import chunks
+from occamgp.model.dataset import Dataset, unmerged
+from occamgp.model.gp import GP
+from occamgp.policy import Policy
+from occamgp.runtime.run import Run
+from occamgp.runtime.threads import chunks
+from occamgp.selection.fixed import evidence_of
+from occamgp.selection.solvers import is_dense
 from occamgp.tables.table import Floats
 
 
@@ -38,8 +43,8 @@ class RowScores:
         mean, std: Of the predicted observation.
         residual: The error in standard deviations, which under the model is standard normal.
         log_density: Of the target in its own units, in nats.
-        exact: False if each row was given only the nearest of the other rows, or if the likelihood
-            is not Gaussian.
+        exact: False if each row was given only the nearest of the other rows, if the likelihood is
+            not Gaussian, or if a mixture was weighed again in place of a fit without the row.
     """
 
     mean: Floats
@@ -51,7 +56,7 @@ class RowScores:
 
 def _scores(rows: TrainingRows, errors: leave_one_out.Errors, *, exact: bool) -> RowScores:
     residuals, deviations = (each.cpu().numpy() for each in errors)
-    centre = rows.centred - residuals * deviations + rows.target.mean
+    centre = rows.centred - residuals * deviations + rows.prior_means
     mean, std = Predictive(centre, deviations**2, rows.target.warp, np.empty(0)).moments()
     density = rows.log_slopes - np.log(deviations) - 0.5 * (residuals**2 + math.log(2 * math.pi))
     return RowScores(
@@ -63,9 +68,13 @@ def _scores(rows: TrainingRows, errors: leave_one_out.Errors, *, exact: bool) ->
     )
 
 
-def cavities_of(latent: Latent, kernel: Kernel, data: Data) -> tuple[Floats, Floats]:
-    mean, variance = cavities(latent.rows(kernel, data), latent.posteriors)
-    return mean[:, 0].cpu().numpy(), variance[:, 0].cpu().numpy()
+@torch.no_grad()
+def cavities_of(gp: GP, posterior: Posterior, data: Dataset) -> tuple[Tensor, Tensor]:
+    """(n, C) on the CPU: the functions' means and variances at training rows, each left out."""
+    placed = replace(gp, likelihood=copy.deepcopy(gp.likelihood).to(data.inputs.device))
+    observed = LatentRows(placed, data)
+    mean, variance = cavities(observed, posterior)
+    return (mean + observed.row_offsets()).cpu(), variance.cpu()
 
 
 def normal_scores(likelihood: Likelihood, y: Floats, mean: Floats, variance: Floats) -> Floats:
@@ -76,7 +85,7 @@ def normal_scores(likelihood: Likelihood, y: Floats, mean: Floats, variance: Flo
     # Multiples of the golden ratio are evenly spread, and ranks do not depend on the rows' order.
     below, shares = np.empty(len(y)), rankdata(mean, method="ordinal") * (5**0.5 + 1) / 2 % 1
     for span in chunks(len(y), 1024):
-        each = likelihood._observations(mean[span], variance[span])
+        each = likelihood.observations(mean[span], variance[span])
         try:
             below[span] = each.cdf(y[span])
             if likelihood.discrete:
@@ -87,8 +96,11 @@ def normal_scores(likelihood: Likelihood, y: Floats, mean: Floats, variance: Flo
 
 
 def _left_out_by_cavities(rows: TrainingRows) -> RowScores:
-    target, y, latent = rows.target, rows.values, rows.target.latent
-    centre, variance = cavities_of(latent, target.kernel, unmerged(rows.inputs, y, rows.device))
+    target, y, likelihood = rows.target, rows.values, rows.target.gp.likelihood
+    data = unmerged(rows.inputs, y, rows.device, target.gp.mean.offsets(rows.inputs))
+    centre, variance = (
+        each[:, 0].numpy() for each in cavities_of(target.gp, target.posterior, data)
+    )
     try:
         mean, std = ThroughLikelihood(centre, variance, target.link, np.empty(0), target).moments()
     except NotNormalised:
@@ -97,40 +109,74 @@ def _left_out_by_cavities(rows: TrainingRows) -> RowScores:
     return RowScores(
         mean=rows.among_all(mean),
         std=rows.among_all(std),
-        residual=rows.among_all(normal_scores(latent.likelihood, y, centre, variance)),
-        log_density=rows.among_all(latent.likelihood._log_predictive(*given).numpy()),
+        residual=rows.among_all(normal_scores(likelihood, y, centre, variance)),
+        log_density=rows.among_all(likelihood.log_predictive(*given).numpy()),
         exact=False,
     )
 
 
-def _check_searchable(model: Model) -> None:
-    if not (model.tiles.has_trees or affords_products(model)):
+def _check_searchable(model: FiniteGP, policy: Policy) -> None:
+    if not (model.tiles.has_trees or affords_products(model, policy)):
         raise InputError(
             f"With this kernel or device, finding every row's neighbours takes too long for "
             f"{len(model):,} distinct rows; score the model on held-out rows instead."
         )
 
 
+def without_each_row(weights: Sequence[float], errors: Sequence[leave_one_out.Errors]) -> Mixture:
+    """Of each row's error. The weights lose what that row added to them (Gelfand 1996)."""
+    residuals, deviations = np.transpose(
+        [[x.cpu().numpy() for x in each] for each in errors], (1, 2, 0)
+    )
+    own = softmax(np.log(weights) + np.log(deviations) + residuals**2 / 2, axis=1)
+    return Mixture(-residuals * deviations, deviations, own)
+
+
+def _left_out_of_mixture(rows: TrainingRows) -> RowScores:
+    weights, errors, warp = [], [], rows.target.warp
+    for weight, each in rows.parts():
+        merged = leave_one_out.exactly(each.model)
+        weights.append(weight)
+        errors.append(leave_one_out.of_single_rows(each.model, merged, *each.unmerged()))
+    found, zeros = without_each_row(weights, errors), np.zeros(len(rows.values))
+    centres = found.means + (rows.centred + rows.prior_means)[:, None]
+    moments = Predictive(centres.ravel(), found.deviations.ravel() ** 2, warp, zeros).moments()
+    means, deviations = (each.reshape(centres.shape) for each in moments)
+    mean, std = Mixture(means, deviations, found.weights).moments().T
+    return RowScores(
+        mean=rows.among_all(mean),
+        std=rows.among_all(std),
+        residual=rows.among_all(ndtri(found.cdf(zeros).clip(1e-15, 1 - 1e-15))),
+        log_density=rows.among_all(found.log_density(zeros) + rows.log_slopes),
+        exact=False,
+    )
+
+
 def left_out(rows: TrainingRows) -> RowScores:
-    if rows.target.likelihood is not None:
+    if not rows.target.is_gaussian:
         return _left_out_by_cavities(rows)
-    _check_searchable(model := rows.model)
-    if exact := is_dense(model, rows.target.posterior):
+    if rows.target.components:
+        return _left_out_of_mixture(rows)
+    _check_searchable(model := rows.model, rows.policy)
+    if exact := is_dense(model, rows.target.function, rows.policy):
         merged = leave_one_out.exactly(model)
     else:
-        merged = leave_one_out.locally(model, len(model), sizes.CHEAP_NEIGHBOURS)
+        merged = leave_one_out.locally(model, len(model), rows.policy.cheap_neighbours)
     return _scores(rows, leave_one_out.of_single_rows(model, merged, *rows.unmerged()), exact=exact)
 
 
 def in_turn(rows: TrainingRows) -> RowScores:
-    if is_dense(rows.model, rows.target.posterior):
-        return _scores(rows, chain.exactly(rows.model, *rows.unmerged()), exact=True)
-    _check_searchable(rows.model)
-    errors = chain.locally(rows.model, *rows.unmerged(), sizes.CHEAP_NEIGHBOURS)
-    return _scores(rows, errors, exact=False)
+    if exact := is_dense(rows.model, rows.target.function, rows.policy):
+        errors = chain.exactly(rows.model, *rows.unmerged())
+    else:
+        _check_searchable(rows.model, rows.policy)
+        errors = chain.locally(rows.model, *rows.unmerged(), rows.policy.cheap_neighbours)
+    found = _scores(rows, errors, exact=exact)
+    found.log_density[rows.target.copies[:, 0]] = 0.0  # a copy adds nothing to the evidence
+    return found
 
 
-def conditional(rows: TrainingRows, given: list[np.ndarray], settings: Settings) -> Evidence:
+def conditional(rows: TrainingRows, given: list[np.ndarray], run: Run) -> Evidence:
     """The evidence of the other rows given some, averaged over equally large choices of those.
 
     Lotfi, Izmailov, Benton, Goldblum and Wilson (2022). A difference is bounded from below by a
@@ -138,8 +184,10 @@ def conditional(rows: TrainingRows, given: list[np.ndarray], settings: Settings)
     """
     whole, parts = rows.target.evidence, []
     for chosen in given:
-        model = rows.model_of(rows.groups(chosen, settings.seed).merge(rows.centred[chosen]))
-        part = conclude(model, "exact" if whole.method == "exact" else "auto", settings)
+        data = rows.groups(chosen, run.seed).merge(rows.centred[chosen])
+        part = evidence_of(
+            rows.target.gp, data, "exact" if whole.method == "exact" else "auto", run
+        )
         parts.append(evidence.of_targets(part, rows.values[chosen], rows.log_slopes[chosen].sum()))
     summed, count = evidence.total(parts), len(parts)
     return Evidence(
@@ -150,4 +198,5 @@ def conditional(rows: TrainingRows, given: list[np.ndarray], settings: Settings)
         method=evidence.total([whole, *parts]).method,
         rows=whole.rows - len(given[0]),
         targets=evidence.total([whole, summed]).targets,
+        row_marks=whole.row_marks,
     )

@@ -1,23 +1,30 @@
 """One target's training rows, made ready for algebra again from what the model keeps."""
 
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from occamgp.auto.problem import NOISE_FLOOR, Scales, scales_of
-from occamgp.auto.resumption import Earlier
+from occamgp.algebra.finite import FiniteGP
 from occamgp.errors import InputError
-from occamgp.gp.data import Data, Groups
-from occamgp.gp.model import Model
-from occamgp.likelihoods.named import name_of
-from occamgp.storage.model import Regression, TargetModel, Training
+from occamgp.evidence import added_error, best_known
+from occamgp.fitted.gp_model import GPModel
+from occamgp.fitted.model import KeptRows
+from occamgp.fitted.target import TargetModel
+from occamgp.likelihoods.gaussian import NOISE_FLOOR
+from occamgp.model.dataset import Groups
+from occamgp.model.scales import Scales, scales_of
+from occamgp.policy import Policy
+from occamgp.selection.averaging import Average
+from occamgp.selection.resumption import Earlier
 from occamgp.tables.table import Floats
 
 
-def training_of(model: Regression) -> Training:
-    if model.targets[0].account.sampled_rows:
+def training_of(model: GPModel) -> KeptRows:
+    if model.targets[0].diagnostics.sampled_rows:
         raise InputError(
             "This model was streamed, and keeps no training rows; fit a part of the table that "
             "memory can hold to do more than predict."
@@ -30,6 +37,13 @@ def training_of(model: Regression) -> Training:
     return model.training
 
 
+def counted_rows(targets: Floats, copies: NDArray[np.intp]) -> NDArray[np.bool_]:
+    """(N,) those that have the target, and are no copies."""
+    found = ~np.isnan(targets)
+    found[copies[:, 0]] = False
+    return np.asarray(found)
+
+
 class TrainingRows:
     """The n rows that have this target, in the user's order.
 
@@ -40,23 +54,33 @@ class TrainingRows:
         log_slopes: (n,) what the warp adds to each one's log density.
     """
 
-    def __init__(self, training: Training, index: int, target: TargetModel) -> None:
-        self.target, self.device = target, target.posterior.centre.device
-        self.present = ~np.isnan(training.targets[:, index])
+    def __init__(self, training: KeptRows, index: int, target: TargetModel, policy: Policy) -> None:
+        self.target, self.policy, self.device = target, policy, target.posterior.centre.device
+        self._training, self._index = training, index
+        self.present = counted_rows(training.targets[:, index], target.copies)
         self.encoded = training.encoded[self.present]
         self.values = values = training.targets[self.present, index]
-        warp, noise = target.warp, target.noise
-        self.centred = (values if warp is None else warp(values)) - target.mean
+        self.inputs, warp = target.features.inputs(self.encoded), target.warp
+        self.prior_means = target.gp.mean.at(self.inputs)
+        self.centred = (values if warp is None else warp(values)) - self.prior_means
         self.log_slopes = np.zeros(len(values)) if warp is None else warp.log_slope(values)
-        self.inputs = target.features.inputs(self.encoded)
         self.noise_features = target.features.noise_features(self.encoded)
         self._relative_noise = np.ones(len(values))
-        if noise.known and noise.per_row is not None:
-            self._relative_noise = noise.per_row[self.present] / noise.variance
+        if target.row_noises is not None and target.gp.noise.known:
+            self._relative_noise = target.row_noises[self.present] / target.noise_variance
+
+    def parts(self) -> Iterator[tuple[float, "TrainingRows"]]:
+        """Under each component of the mixture, with its weight."""
+        for weight, each in self.target.parts():
+            same = each is self.target
+            yield (
+                weight,
+                self if same else TrainingRows(self._training, self._index, each, self.policy),
+            )
 
     @property
     def known_noise(self) -> Floats | None:
-        noise = self.target.noise
+        noise = self.target.gp.noise
         return noise.variance * self._relative_noise if noise.known else None
 
     def groups(self, which: slice | np.ndarray = slice(None), seed: int = 0) -> Groups:
@@ -66,24 +90,16 @@ class TrainingRows:
             self.device,
             relative_noise=self._relative_noise[which],
             noise_features=self.noise_features[which],
-            noise_form=self.target.noise.form,
+            gaps=len(self.target.gp.noise.form.gaps),
         )
-
-    def model_of(self, data: Data) -> Model:
-        if self.target.likelihood is not None:
-            raise InputError(
-                f"This needs Gaussian noise, and the model has the likelihood "
-                f"{name_of(self.target.likelihood)!r}; see summary() and leave_one_out() instead."
-            )
-        return Model(data, self.target.kernel, self.target.noise.variance, self.target.noise.shape)
 
     @cached_property
     def _groups(self) -> Groups:
         return self.groups()
 
     @cached_property
-    def model(self) -> Model:
-        return self.model_of(self._groups.merge(self.centred))
+    def model(self) -> FiniteGP:
+        return FiniteGP(self.target.gp, self._groups.merge(self.centred))
 
     def unmerged(self) -> tuple[Tensor, Tensor, Tensor]:
         """(n,) each row's place in `model`, its centred target and its noise variance."""
@@ -95,28 +111,38 @@ class TrainingRows:
 
     def scales(self) -> Scales:
         """With the target's variance as it was at the fit."""
-        noise, variance = self.target.noise, self.target.account.noise_floor / NOISE_FLOOR
-        known = noise.variance if noise.known else None
-        return scales_of(self.inputs, self.target.features.categorical_inputs, variance, known)
+        variance = self.target.diagnostics.noise_floor / NOISE_FLOOR
+        return scales_of(self.inputs, self.target.features.categorical_inputs, variance)
 
     def earlier(self) -> Earlier:
-        target, account = self.target, self.target.account
+        target, diagnostics = self.target, self.target.diagnostics
         return Earlier(
-            noise_variance=target.noise.variance,
-            noise_shape=target.noise.shape,
-            tied=account.tied,
+            gp=target.gp,
+            evidence=(value := best_known(target.evidence)),
+            average=Average(
+                components=target.components,
+                gain=0.0 if target.integrated is None else best_known(target.integrated) - value,
+                stderr=0.0
+                if target.integrated is None
+                else added_error(target.integrated, target.evidence),
+                kernels=[],
+            ),
+            searched=bool(diagnostics.kernels),
+            tied=diagnostics.tied,
             posterior=target.posterior,
-            method_name=target.evidence.method,
-            size=account.neighbours or account.inducing,
-            distinct_rows=account.distinct_rows,
+            method=target.evidence.method,
+            size=diagnostics.neighbours or diagnostics.inducing,
+            distinct_rows=diagnostics.distinct_rows,
         )
 
     def among_all(self, values: Floats) -> Floats:
-        """(N,) from (n,), with NaN where a row lacks this target."""
+        """(N,) from (n,), with NaN where a row lacks this target. A copy has its original's."""
         out = np.full(len(self.present), np.nan)
         out[self.present] = values
+        out[self.target.copies[:, 0]] = out[self.target.copies[:, 1]]
         return out
 
 
-def training_rows(model: Regression) -> list[TrainingRows]:
-    return [TrainingRows(training_of(model), i, target) for i, target in enumerate(model.targets)]
+def training_rows(model: GPModel, policy: Policy) -> list[TrainingRows]:
+    training = training_of(model)
+    return [TrainingRows(training, i, target, policy) for i, target in enumerate(model.targets)]

@@ -9,21 +9,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from occamgp.auto.budget import INTERRUPTED, Budget
-from occamgp.auto.methods import Settings
 from occamgp.errors import InputError, NumericalError
 from occamgp.evidence import of_targets
-from occamgp.gp.calibration import calibrate
-from occamgp.gp.one_hot import Codes
 from occamgp.invariance import costs, placement, solving
 from occamgp.invariance.embedding import precision_for
 from occamgp.invariance.inputs import Form
-from occamgp.invariance.model import Invariances, InvariantModel, logistic_probabilities
+from occamgp.invariance.model import Invariances, InvariantPredictor, logistic_probabilities
 from occamgp.invariance.orbits import Orbits, fixed_noise
-from occamgp.invariance.search import Found, Search, is_searched
+from occamgp.invariance.search import Found, RangeSearch, is_searched
 from occamgp.invariance.stochastic import Trainer
-from occamgp.invariance.subset import Setting, at
+from occamgp.invariance.subset import OrbitParameters, at
+from occamgp.likelihoods.calibration import calibrate
+from occamgp.likelihoods.one_hot import Codes
 from occamgp.parameters import Vector
+from occamgp.runtime.budget import INTERRUPTED, Budget
+from occamgp.runtime.run import Run
 from occamgp.tiles.orbits import paired
 from occamgp.transforms.base import Chain
 from occamgp.transforms.checks import check_own
@@ -41,7 +41,7 @@ _LEAST_RATIO, _LEAST_RATIO_FOR_CODES = 1e-5, 1e-3
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class InvarianceOptions:
     """`groups` are the candidates, and `inducing` is None where the fit is to choose."""
 
     chain: Chain
@@ -50,6 +50,7 @@ class Plan:
     logistic: bool
     inducing: int | None
     device: torch.device
+    ranges_only: bool = False
 
 
 class InvariantFit:
@@ -57,12 +58,12 @@ class InvariantFit:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: InvarianceOptions,
         form: Form,
         images: Tensor,
         values: Vector,
         classes: NDArray[Any] | None,
-        seed: int,
+        run: Run,
     ) -> None:
         if len(values) < _FEWEST_ROWS:
             raise InputError(f"There are just {len(values)} {form.noun}s with a target; add more.")
@@ -71,8 +72,8 @@ class InvariantFit:
                 f"y varies by just {np.ptp(values):g}; give targets that differ, or rescale them."
             )
         self._plan, self._form, self._classes = plan, form, classes
-        self._generator = np.random.default_rng(seed)
-        order = self._generator.permutation(len(values))
+        self._generator, self._policy = np.random.default_rng(run.seed), run.policy
+        self._order = order = self._generator.permutation(len(values))
         self._images, self._values = images[order].to(plan.device), values[order]
         if (self._images == self._images[:1]).all():
             raise InputError(f"Every {form.noun} in X is the same; give inputs that differ.")
@@ -84,13 +85,14 @@ class InvariantFit:
             if self._codes is None
             else self._codes.targets(observed)
         )
-        self._search = Search(
+        self._search = RangeSearch(
             self._images,
             self._targets,
             plan.chain,
             plan.groups,
             columns=form.is_flat and not plan.chain.parts,
             least_ratio=_LEAST_RATIO if classes is None else _LEAST_RATIO_FOR_CODES,
+            scanned=run.policy.scanned_shares,
         )
         self._found: Found | None = None
         self._trainer: Trainer | None = None
@@ -114,6 +116,7 @@ class InvariantFit:
             logistic=plan.logistic,
             rows=len(self._images),
             generator=self._generator,
+            policy=self._policy,
         )
         try:
             if going:
@@ -154,14 +157,7 @@ class InvariantFit:
             warnings=list(self._warnings(found, used or len(self._images))),
         )
 
-    def invariances(self, settings: Settings) -> Invariances:
-        """Without the solve."""
-        self._learn(settings.budget)
-        if self._found is None:
-            self._cut_short = settings.budget.refusal is not None
-        return self._invariances(settings.budget)
-
-    def _orbits(self, found: Found, setting: Setting, draws: int) -> Orbits:
+    def _orbits(self, found: Found, setting: OrbitParameters, draws: int) -> Orbits:
         chain, ranges = self._plan.chain, found.setting.ranges
         noise = fixed_noise(chain, (ranges > 0).tolist(), draws)
         return replace(at(found.subset.orbits, setting._replace(ranges=ranges)), noise=noise)
@@ -222,7 +218,7 @@ class InvariantFit:
         size = len(self._images)
         return int(np.clip(size // 8, min(size // 4, _FEW_LEFT_OUT), _MOST_LEFT_OUT))
 
-    def _solve(self, budget: Budget) -> InvariantModel:
+    def _solve(self, budget: Budget) -> tuple[Invariances, InvariantPredictor]:
         found, trainer = self._invariances(budget).found, self._trainer
         size, draws, count = self._sizes(found, budget)
         orbits = self._orbits(found, found.setting if trainer is None else trainer.setting, draws)
@@ -252,7 +248,7 @@ class InvariantFit:
                 left_out=left_out,
                 permit=lambda: budget.take(cost, final=True),
             )
-            return self._model(invariances, solved, logistic_probabilities(*marginals))
+            return invariances, self._predictor(solved, logistic_probabilities(*marginals))
         solved, means = solving.gaussian(
             orbits,
             points,
@@ -263,11 +259,9 @@ class InvariantFit:
             left_out=left_out,
         )
         means = means if self._codes is None else self._codes.means(means)
-        return self._model(invariances, solved, means.cpu().numpy())
+        return invariances, self._predictor(solved, means.cpu().numpy())
 
-    def _model(
-        self, invariances: Invariances, solved: solving.Solved, left_out: Vector
-    ) -> InvariantModel:
+    def _predictor(self, solved: solving.Solved, left_out: Vector) -> InvariantPredictor:
         """`left_out` (n, R) are means or, under the logistic likelihood, probabilities."""
         truth, codes, calibration = self._values[: len(left_out)], self._codes, None
         offsets, measure, weights = self._values.mean(keepdims=True), "density", solved.weights
@@ -285,10 +279,13 @@ class InvariantFit:
                 "accuracy": float(np.mean(left_out.argmax(axis=1) == labels)),
                 "log_loss": float(-np.log(given).mean()),
             }
-        evidence = of_targets(solved.evidence, self._values[: solved.evidence.rows])
-        return InvariantModel(
-            invariances=invariances,
-            solved=replace(solved, weights=weights, evidence=replace(evidence, measure=measure)),
+        used = np.argsort(self._order[: solved.evidence.rows])  # in the order in which they came
+        images = self._images.cpu()[torch.from_numpy(used)].numpy()
+        evidence = of_targets(
+            replace(solved.evidence, measure=measure), self._values[used], inputs=images
+        )
+        return InvariantPredictor(
+            solved=replace(solved, weights=weights, evidence=evidence),
             offsets=offsets,
             classes=self._classes,
             calibration=calibration,
@@ -296,17 +293,20 @@ class InvariantFit:
             checked=len(left_out),
         )
 
-    def run(self, settings: Settings) -> InvariantModel:
+    def fit(self, run: Run) -> tuple[Invariances, InvariantPredictor | None]:
         try:
-            self.invariances(settings)
-            return self._solve(settings.budget)
+            self._learn(run.budget)
+            if self._found is None:
+                self._cut_short = run.budget.refusal is not None
+            if self._plan.ranges_only:
+                return self._invariances(run.budget), None
+            return self._solve(run.budget)
         except NumericalError as error:
             raise InputError(
                 f"The fit broke down, as {error}; check each transform of your own over all of "
                 "its limits, and look for inputs with extreme values."
             ) from None
 
-    def salvage(self, settings: Settings) -> InvariantModel:
+    def best_so_far(self, run: Run) -> tuple[Invariances, InvariantPredictor | None]:
         """After an interrupt: the ranges so far, and as large a solve as a few seconds allow."""
-        settings.budget.interrupt()
-        return self.run(settings)
+        return self.fit(run)

@@ -1,6 +1,7 @@
 """A caller's images, signals or rows, checked and laid out as planes (N, C, H, W)."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from occamgp.errors import InputError, warn
 from occamgp.invariance.embedding import precision_for
-from occamgp.rows import chunks
+from occamgp.runtime.threads import chunks
 
 # The base kernel sees a few dozen coordinates of an image, which more pixels would not change.
 _MOST_PIXELS, _SHORTEST_SHRUNK = 48 * 48, 32
@@ -50,6 +51,12 @@ def as_array(X: Any) -> NDArray[Any]:
     return array
 
 
+def column_names(X: Any) -> list[str] | None:
+    """Those of a frame, unless they only count its columns."""
+    names = list(getattr(X, "columns", ()))
+    return None if names == list(range(len(names))) else list(map(str, names))
+
+
 def _sizes(X: Any) -> str:
     try:
         shapes = [np.shape(each) for each in X]
@@ -71,23 +78,27 @@ def spread_in(array: NDArray[Any]) -> float:
 
 @dataclass(frozen=True)
 class Form:
-    """`shape` is that of one input. `spread` is about the range of the values that were fitted."""
+    """`shape` is that of one input. `spread` is about the range of the values that were fitted.
+
+    `names` are those of a frame's columns.
+    """
 
     shape: tuple[int, ...]
     spread: float = 0.0
+    names: list[str] | None = None
 
     @staticmethod
     def has_channels_first(array: NDArray[Any]) -> bool:
         return array.ndim == 4 and array.shape[1] in (1, 3, 4) and array.shape[3] > 4
 
     @staticmethod
-    def of(array: NDArray[Any]) -> "Form":
+    def of(array: NDArray[Any], names: list[str] | None = None) -> "Form":
         if Form.has_channels_first(array):
             raise InputError(
                 f"X has shape {array.shape}, which looks like (N, C, H, W); put the channels last, "
                 "as with np.moveaxis(X, 1, -1) or X.permute(0, 2, 3, 1)."
             )
-        return Form(array.shape[1:], spread_in(array))
+        return Form(array.shape[1:], spread_in(array), names)
 
     @property
     def is_flat(self) -> bool:
@@ -123,9 +134,27 @@ class Form:
             found[rows] = part
         return found
 
+    def _in_order(self, X: Any) -> Any:
+        """A frame's columns go by name if the training data had names, and else by position."""
+        if (given := column_names(X)) == self.names:
+            return X
+        if given is None or self.names is None:
+            warn(
+                f"Only the {'new' if given else 'training'} X has column names, so its columns "
+                "are matched by position."
+            )
+            return X
+        counts, labels = Counter(given), dict(zip(given, X.columns, strict=True))
+        for name in (name for name in self.names if counts[name] != 1):
+            raise InputError(
+                f"X has {counts[name] or 'no'} columns named {name!r}; give each column that the "
+                "model was fitted on once."
+            )
+        return X[[labels[name] for name in self.names]]
+
     def new_planes(self, X: Any) -> Tensor:
         """As `planes`, for inputs that must be like those that were fitted."""
-        array = as_array(X)
+        array = as_array(self._in_order(X))
         if self.shape not in (array.shape[1:], (*array.shape[1:], 1)) and (
             array.shape[1:] != (*self.shape, 1)
         ):

@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from occamgp.gp.calibration import Calibration
 from occamgp.invariance.inputs import Form
 from occamgp.invariance.search import Found
 from occamgp.invariance.solving import Solved
+from occamgp.likelihoods.calibration import Calibration
 from occamgp.likelihoods.classes import Bernoulli
 from occamgp.parameters import Vector
 from occamgp.transforms.augmenter import Augmenter
@@ -19,7 +19,7 @@ from occamgp.transforms.augmenter import Augmenter
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Invariances:
-    """Of `rows` inputs. `classes` is 0 for regression; `stop_reason` is one of `auto.budget`'s."""
+    """Of `rows` inputs. `classes` is 0 for regression; `stop_reason` is as in `Budget`."""
 
     form: Form
     rows: int
@@ -44,7 +44,7 @@ class Invariances:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class InvariantModel:
+class InvariantPredictor:
     """Attributes:
     offsets: (R,) the functions' prior means.
     classes: None for regression.
@@ -52,7 +52,6 @@ class InvariantModel:
     checks: Scores by name, on `checked` rows that are each predicted from the others.
     """
 
-    invariances: Invariances
     solved: Solved
     offsets: Vector
     classes: NDArray[Any] | None
@@ -69,4 +68,4 @@ class InvariantModel:
 
 def logistic_probabilities(means: Tensor, variances: Tensor) -> Vector:
     """(n, 2) from the logit's marginals (n, 1)."""
-    return Bernoulli()._probabilities(means, variances, 2).cpu().numpy()
+    return Bernoulli().class_probabilities(means, variances, 2).cpu().numpy()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from occamgp.invariance.embedding import Embedding
-from occamgp.rows import chunks, run
+from occamgp.runtime.threads import chunks, run
 from occamgp.transforms.base import Chain
 from occamgp.transforms.draws import even_draws
 from occamgp.transforms.groups import Group

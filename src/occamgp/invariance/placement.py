@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from occamgp.linalg import dense
-from occamgp.linalg.pivoted import greedy_pivots
-from occamgp.rows import threaded_blas
+from occamgp.numerics import dense
+from occamgp.numerics.pivoted import greedy_pivots
+from occamgp.runtime.threads import threaded_blas
 from occamgp.tiles import orbits as tiles
 
 ROWS_PER_POINT = 4  # in a batch

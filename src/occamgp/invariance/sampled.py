@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from occamgp.gp import polya_gamma
-from occamgp.gp.natural import Gaussians
+from occamgp.algebra import polya_gamma
+from occamgp.algebra.natural import Gaussians
 from occamgp.tiles import orbits as tiles
 
 _JITTER = 1e-6
@@ -24,7 +24,7 @@ def stratified(count: int, size: int, generator: np.random.Generator) -> Tensor:
     return torch.from_numpy(2 * (strata + generator.random((count, size))) / count - 1)
 
 
-class Whitened(NamedTuple):
+class WhitenedDraws(NamedTuple):
     """q of R whitened functions: their means (M, R), one covariance (M, M), and its divergence."""
 
     means: Tensor
@@ -32,32 +32,36 @@ class Whitened(NamedTuple):
     divergence: float
 
     @staticmethod
-    def of(gram: Tensor, shifts: Tensor) -> "Whitened":
+    def of(gram: Tensor, shifts: Tensor) -> "WhitenedDraws":
         """From the rows' share (M, M) and (M, R) of the natural parameters."""
         centred = Gaussians(torch.cat([gram, 0 * gram[:1]])[None])
         covariance = centred.inverses[0].T @ centred.inverses[0]
         means = covariance @ shifts
         divergence = shifts.shape[1] * centred.divergence + float(means.square().sum()) / 2
-        return Whitened(means, covariance, divergence)
+        return WhitenedDraws(means, covariance, divergence)
 
 
-class Seen(NamedTuple):
+class SampledOrbits(NamedTuple):
     """Orbits' `points` (n, S, d), and their mean whitened covariance (n, M) with g(Z)."""
 
     points: Tensor
     whitened: Tensor
 
 
-def seen_through(inducing: Tensor, variance: Tensor, *sets: Tensor) -> list[Seen]:
+def seen_through(inducing: Tensor, variance: Tensor, *sets: Tensor) -> list[SampledOrbits]:
     """Each set of orbits, through inducing points (M, 1, d). Differentiable in all three."""
     own = tiles.differentiable_cross(precise := inducing.double(), precise)
     factor = torch.linalg.cholesky(own + _JITTER * torch.eye(len(own)).to(own))
     crosses = (tiles.differentiable_cross(each, inducing.to(each)).double() for each in sets)
     solved = (torch.linalg.solve_triangular(factor.T, k, upper=True, left=False) for k in crosses)
-    return [Seen(each, variance.sqrt() * rows) for each, rows in zip(sets, solved, strict=True)]
+    return [
+        SampledOrbits(each, variance.sqrt() * rows) for each, rows in zip(sets, solved, strict=True)
+    ]
 
 
-def moments(one: Seen, other: Seen, variance: Tensor, q: Whitened) -> tuple[Tensor, Tensor]:
+def moments(
+    one: SampledOrbits, other: SampledOrbits, variance: Tensor, q: WhitenedDraws
+) -> tuple[Tensor, Tensor]:
     """E f and E f^2, each (n, R): unbiased if the two sets are independent, so maybe negative."""
     first, second = one.whitened @ q.means, other.whitened @ q.means
     removed = ((one.whitened - one.whitened @ q.covariance) * other.whitened).sum(dim=1)

@@ -5,7 +5,7 @@ the data cover, the evidence is often nearly flat, so the ranges end as narrow a
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -13,27 +13,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from occamgp.auto.budget import Budget
 from occamgp.errors import NumericalError
 from occamgp.invariance import costs
 from occamgp.invariance.embedding import COMPONENTS, SAMPLE, Embedding, embedding_for
 from occamgp.invariance.orbits import Orbits, fixed_noise
-from occamgp.invariance.subset import Score, Setting, Subset
-from occamgp.optimise import Evaluation, maximise
+from occamgp.invariance.subset import OrbitParameters, Score, Subset
+from occamgp.numerics.optimise import Evaluation, maximise
 from occamgp.parameters import Vector
+from occamgp.runtime.budget import Budget
 from occamgp.transforms.base import Chain, Range
 from occamgp.transforms.groups import NO_SYMMETRY, Group
 
 _MOST_ROWS, _FEWEST_ROWS = 1000, 100
 _POINTS, _FIRST_SHARE = 16000, 0.3  # of all orbits together; the share of the rows to begin with
 _DRAWS = 16
-# In a range's steps. At 0 its gradient is 0 too, so a climb keeps just above that.
+# In a range's steps. At 0 its gradient is 0 too, so the search keeps just above that.
 _START, _FLOOR = 0.6, 0.05
-_SCANNED, _NARROWING = (0.25, 0.5, 1.0), 0.8  # shares of a limit; the factor of one narrowing
+_NARROWING = 0.8  # the factor of one
 _LENGTHSCALES, _LENGTHSCALE_LIMITS = (0.25, 0.5, 1.0, 2.0), (0.01, 300.0)
 _RATIO, _MOST_RATIO = 0.02, 1000.0
-_CURVATURES = (2.5, 0.05, 0.15)  # typical of a `Setting`'s three parts, for each target value
-_Fitted = tuple[Setting, Score | None]  # no score where the budget allowed none
+_CURVATURES = (
+    2.5,
+    0.05,
+    0.15,
+)  # typical of a `OrbitParameters`'s three parts, for each target value
+_Fitted = tuple[OrbitParameters, Score | None]  # no score where the budget allowed none
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -44,7 +48,7 @@ class Found:
     """
 
     subset: Subset
-    setting: Setting
+    setting: OrbitParameters
     variance: float
     explains: bool
     evidence: float
@@ -76,7 +80,7 @@ def _active_in(chain: Chain, ranges: Vector) -> list[bool]:
     return [value > 0 or not each.fixed for each, value in zip(chain.ranges, ranges, strict=True)]
 
 
-class Search:
+class RangeSearch:
     """`images` and `targets` (N, R) are in random order. `found` serves at any moment."""
 
     def __init__(
@@ -88,14 +92,16 @@ class Search:
         *,
         columns: bool,
         least_ratio: float,
+        scanned: Sequence[float],
     ) -> None:
+        self._scanned = scanned
         self._images, self._targets, self._chain, self._groups = images, targets, chain, groups
         self._least_ratio, self._symmetries = least_ratio, dict[str, float]()
         self._embedding, self._columns = embedding_for(images, columns=columns), columns
         own = columns and images[0].numel() <= COMPONENTS
         lengthscales = np.zeros(images[0].numel() if own else 1)
         starts = np.array([start_of(each) for each in chain.ranges])
-        self._plain = self._strict = Setting(lengthscales, np.log([_RATIO]), np.empty(0))
+        self._plain = self._strict = OrbitParameters(lengthscales, np.log([_RATIO]), np.empty(0))
         self.group, self.setting = groups[0], self._plain._replace(ranges=starts)
         self._curvature: Vector | None = None
         self._narrowed: Score | None = None
@@ -123,14 +129,14 @@ class Search:
         head = slice(max(_FEWEST_ROWS, round(rows)))
         return Subset(orbits.strict() if plain else orbits, self._images[head], self._targets[head])
 
-    def _score(self, subset: Subset, setting: Setting, budget: Budget) -> Score | None:
+    def _score(self, subset: Subset, setting: OrbitParameters, budget: Budget) -> Score | None:
         if budget.take(costs.exact(subset.orbits, len(subset))):
             with suppress(NumericalError):
                 return subset.score(setting)
         return None
 
-    def _climb(
-        self, subset: Subset, start: Setting, budget: Budget, stage: str, most: int
+    def _maximise(
+        self, subset: Subset, start: OrbitParameters, budget: Budget, stage: str, most: int
     ) -> _Fitted:
         ranges, count = subset.orbits.chain.ranges, len(start.log_lengthscales)
         units = np.array([1.0] * (count + 1) + [each.step for each in ranges])
@@ -149,7 +155,7 @@ class Search:
         def objective(point: Vector) -> Evaluation:
             nonlocal best
             parts = np.split(point * units, [count, count + 1])
-            setting = Setting(parts[0], parts[1], np.clip(parts[2], *limits_of(ranges)))
+            setting = OrbitParameters(parts[0], parts[1], np.clip(parts[2], *limits_of(ranges)))
             score, gradient = subset.differentiate(setting)
             if best[1] is None or score.value > best[1].value:
                 best = setting, score
@@ -186,45 +192,53 @@ class Search:
         few = replace(subset, images=subset.images[:300], targets=subset.targets[:300])
         values = [getattr(self._score(few, each, budget), "value", -math.inf) for each in starts]
         start = starts[int(np.argmax(values))] if max(values) > -math.inf else self._plain
-        return self._climb(subset, start, budget, stage, 20 + 2 * len(logarithms))
+        return self._maximise(subset, start, budget, stage, 20 + 2 * len(logarithms))
 
-    def _choose_group(self, budget: Budget) -> Setting:
-        """The best that clearly beats no symmetry. Each has its own kernel, on the same rows."""
+    def _choose_group(self, budget: Budget) -> None:
+        """Each has its own kernel, on the same rows. Ctrl-C keeps those that have been tried."""
         rows = min(_MOST_ROWS, max(_FEWEST_ROWS, _POINTS // max(map(len, self._groups))))
-        fitted = []
-        for group in self._groups:
-            orbits = self.subset(group, plain=True).orbits
-            subset = Subset(orbits, self._images[:rows], self._targets[:rows])
-            stage = "fitting the kernel" if len(self._groups) == 1 else f"trying {group.name}"
-            fitted.append((group, *self._fit_kernel(subset, budget, stage)))
-        fitted.sort(key=lambda each: -each[2].value if each[2] else math.inf)
-        if len(fitted) > 1:
+        fitted: list[tuple[Group, OrbitParameters, Score | None]] = []
+        try:
+            for group in self._groups:
+                orbits = self.subset(group, plain=True).orbits
+                subset = Subset(orbits, self._images[:rows], self._targets[:rows])
+                stage = "fitting the kernel" if len(self._groups) == 1 else f"trying {group.name}"
+                fitted.append((group, *self._fit_kernel(subset, budget, stage)))
+        finally:
+            if fitted:
+                self._take_best(fitted)
+
+    def _take_best(self, fitted: list[tuple[Group, OrbitParameters, Score | None]]) -> None:
+        """The best group that clearly beats no symmetry, with its kernel."""
+        fitted = sorted(fitted, key=lambda each: -each[2].value if each[2] else math.inf)
+        if len(self._groups) > 1:
             self._symmetries = {group.name: score.value for group, _, score in fitted if score}
         plain = next((score for group, _, score in fitted if len(group) == 1), None)
-        self.group, setting = next(
+        self.group, self._strict = next(
             (group, setting)
             for group, setting, score in fitted
             if plain is None or score is plain or (score and score.clearly_beats(plain))
         )
-        return setting
+        self.setting = self._strict._replace(ranges=self.setting.ranges)
+        if len(self.group) == 1:
+            self._plain = self._strict
 
-    def _wider(self, setting: Setting) -> Iterator[Setting]:
+    def _wider(self, setting: OrbitParameters) -> Iterator[OrbitParameters]:
         for number, each in enumerate(self._chain.ranges):
-            for value in (share * each.limit for share in _SCANNED if is_searched(each)):
+            for value in (share * each.limit for share in self._scanned if is_searched(each)):
                 if value > setting.ranges[number] + 0.5 * each.step:
                     yield setting.with_range(number, value)
 
     def start(self, budget: Budget) -> None:
         """Choose the group, and find the basin of the best ranges on a few rows."""
-        self._strict = kernel = self._choose_group(budget)
-        self.setting = kernel._replace(ranges=self.setting.ranges)
-        if len(self.group) == 1:
-            self._plain = kernel
+        self._choose_group(budget)
         subset = self.subset(self.group, share=_FIRST_SHARE)
         if len(subset.orbits.noise) == 1:
             return
         for _ in range(3):
-            self.setting, score = self._climb(subset, self.setting, budget, "learning ranges", 20)
+            self.setting, score = self._maximise(
+                subset, self.setting, budget, "learning ranges", 20
+            )
             budget.report("scanning the ranges")
             tried = [
                 (each, self._score(subset, each, budget)) for each in self._wider(self.setting)
@@ -251,16 +265,16 @@ class Search:
         return score
 
     def adopt(self, ranges: Vector) -> None:
-        """Those that a climb left at its floor are off."""
+        """Those that the optimiser left at its floor are off."""
         floors = [2 * _FLOOR * each.step * is_searched(each) for each in self._chain.ranges]
         self.setting = self.setting._replace(ranges=np.where(ranges < floors, 0.0, ranges))
 
     def finish(self, budget: Budget) -> None:
-        """Climb on all the rows of the subset, and then narrow the ranges."""
+        """Optimise on all the rows of the subset, and then narrow the ranges."""
         subset = self.subset(self.group)
         if len(subset.orbits.noise) == 1:
             return
-        self.setting, best = self._climb(subset, self.setting, budget, "refining the ranges", 12)
+        self.setting, best = self._maximise(subset, self.setting, budget, "refining the ranges", 12)
         self.adopt(self.setting.ranges)
         if best is None:
             return

@@ -11,17 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from occamgp.algebra import natural, shared_covariance
+from occamgp.algebra.finite import FiniteGP
+from occamgp.algebra.leave_one_out import cavities
+from occamgp.algebra.polya_gamma import LogisticRows
+from occamgp.algebra.posterior import ScalarPosterior
+from occamgp.algebra.projection import Projection
 from occamgp.evidence import Evidence
-from occamgp.gp import natural, one_hot
-from occamgp.gp.cavities import cavities
-from occamgp.gp.data import Data, unmerged
-from occamgp.gp.model import Model
-from occamgp.gp.polya_gamma import LogisticRows
-from occamgp.gp.posterior import Posterior
-from occamgp.gp.projection import Projection
 from occamgp.invariance.orbits import Orbits
 from occamgp.kernels.averaged import Averaged
-from occamgp.rows import chunks, team
+from occamgp.likelihoods.gaussian import Gaussian
+from occamgp.model.dataset import Dataset, unmerged
+from occamgp.model.gp import GP
+from occamgp.model.means import Mean
+from occamgp.runtime.threads import chunks, team
 from occamgp.tiles import tiles_for
 
 _CHUNK = 4096
@@ -34,14 +37,17 @@ class Solved:
     Attributes:
         posterior, weights: For a prior variance of 1. The means are k(x, inputs) @ weights (M, R).
         noise_variance: 0 under the logistic likelihood.
+        discount: Of the variance that inducing points leave, a share that left-out rows showed not
+            to matter, and the most of that variance that they vouch for.
     """
 
     orbits: Orbits
-    posterior: Posterior
+    posterior: ScalarPosterior
     weights: Tensor
     variance: float
     noise_variance: float
     evidence: Evidence
+    discount: tuple[float, float] = (0.0, 0.0)
 
     def marginals(self, images: Tensor, *, variances: bool) -> tuple[Tensor, Tensor]:
         """Means (n, R) and, if asked for, their one variance (n, 1), on the CPU."""
@@ -53,11 +59,14 @@ class Solved:
                 points = self.orbits.points(images[rows].to(tiles.device))
                 means[rows] = tiles.cross_product(points, posterior.inputs, self.weights)
                 if variances:
-                    spread[rows, 0] = posterior.variance(tiles, points).clamp(min=0)
+                    own, (share, most) = posterior.variance(tiles, points), self.discount
+                    if share:
+                        own -= share * (own - posterior.responsive(tiles, points)).clamp(max=most)
+                    spread[rows, 0] = own.clamp(min=0)
         return means, self.variance * spread
 
 
-def _data(points: Tensor, targets: Tensor) -> Data:
+def _data(points: Tensor, targets: Tensor) -> Dataset:
     first = targets[:, 0].contiguous().cpu().numpy()
     return replace(unmerged(np.zeros((len(points), 1)), first, points.device), inputs=points)
 
@@ -67,6 +76,20 @@ def _with_variance(evidence: Evidence, quadratic: float, values: int, variance: 
     change = 0.5 * (quadratic - quadratic / variance - values * math.log(variance))
     moved = {name: getattr(evidence, name) + change for name in ("lower", "upper", "estimate")}
     return replace(evidence, **moved)
+
+
+def _discount(model: FiniteGP, posterior: ScalarPosterior, errors: Tensor) -> tuple[float, float]:
+    """The least that is within two nats of the likeliest, for the first rows' left-out `errors`.
+
+    The points are placed to predict the target, so most of what they leave has no bearing on it.
+    """
+    points = model.points[: len(errors)]
+    through = posterior.responsive(model.tiles, points)
+    left = (posterior.variance(model.tiles, points) - through).clamp(min=0)
+    kept = torch.logspace(-6, 0, 61).to(left)
+    variances = through + model.noise[: len(errors)] + kept[:, None] * left
+    losses = (variances.log() + errors.square() / variances).sum(dim=1) / 2
+    return 1 - float(kept[losses < losses.min() + 2].max()), float(left.max())
 
 
 def gaussian(
@@ -85,11 +108,14 @@ def gaussian(
     """
     # In units where the variance is about 1, so that changing it afterwards cancels few digits.
     unit = math.sqrt(variance or float(targets.square().mean()))
-    model, scaled = Model(_data(points, targets), Averaged(), noise), targets / unit
+    model, scaled = (
+        FiniteGP(GP(Mean(), Averaged(), Gaussian(noise)), _data(points, targets)),
+        targets / unit,
+    )
     if inducing is None:
-        solution = one_hot.solve_exactly(model, scaled)
+        solution = shared_covariance.solve_exactly(model, scaled)
     else:
-        solution = one_hot.solve_sparsely(model, scaled, inducing, left_out)
+        solution = shared_covariance.solve_sparsely(model, scaled, inducing, left_out)
     factor = 1.0 if variance else solution.quadratic / targets.numel()
     evidence = replace(solution.evidence, rows=len(targets))
     evidence = _with_variance(evidence, solution.quadratic, targets.numel(), factor)
@@ -101,6 +127,9 @@ def gaussian(
         noise_variance=unit**2 * factor * noise,
         evidence=_with_variance(evidence, 0.0, targets.numel(), unit**2),
     )
+    if inducing is not None and variance is not None:
+        errors = (scaled[:left_out] - solution.left_out)[:, 0]
+        solved = replace(solved, discount=_discount(model, solution.posterior, errors))
     return solved, unit * solution.left_out
 
 
@@ -119,8 +148,8 @@ def logistic(
     rows = LogisticRows(data, Averaged(), scale)
     sweep = natural.from_sites(rows, Projection(rows.tiles, points, inducing), rows.first_sites())
     sweep, _ = natural.converge(sweep, 1e-5 * len(data), permit)
-    (posterior,) = sweep.posteriors(inducing)
-    mean, spread = cavities(LogisticRows(data.sample(left_out), Averaged(), scale), [posterior])
+    (posterior,) = sweep.posterior(inducing).functions
+    mean, spread = cavities(LogisticRows(data.sample(left_out), Averaged(), scale), posterior)
     evidence = rows.evidence(sweep.mean, sweep.variance, sweep.q.divergence, "svgp")
     solved = Solved(
         orbits=orbits,

@@ -11,17 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from occamgp.auto.budget import Budget
 from occamgp.errors import NumericalError
 from occamgp.invariance import costs, sampled
 from occamgp.invariance.orbits import Orbits
 from occamgp.invariance.placement import distinct, starting_points
 from occamgp.invariance.search import limits_of
-from occamgp.invariance.subset import Setting, at
+from occamgp.invariance.subset import OrbitParameters, at
+from occamgp.policy import Policy
+from occamgp.runtime.budget import Budget
 
-_BATCH, _DRAWS, _WARM_UP = 256, 8, 8  # draws in each set; steps that move q alone
+_BATCH, _WARM_UP = 256, 8  # the second in steps that move q alone
 _RATES = {"lengthscales": 0.03, "variances": 0.15, "ranges": 0.03, "inducing": 0.08}
-_PASSES, _STEPS = 8, (120, 600)  # over the rows, and the limits on the steps
+_PASSES = 8  # over the rows
 _MEMORY = 0.1  # the length of q's steps
 _LOGIT_VARIANCE, _FIRST_NOISE = 25.0, 0.2  # at the start; the second in the targets' variance
 
@@ -32,7 +33,7 @@ class Trainer:
     def __init__(
         self,
         orbits: Orbits,
-        start: Setting,
+        start: OrbitParameters,
         images: Tensor,
         targets: Tensor,
         *,
@@ -40,7 +41,9 @@ class Trainer:
         logistic: bool,
         rows: int,
         generator: np.random.Generator,
+        policy: Policy,
     ) -> None:
+        self._policy = policy
         self._rows = rows
         self._orbits, self._images, self._targets = at(orbits, start), images, targets
         self._start, self._logistic, self._generator = start, logistic, generator
@@ -58,7 +61,7 @@ class Trainer:
         self._shifts = targets.new_zeros(size, targets.shape[1])
 
     @property
-    def setting(self) -> Setting:
+    def setting(self) -> OrbitParameters:
         ranges = (self._ranges.detach() * self._steps).cpu().numpy()
         return self._start._replace(
             log_lengthscales=self._start.log_lengthscales + self._stretch.detach().cpu().numpy(),
@@ -80,7 +83,10 @@ class Trainer:
         generator, orbits, size = self._generator, self._orbits, len(self._images)
         rows = torch.from_numpy(generator.choice(size, min(_BATCH, size), replace=False))
         targets, weight = self._targets[rows], self._rows / len(rows)
-        draws, sets = min(_DRAWS, max(1, len(orbits.noise) // 2)), 3 if self._logistic else 2
+        draws, sets = (
+            min(self._policy.minibatch_draws, max(1, len(orbits.noise) // 2)),
+            3 if self._logistic else 2,
+        )
         noise = [sampled.stratified(draws, orbits.chain.noise_size, generator) for _ in range(sets)]
         drawn = replace(orbits, noise=torch.cat(noise), ranges=self._ranges * self._steps)
         traced = drawn.traced(self._images[rows])
@@ -89,7 +95,7 @@ class Trainer:
         one, other, *third = sampled.seen_through(
             self._inducing * shrink, variance, *(points * shrink.to(points)).chunk(sets, dim=1)
         )
-        q = sampled.Whitened.of(self._gram, self._shifts)
+        q = sampled.WhitenedDraws.of(self._gram, self._shifts)
         mean, square = sampled.moments(one, other, variance, q)
         if self._logistic:
             with torch.no_grad():
@@ -122,7 +128,7 @@ class Trainer:
         )
         orbits, batch = self._orbits, min(_BATCH, len(self._images))
         cost = costs.through_inducing(orbits, batch, len(self._inducing))
-        steps = int(np.clip(_PASSES * len(self._images) / batch, *_STEPS))
+        steps = int(np.clip(_PASSES * len(self._images) / batch, *self._policy.minibatch_steps))
         for step in range(steps):
             if not budget.take(3 * (cost + costs.copies(orbits, batch))):
                 return

@@ -13,21 +13,21 @@ import torch
 from torch import Tensor
 
 from occamgp.invariance.orbits import Orbits
-from occamgp.linalg import dense
+from occamgp.numerics import dense
 from occamgp.parameters import Vector
 from occamgp.tiles import orbits as tiles
 
 _STANDARD_ERRORS = 2.0
 
 
-class Setting(NamedTuple):
+class OrbitParameters(NamedTuple):
     """The lengthscales (1,) or (d,), the noise ratio (1,), and the ranges (K,)."""
 
     log_lengthscales: Vector
     log_ratio: Vector
     ranges: Vector
 
-    def with_range(self, number: int, value: float) -> "Setting":
+    def with_range(self, number: int, value: float) -> "OrbitParameters":
         ranges = self.ranges.copy()
         ranges[number] = value
         return self._replace(ranges=ranges)
@@ -55,7 +55,7 @@ class Score:
         return bool(gains.sum() > _STANDARD_ERRORS * gains.std() * len(gains) ** 0.5)
 
 
-def at(orbits: Orbits, setting: Setting) -> Orbits:
+def at(orbits: Orbits, setting: OrbitParameters) -> Orbits:
     """With these ranges, and with coordinates in these lengthscales."""
     embedding = orbits.embedding.scaled(torch.from_numpy(np.exp(-setting.log_lengthscales)))
     return replace(orbits, ranges=torch.from_numpy(setting.ranges), embedding=embedding)
@@ -83,10 +83,10 @@ class Subset:
         terms = -0.5 * (whitened.square() / variance + logarithms).sum(dim=0)
         return Score(terms.cpu().numpy(), variance, variance * noise), factor, whitened
 
-    def score(self, setting: Setting) -> Score:
+    def score(self, setting: OrbitParameters) -> Score:
         return self._solve(at(self.orbits, setting).points(self.images), setting.ratio)[0]
 
-    def differentiate(self, setting: Setting) -> tuple[Score, Setting]:
+    def differentiate(self, setting: OrbitParameters) -> tuple[Score, OrbitParameters]:
         """The score, and the gradient of its value."""
         traced = at(self.orbits, setting).traced(self.images)
         score, factor, whitened = self._solve(points := traced.points, setting.ratio)
@@ -98,7 +98,7 @@ class Subset:
         slopes.diagonal().add_(by_noise * setting.ratio / len(self))
         by_points = tiles.own_gradient(points, slopes)
         by_lengthscales = -(by_points * points).sum(dim=(0, 1), dtype=torch.float64).cpu().numpy()
-        return score, Setting(
+        return score, OrbitParameters(
             by_lengthscales.reshape(len(setting.log_lengthscales), -1).sum(axis=1),
             np.array([by_noise * score.noise_variance / score.variance]),
             traced.by_ranges(by_points).cpu().numpy(),

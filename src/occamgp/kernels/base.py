@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from occamgp.errors import InputError
-from occamgp.rows import chunks
+from occamgp.runtime.threads import chunks
 
 
 class Kernel(nn.Module):

@@ -2,8 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -20,10 +23,6 @@ class Compression:
     width: float
     typical: float
 
-    def __call__(self, values: Tensor) -> Tensor:
-        gain = math.hypot(self.width, self.typical - self.anchor)
-        return gain * torch.asinh((values - self.anchor) / self.width)
-
 
 @dataclass(frozen=True)
 class Geometry:
@@ -36,14 +35,32 @@ class Geometry:
     categorical: tuple[int, ...] = ()
     compressed: tuple[Compression, ...] = ()
 
+    def __deepcopy__(self, memo: object) -> "Geometry":
+        return self  # it is frozen, and may list thousands of columns
+
+    @cached_property
+    def _tails(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """The compressed columns, and (3, K) their anchors, widths and gains."""
+        numbers = [
+            (each.anchor, each.width, math.hypot(each.width, each.typical - each.anchor))
+            for each in self.compressed
+        ]
+        return np.array([each.column for each in self.compressed], np.int64), np.array(numbers).T
+
     def compress(self, inputs: Tensor) -> Tensor:
         """The inputs (..., D) with their tails drawn in."""
         if not self.compressed:
             return inputs
-        out = inputs.clone()
-        for compression in self.compressed:
-            out[..., compression.column] = compression(inputs[..., compression.column])
-        return out
+        columns = torch.tensor(self._tails[0], device=inputs.device)
+        anchors, widths, gains = inputs.new_tensor(self._tails[1])
+        drawn_in = gains * torch.asinh((inputs[..., columns] - anchors) / widths)
+        return inputs.index_copy(-1, columns, drawn_in)
+
+    def differences(self, a: Tensor, b: Tensor) -> Tensor:
+        """(n, D) by column, between each row of a (n, D) and the same row of b."""
+        found, coded = self.compress(a) - self.compress(b), list(self.categorical)
+        found[:, coded] = found[:, coded].sign()
+        return found
 
     def distance(self, a: Tensor, b: Tensor, inverse_lengthscale: Tensor) -> Tensor:
         """Scaled distances (A, B) between the rows of a (A, D) and b (B, D)."""

@@ -18,36 +18,36 @@ class Parametrised(Kernel):
     def __init__(self, fixed: str | Iterable[str], per_input: Iterable[str], **values: Any) -> None:
         """The parameters named in `per_input` may have a value for each input column."""
         super().__init__()
-        self._names, self._per_input = list(values), list(per_input)
+        self.value_names, self.per_input = list(values), list(per_input)
         held = {fixed} if isinstance(fixed, str) else set(fixed)
         if not held <= set(values):
             raise InputError(f"fixed may name {', '.join(map(repr, values))}; not {fixed!r}.")
         for name, value in values.items():
-            logarithm = _logarithm(name, value, name in self._per_input)
+            logarithm = _logarithm(name, value, name in self.per_input)
             setattr(self, f"log_{name}", nn.Parameter(logarithm, requires_grad=name not in held))
-        self._left_out = {name for name, value in values.items() if value is None} - held
+        self.left_out = {name for name, value in values.items() if value is None} - held
 
-    def _log(self, name: str) -> nn.Parameter:
+    def log_of(self, name: str) -> nn.Parameter:
         parameter: nn.Parameter = getattr(self, f"log_{name}")
         return parameter
 
-    def _value(self, name: str) -> NDArray[np.float64]:
-        return np.asarray(np.exp(self._log(name).detach().cpu().numpy()))
+    def value_of(self, name: str) -> NDArray[np.float64]:
+        return np.asarray(np.exp(self.log_of(name).detach().cpu().numpy()))
 
-    def _fixed(self) -> list[str]:
-        return [name for name in self._names if not self._log(name).requires_grad]
+    def fixed_names(self) -> list[str]:
+        return [name for name in self.value_names if not self.log_of(name).requires_grad]
 
-    def _check_columns(self, columns: int) -> None:
-        for name in self._per_input:
-            if (count := self._log(name).numel()) not in (1, columns):
+    def check_columns(self, columns: int) -> None:
+        for name in self.per_input:
+            if (count := self.log_of(name).numel()) not in (1, columns):
                 raise InputError(
                     f"{type(self).__name__} has {count} {name}s for {columns} input columns; give "
                     "one per column, or one number for all."
                 )
 
     def __repr__(self) -> str:
-        parts = [f"{name}={written(self._value(name))}" for name in self._names]
-        parts += [f"fixed={self._fixed()}"] if self._fixed() else []
+        parts = [f"{name}={written(self.value_of(name))}" for name in self.value_names]
+        parts += [f"fixed={self.fixed_names()}"] if self.fixed_names() else []
         return f"{type(self).__name__}({', '.join(parts)})"
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,28 +40,28 @@ class Periodic(Parametrised):
 
     @property
     def period(self) -> NDArray[np.float64]:
-        return self._value("period")
+        return self.value_of("period")
 
     @property
     def lengthscale(self) -> NDArray[np.float64]:
-        return self._value("lengthscale")
+        return self.value_of("lengthscale")
 
     @property
     def variance(self) -> float:
-        return float(self._value("variance"))
+        return float(self.value_of("variance"))
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
-        self._check_columns(columns := a.shape[-1])
-        speeds = (math.pi * torch.exp(-self._log("period"))).expand(columns)
-        weights = (2 * torch.exp(-2 * self._log("lengthscale"))).expand(columns)
-        exponent: Tensor = self._log("variance")
+        self.check_columns(columns := a.shape[-1])
+        speeds = (math.pi * torch.exp(-self.log_of("period"))).expand(columns)
+        weights = (2 * torch.exp(-2 * self.log_of("lengthscale"))).expand(columns)
+        exponent: Tensor = self.log_of("variance")
         for d in range(columns):
             angles = (a[..., :, None, d] - b[..., None, :, d]) * speeds[d]
             exponent = exponent - weights[d] * angles.sin().square()
         return exponent.exp()
 
     def diag(self, a: Tensor) -> Tensor:
-        return self._log("variance").exp() * a.new_ones(a.shape[:-1])
+        return self.log_of("variance").exp() * a.new_ones(a.shape[:-1])
 
 
 class Linear(Parametrised):
@@ -87,30 +88,34 @@ class Linear(Parametrised):
         if point.ndim > 1 or not np.isfinite(point).all():
             raise InputError(f"origin must be a finite number, or a list of them; got {origin!r}.")
         self.register_buffer("_origin", torch.from_numpy(point))
-        self._left_out |= {"origin"} if origin is None else set()
+        self.left_out |= {"origin"} if origin is None else set()
 
     @property
     def variance(self) -> NDArray[np.float64]:
-        return self._value("variance")
+        return self.value_of("variance")
 
     @property
     def origin(self) -> NDArray[np.float64]:
         return self._origin.cpu().numpy().copy()
 
-    def _check_columns(self, columns: int) -> None:
-        super()._check_columns(columns)
+    @origin.setter
+    def origin(self, point: Any) -> None:
+        self._origin = torch.as_tensor(point).to(self._origin)
+
+    def check_columns(self, columns: int) -> None:
+        super().check_columns(columns)
         if self._origin.numel() not in (1, columns):
             raise InputError(f"Give Linear one origin for each of its {columns} input columns.")
 
-    def _features(self, a: Tensor) -> Tensor:
-        self._check_columns(a.shape[-1])
-        return (a - self._origin) * torch.exp(0.5 * self._log("variance"))
+    def features(self, a: Tensor) -> Tensor:
+        self.check_columns(a.shape[-1])
+        return (a - self._origin) * torch.exp(0.5 * self.log_of("variance"))
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
-        return self._features(a) @ self._features(b).mT
+        return self.features(a) @ self.features(b).mT
 
     def diag(self, a: Tensor) -> Tensor:
-        return self._features(a).square().sum(dim=-1)
+        return self.features(a).square().sum(dim=-1)
 
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}, origin={written(self.origin)})"

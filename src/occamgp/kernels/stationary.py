@@ -3,7 +3,10 @@
 Rasmussen and Williams (2006), Gaussian Processes for Machine Learning, section 4.2.
 """
 
+import copy
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -11,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from occamgp.errors import InputError
-from occamgp.kernels.geometry import Geometry
+from occamgp.kernels.geometry import Compression, Geometry
 from occamgp.kernels.parametrised import Parametrised
 
 
@@ -39,7 +42,7 @@ class Stationary(Parametrised):
         fixed: str | Iterable[str] = (),
     ) -> None:
         super().__init__(fixed, ["lengthscale"], lengthscale=lengthscale, variance=variance)
-        self._geometry = Geometry()
+        self.geometry = Geometry()
 
     def profile(self, distance: Tensor) -> Tensor:
         """Correlation at each scaled distance; 1 at distance 0."""
@@ -47,35 +50,41 @@ class Stationary(Parametrised):
 
     @property
     def lengthscale(self) -> NDArray[np.float64]:
-        return self._value("lengthscale")
+        return self.value_of("lengthscale")
 
     @property
     def variance(self) -> float:
         return float(self.log_variance.detach().exp())
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
-        self._check_columns(a.shape[-1])
-        distance = self._geometry.distance(a, b, torch.exp(-self.log_lengthscale))
+        self.check_columns(a.shape[-1])
+        distance = self.geometry.distance(a, b, torch.exp(-self.log_lengthscale))
         return self.log_variance.exp() * self.profile(distance)
 
     def diag(self, a: Tensor) -> Tensor:
         return self.log_variance.exp() * self.profile(a.new_zeros(a.shape[:-1]))
 
-    def _check_columns(self, columns: int) -> None:
-        special = [*self._geometry.categorical, *(c.column for c in self._geometry.compressed)]
+    def compressing(self, compressed: Iterable[Compression]) -> Self:
+        """With the same parameters, and just these inputs compressed."""
+        other, in_order = copy.copy(self), tuple(sorted(compressed, key=lambda each: each.column))
+        other.geometry = replace(self.geometry, compressed=in_order)
+        return other
+
+    def check_columns(self, columns: int) -> None:
+        special = [*self.geometry.categorical, *(c.column for c in self.geometry.compressed)]
         if not all(0 <= column < columns for column in special):
             raise InputError(
                 f"This {type(self).__name__} was fitted to more than {columns} input columns; give "
                 "it the same columns again, or use a new kernel."
             )
-        super()._check_columns(columns)
+        super().check_columns(columns)
 
     def __repr__(self) -> str:
         text = super().__repr__()
-        if self._geometry.categorical:
-            text += f"<categorical {list(self._geometry.categorical)}>"
-        if self._geometry.compressed:
-            text += f"<compressed {[each.column for each in self._geometry.compressed]}>"
+        if self.geometry.categorical:
+            text += f"<categorical {list(self.geometry.categorical)}>"
+        if self.geometry.compressed:
+            text += f"<compressed {[each.column for each in self.geometry.compressed]}>"
         return text
 
 
@@ -125,14 +134,14 @@ class RationalQuadratic(Stationary):
     ) -> None:
         values = {"lengthscale": lengthscale, "variance": variance, "alpha": alpha}
         Parametrised.__init__(self, fixed, ["lengthscale"], **values)
-        self._geometry = Geometry()
+        self.geometry = Geometry()
 
     @property
     def alpha(self) -> float:
-        return float(self._value("alpha"))
+        return float(self.value_of("alpha"))
 
     def profile(self, distance: Tensor) -> Tensor:
-        alpha = self._log("alpha").exp()
+        alpha = self.log_of("alpha").exp()
         return torch.exp(-alpha * torch.log1p(distance.square() / (2 * alpha)))
 
 

@@ -80,7 +80,7 @@ def _cosines(generator: np.random.Generator, variances: Vector, angles: Features
 
 
 def _stationary(kernel: Stationary, centre: Tensor, generator: np.random.Generator) -> Features:
-    geometry, inverse = kernel._geometry, np.ones(len(centre)) / kernel.lengthscale
+    geometry, inverse = kernel.geometry, np.ones(len(centre)) / kernel.lengthscale
     numeric = [column for column in range(len(centre)) if column not in geometry.categorical]
     frequencies, weights, scale = _spectrum(kernel, max(1, len(numeric)), generator)
     speeds = centre.new_tensor(frequencies[: len(numeric)] * inverse[numeric, None])
@@ -125,7 +125,7 @@ def features(kernel: Kernel, centre: Tensor, generator: np.random.Generator) -> 
         return lambda x: reduce(join, (part(x) for part in parts))
     if type(kernel) is Linear:
         slopes = centre.new_tensor(generator.standard_normal((len(centre), COUNT)))
-        return lambda x: kernel._features(x) @ slopes
+        return lambda x: kernel.features(x) @ slopes
     if type(kernel) is Periodic:
         return _periodic(kernel, centre, generator)
     if isinstance(kernel, Stationary) and type(kernel) in (

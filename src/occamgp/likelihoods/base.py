@@ -1,7 +1,7 @@
 """The likelihood interface. Everything but `log_prob` has a numerical default."""
 
 import math
-from typing import ClassVar, NoReturn
+from typing import ClassVar, NoReturn, Self
 
 import numpy as np
 import torch
@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from occamgp.errors import InputError
 from occamgp.likelihoods.observations import Observations
 from occamgp.likelihoods.quadrature import hermite
-from occamgp.likelihoods.tabulated import Seen, Table, Tabulated
-from occamgp.parameters import Vector, flatten, trainable
+from occamgp.likelihoods.tabulated import QuantileTable, Tabulated, TargetScale
+from occamgp.likelihoods.warps import Warp
+from occamgp.parameters import OTHER, ParameterRange, Vector, flatten, trainable, with_values
 
 _NODES, _QUANTILES, _SAMPLE = 20, 65, 4096
 _OUTLYING = 6.0  # standard deviations
@@ -35,16 +36,38 @@ class Likelihood(nn.Module):
     """
 
     discrete: bool = False
-    _name: ClassVar[str] = ""  # of those that are built in
-    _seen: Seen
+
+    builtin_name: ClassVar[str] = ""
+    for_classes: ClassVar[bool] = False  # whether GPClassifier offers it, and not GPRegressor
+    is_conjugate: ClassVar[bool] = False  # whether the posterior has a closed form
+    function_is_mean: ClassVar[bool] = False  # of the targets, once any `output_warp` is undone
+    output_warp: Warp | None = None  # from the targets' units to the function's
+    target_scale: TargetScale
 
     def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
         """log p(y | f), entry by entry, for float64 tensors of one shape."""
         raise NotImplementedError(f"{type(self).__name__} must define log_prob(y, f).")
 
+    # Its parameters, as part of a `GP`. Names here keep clear of those that a subclass may want.
+
+    def free_parameters(self) -> Vector:
+        return flatten(trainable(self))
+
+    def with_parameters(self, values: Vector) -> Self:
+        return with_values(self, values)
+
+    def parameter_ranges(self, target_variance: float) -> list[ParameterRange]:
+        """The start and the limits of `free_parameters`, once it is initialised."""
+        own = self.free_parameters()
+        return [ParameterRange(OTHER, own, own - np.inf, own + np.inf)]
+
+    @property
+    def evidence_measure(self) -> str:
+        return "probability" if self.discrete else "density"
+
     # The methods below take targets y (n,), and the mean and variance (n, C) of C functions.
 
-    def _at(self, y: Tensor, f: Tensor) -> Tensor:
+    def log_prob_at(self, y: Tensor, f: Tensor) -> Tensor:
         """(n, S) `log_prob` at values f (n, S) or (S,) of the function."""
         y, f = torch.broadcast_tensors(y[:, None], f)
         found = self.log_prob(y, f)
@@ -57,13 +80,15 @@ class Likelihood(nn.Module):
 
     def _by_quadrature(self, y: Tensor, mean: Tensor, variance: Tensor, count: int) -> Tensor:
         nodes, weights = map(mean.new_tensor, hermite(count))
-        return self._at(y, mean + variance.clamp(min=_LEAST_VARIANCE).sqrt() * nodes) @ weights
+        return (
+            self.log_prob_at(y, mean + variance.clamp(min=_LEAST_VARIANCE).sqrt() * nodes) @ weights
+        )
 
-    def _expected(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        """(n,) E log p(y | f), or a lower bound on it: what training climbs. Differentiable."""
+    def expected_log_prob(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        """(n,) E log p(y | f), or a lower bound on it: what training maximises. Differentiable."""
         return self._by_quadrature(y, mean, variance, _NODES)
 
-    def _reported(
+    def accurate_log_prob(
         self, y: Tensor, mean: Tensor, variance: Tensor, seed: int = 0
     ) -> tuple[Tensor, float]:
         """(n,) E log p(y | f) as well as it can be had, and the error of its sum.
@@ -71,16 +96,16 @@ class Likelihood(nn.Module):
         Where it is sampled, errors are independent only between calls with different seeds.
         """
         finer = self._by_quadrature(y, mean, variance, 2 * _NODES)
-        rough = self._expected(y, mean, variance)
+        rough = self.expected_log_prob(y, mean, variance)
         if not finer.isfinite().all():  # the outermost nodes overflowed
             return rough, math.nan
         return finer, abs(float((finer - rough).sum()))
 
-    def _proven(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    def log_prob_bound(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         """(n,) a lower bound on E log p(y | f) in closed form."""
         return torch.full_like(y, -math.inf)
 
-    def _check(self, y: Vector) -> None:
+    def check_targets(self, y: Vector) -> None:
         """Refuse targets that cannot arise."""
         for value in y[y != np.round(y)][: int(self.discrete)]:
             raise InputError(
@@ -94,7 +119,7 @@ class Likelihood(nn.Module):
         f, columns = y.new_tensor(np.unique(np.concatenate(tried))), []
         for value in f:
             try:
-                columns.append(self._at(y, value[None]))
+                columns.append(self.log_prob_at(y, value[None]))
             except InputError:
                 raise
             except ValueError:  # torch.distributions refuses a parameter that has overflowed
@@ -113,7 +138,7 @@ class Likelihood(nn.Module):
     @torch.enable_grad()
     def _check_gradient(self, y: Tensor, f: Tensor) -> None:
         try:
-            differentiable = self._at(y, f.clone().requires_grad_()).requires_grad
+            differentiable = self.log_prob_at(y, f.clone().requires_grad_()).requires_grad
         except RuntimeError:  # NumPy cannot take a tensor that needs a gradient
             differentiable = False
         if not differentiable:
@@ -134,31 +159,29 @@ class Likelihood(nn.Module):
         likeliest = f[where[peaked]].cpu().numpy()
         return np.array([float(centre)]), spread_of(likeliest) if len(likeliest) else 1.5
 
-    def _see(self, seen: Seen) -> None:
-        self._seen = seen
-        self._table: Table | None = None
+    def set_target_scale(self, seen: TargetScale) -> None:
+        self.target_scale = seen
+        self._table: QuantileTable | None = None
 
-    def _start(self, y: Tensor) -> tuple[Vector, Vector]:
-        """Suit the likelihood to its targets, and return the limits of its own parameters."""
+    def initialise(self, y: Tensor) -> None:
+        """Suit a fit's own copy of the likelihood to its targets."""
         quantiles = np.quantile(y.cpu().numpy(), np.linspace(0, 1, _QUANTILES))
         centre, spread = self._prior(y, quantiles)
-        self._see(Seen(quantiles.tolist(), centre.tolist(), spread))
-        own = flatten(trainable(self))
-        return own - np.inf, own + np.inf
+        self.set_target_scale(TargetScale(quantiles.tolist(), centre.tolist(), spread))
 
     def _likeliest(self, y: Tensor) -> Tensor:
         """(n, C) the values of the functions that each target speaks for."""
-        quantiles = np.array(self._seen.quantiles)
+        quantiles = np.array(self.target_scale.quantiles)
         scans = (self._scan(part, quantiles) for part in y.split(16 * _SAMPLE))
         return torch.cat([f[scores.argmax(dim=1), None] for f, scores in scans])
 
-    def _first_sites(self, y: Tensor) -> tuple[Tensor, Tensor]:
+    def first_sites(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """(n, C) precisions and values of Gaussian stand-ins for the targets: weak, never wild."""
-        centre, spread = y.new_tensor(self._seen.centre), self._seen.spread
+        centre, spread = y.new_tensor(self.target_scale.centre), self.target_scale.spread
         values = self._likeliest(y).clamp(centre - 3 * spread, centre + 3 * spread)
         return torch.full_like(values, 2 / spread**2), values
 
-    def _working(
+    def pseudo_data(
         self, y: Tensor, mean: Tensor, precisions: Tensor, shifts: Tensor
     ) -> tuple[Tensor, Tensor]:
         """(n, C) values and precisions that stand in for the targets, from their sites at a fit.
@@ -169,7 +192,7 @@ class Likelihood(nn.Module):
         return shifts / precisions, precisions * usual
 
     @torch.no_grad()
-    def _log_predictive(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    def log_predictive(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         """(n,) log E p(y | f), by the trapezoid rule on a grid that closes in on the product."""
         found = []
         for targets, centre, spread in zip(
@@ -180,7 +203,8 @@ class Likelihood(nn.Module):
             z = reach * steps
             for _ in range(4):
                 heights = (
-                    self._at(targets, centre + deviation * z).nan_to_num(-math.inf) - z.square() / 2
+                    self.log_prob_at(targets, centre + deviation * z).nan_to_num(-math.inf)
+                    - z.square() / 2
                 )
                 last, reach = z, reach / 8
                 z = torch.cat([z, z.gather(1, heights.argmax(1, True)) + reach * steps], 1).sort()[
@@ -190,30 +214,38 @@ class Likelihood(nn.Module):
             found.append(areas.logsumexp(dim=1) - math.log(2 * math.pi) / 2)
         return torch.cat(found)
 
-    def _probabilities(self, mean: Tensor, variance: Tensor, classes: int) -> Tensor:
+    def class_probabilities(self, mean: Tensor, variance: Tensor, classes: int) -> Tensor:
         """(n, classes) for targets that are the numbers of classes."""
         nodes, weights = map(mean.new_tensor, hermite(2 * _NODES))
         f, ones = mean + variance.sqrt() * nodes, torch.ones_like(mean[:, 0])
-        each = [self._at(k * ones, f).exp().nan_to_num(0.0) @ weights for k in range(classes)]
+        each = [
+            self.log_prob_at(k * ones, f).exp().nan_to_num(0.0) @ weights for k in range(classes)
+        ]
         found = torch.stack(each, dim=1) + 1e-300
         return found / found.sum(dim=1, keepdim=True)
 
-    def _observations(self, mean: Vector, variance: Vector) -> Observations:
+    def observations(self, mean: Vector, variance: Vector) -> Observations:
         """For one function, with mean and variance (n,)."""
         if self._table is None:
-            self._table = Table(self._log_prob_of_arrays, self._seen, discrete=self.discrete)
+            self._table = QuantileTable(
+                self._log_prob_of_arrays, self.target_scale, discrete=self.discrete
+            )
         return Tabulated(self._table, mean, variance)
 
     @torch.no_grad()
     def _log_prob_of_arrays(self, y: Vector, f: float) -> Vector:
         targets = torch.from_numpy(y)
-        return self._at(targets, targets.new_tensor([f]))[:, 0].numpy()
+        return self.log_prob_at(targets, targets.new_tensor([f]))[:, 0].numpy()
 
     @property
-    def _noise_variance(self) -> float:
+    def added_variance(self) -> float:
         """What an observation adds to the function's variance, if that is one number."""
         return math.nan
 
-    def _values(self) -> dict[str, Vector]:
+    def warnings_for(self, y: Vector, mean: Vector, variance: Vector) -> list[str]:
+        """Any of its own, given all the targets and the function at some left-out rows."""
+        return []
+
+    def learned_values(self) -> dict[str, Vector]:
         """What was learned, by name."""
         return {name: each.detach().cpu().numpy() for name, each in self.named_parameters()}

@@ -8,9 +8,10 @@ from scipy.special import wrightomega
 from torch import Tensor
 
 from occamgp.likelihoods.base import Likelihood
+from occamgp.likelihoods.calibration import sharpened
 from occamgp.likelihoods.quadrature import hypercube
 from occamgp.parameters import Vector
-from occamgp.rows import chunks
+from occamgp.runtime.threads import chunks
 
 _SPREAD = 1.5  # of the logits, at the start
 _NODES, _DRAWS, _ENTRIES = 256, 64, 2**21
@@ -61,12 +62,12 @@ class Bernoulli(Likelihood):
     when the function's variance is large, as it is for classes that hardly overlap.
     """
 
-    discrete, _name = True, "bernoulli"
+    discrete, for_classes, builtin_name = True, True, "bernoulli"
 
     def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
         return torch.nn.functional.logsigmoid((2 * y - 1) * f)
 
-    def _expected(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    def expected_log_prob(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         squares, weights = map(mean.new_tensor, _logistic_scales())
         margin, deviation = (2 * y[:, None] - 1) * mean, (variance + squares).sqrt()
         z = margin / deviation
@@ -74,12 +75,12 @@ class Bernoulli(Likelihood):
         found: Tensor = (margin * _normal_below(-z) - deviation * density) @ weights
         return found
 
-    def _reported(
+    def accurate_log_prob(
         self, y: Tensor, mean: Tensor, variance: Tensor, seed: int = 0
     ) -> tuple[Tensor, float]:
-        return self._expected(y, mean, variance), 0.0
+        return self.expected_log_prob(y, mean, variance), 0.0
 
-    def _proven(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    def log_prob_bound(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         return _tilted(y, *(torch.nn.functional.pad(each, (1, 0)) for each in (mean, variance)))
 
     def _prior(self, y: Tensor, quantiles: Vector) -> tuple[Vector, float]:
@@ -88,27 +89,32 @@ class Bernoulli(Likelihood):
     def _likeliest(self, y: Tensor) -> Tensor:
         return 2 * _SPREAD * (2 * y[:, None] - 1)
 
-    def _probabilities(self, mean: Tensor, variance: Tensor, classes: int) -> Tensor:
+    def class_probabilities(self, mean: Tensor, variance: Tensor, classes: int) -> Tensor:
         squares, weights = map(mean.new_tensor, _logistic_scales())
         z = mean / (variance + squares).sqrt()
         return torch.stack([_normal_below(-z) @ weights, _normal_below(z) @ weights], dim=1)
 
 
 class Softmax(Likelihood):
-    """One function for each class. Training climbs a bound in closed form on the expectation."""
+    """One function for each class. Training maximises a bound in closed form on the expectation.
 
-    discrete, _name = True, "softmax"
+    The functions' posteriors are independent, which leaves the probabilities too unsure. So they
+    are raised to a `power` that left-out rows set.
+    """
+
+    discrete, for_classes, builtin_name = True, True, "softmax"
+    power = 1.0
 
     def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
         """f has a last axis more than y, for the classes."""
         return f.log_softmax(dim=-1).gather(-1, y.long()[..., None])[..., 0]
 
-    def _expected(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    def expected_log_prob(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         return _tilted(y, mean, variance)
 
-    _proven = _expected
+    log_prob_bound = expected_log_prob
 
-    def _reported(
+    def accurate_log_prob(
         self, y: Tensor, mean: Tensor, variance: Tensor, seed: int = 0
     ) -> tuple[Tensor, float]:
         generator, found = np.random.default_rng(seed), y.new_empty(len(y), _DRAWS)
@@ -125,12 +131,16 @@ class Softmax(Likelihood):
         return logarithms - logarithms.mean(), _SPREAD
 
     def _likeliest(self, y: Tensor) -> Tensor:
-        classes = len(self._seen.centre)
+        classes = len(self.target_scale.centre)
         return 3 * _SPREAD * (torch.nn.functional.one_hot(y.long(), classes) - 1 / classes).to(y)
 
-    def _probabilities(self, mean: Tensor, variance: Tensor, classes: int) -> Tensor:
+    def class_probabilities(self, mean: Tensor, variance: Tensor, classes: int) -> Tensor:
         nodes, found = mean.new_tensor(hypercube(_NODES, classes)), torch.empty_like(mean)
         for rows in chunks(len(mean), 1 + _ENTRIES // nodes.numel()):
             f = mean[rows, None] + variance[rows, None].sqrt() * nodes
             found[rows] = f.softmax(dim=-1).mean(dim=1)
-        return found
+        return (
+            found
+            if self.power == 1
+            else mean.new_tensor(sharpened(found.cpu().numpy(), self.power))
+        )

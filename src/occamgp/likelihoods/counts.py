@@ -9,6 +9,7 @@ from occamgp.errors import InputError
 from occamgp.likelihoods.base import Likelihood, spread_of
 from occamgp.likelihoods.observations import Observations
 from occamgp.likelihoods.quadrature import hermite
+from occamgp.likelihoods.warps import LogWarp
 from occamgp.parameters import Vector
 
 _LARGEST_COUNT, _LARGEST_EXPONENT = 1e12, 100.0
@@ -59,7 +60,8 @@ class _Counts(Observations):
 class Poisson(Likelihood):
     """The rate is exp(f)."""
 
-    discrete, _name = True, "poisson"
+    discrete, builtin_name = True, "poisson"
+    function_is_mean, output_warp = True, LogWarp()
 
     def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
         """Measured from f = log y, since its terms would cancel for large counts."""
@@ -68,17 +70,17 @@ class Poisson(Likelihood):
         there = torch.where(y > 1e4, stirling, y * near.log() - near - torch.lgamma(y + 1))
         return there + y * (step := f - near.log()) - near * torch.expm1(step)
 
-    def _expected(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    def expected_log_prob(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         return self.log_prob(y, (mean + variance / 2)[:, 0]) - y * variance[:, 0] / 2
 
-    _proven = _expected
+    log_prob_bound = expected_log_prob
 
-    def _reported(
+    def accurate_log_prob(
         self, y: Tensor, mean: Tensor, variance: Tensor, seed: int = 0
     ) -> tuple[Tensor, float]:
-        return self._expected(y, mean, variance), 0.0
+        return self.expected_log_prob(y, mean, variance), 0.0
 
-    def _check(self, y: Vector) -> None:
+    def check_targets(self, y: Vector) -> None:
         for wrong, what, remedy in (
             (y < 0, "is negative", "correct it, or leave the cell empty if it marks a gap"),
             (y != np.round(y), "is not a whole number", "for rates or amounts, use a warp instead"),
@@ -95,9 +97,17 @@ class Poisson(Likelihood):
         centre = np.log((float(y.sum()) + 0.5) / len(y))
         return np.array([centre]), spread_of(logarithms) if np.ptp(logarithms) else 1.0
 
-    def _first_sites(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        softened = y[:, None] + min(0.5, float(np.exp(self._seen.centre[0])))
+    def first_sites(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        softened = y[:, None] + min(0.5, float(np.exp(self.target_scale.centre[0])))
         return softened, softened.log()
 
-    def _observations(self, mean: Vector, variance: Vector) -> Observations:
+    def observations(self, mean: Vector, variance: Vector) -> Observations:
         return _Counts(mean, variance)
+
+    def warnings_for(self, y: Vector, mean: Vector, variance: Vector) -> list[str]:
+        if self.observations(mean, variance).moments()[0].mean() <= 5 * (y.mean() + 1):
+            return []
+        return [
+            "Predicted mean counts are far above the training ones, as a few counts are far above "
+            "their neighbours. Use quantiles, or a likelihood of your own that allows more scatter."
+        ]

@@ -1,16 +1,24 @@
-"""The likelihoods that are built in, by name."""
+"""The likelihoods that are built in. The estimators, the commands and the files all go by this."""
 
 from occamgp.likelihoods.base import Likelihood
 from occamgp.likelihoods.classes import Bernoulli, Softmax
 from occamgp.likelihoods.counts import Poisson
+from occamgp.likelihoods.gaussian import Gaussian
+from occamgp.likelihoods.one_hot import OneHot
 from occamgp.likelihoods.student import StudentT
 
 BY_NAME: dict[str, type[Likelihood]] = {
-    kind._name: kind for kind in (Bernoulli, Softmax, Poisson, StudentT)
+    kind.builtin_name: kind for kind in (Gaussian, StudentT, Poisson, Bernoulli, Softmax, OneHot)
 }
-# These two are no `Likelihood`s, as their posteriors are in closed form.
-GAUSSIAN, ONE_HOT = "gaussian", "one_hot"
+
+
+def names(*, for_classes: bool) -> list[str]:
+    return [name for name, kind in BY_NAME.items() if kind.for_classes == for_classes]
+
+
+def is_built_in(likelihood: Likelihood) -> bool:
+    return type(likelihood) in BY_NAME.values()
 
 
 def name_of(likelihood: Likelihood) -> str:
-    return likelihood._name if type(likelihood) in BY_NAME.values() else type(likelihood).__name__
+    return likelihood.builtin_name if is_built_in(likelihood) else type(likelihood).__name__

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from occamgp.likelihoods.base import Likelihood, spread_of
 from occamgp.likelihoods.observations import Observations
-from occamgp.parameters import Vector
+from occamgp.parameters import OTHER, ParameterRange, Vector
 
 # The degrees of freedom stay above 2, so that a prediction has a standard deviation.
 _FREEDOM, _FIRST_FREEDOM = (2.1, 100.0), 4.0
@@ -29,7 +29,7 @@ class _Noisy(Observations):
         self._weights, self._noises = weights / weights.sum(), np.exp(-logarithms)
 
     def moments(self) -> tuple[Vector, Vector]:
-        return self.mean, self.variance + self._likelihood._noise_variance
+        return self.mean, self.variance + self._likelihood.added_variance
 
     def _deviations(self) -> Vector:
         return np.sqrt(self.variance[:, None] + self._likelihood.scale**2 * self._noises)
@@ -58,7 +58,7 @@ class _Noisy(Observations):
 class StudentT(Likelihood):
     """y = f + scale * t, for t with Student's distribution."""
 
-    _name = "student_t"
+    builtin_name, function_is_mean = "student_t", True
 
     def __init__(self) -> None:
         super().__init__()
@@ -86,7 +86,7 @@ class StudentT(Likelihood):
     def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
         return self._given(torch.log1p((y - f).square() / self._width))
 
-    def _expected(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    def expected_log_prob(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         """By log(1 + x) = integral of (1 - exp(-t x)) exp(-t) dlog t, whose expectation is closed.
 
         Nodes in f would miss the density's peak when the function's variance is the larger.
@@ -101,12 +101,12 @@ class StudentT(Likelihood):
         total = heights.sum(dim=1) + heights[:, -1] / torch.expm1(step[:, 0])
         return self._given(step[:, 0] * total)
 
-    def _reported(
+    def accurate_log_prob(
         self, y: Tensor, mean: Tensor, variance: Tensor, seed: int = 0
     ) -> tuple[Tensor, float]:
-        return self._expected(y, mean, variance), 0.0
+        return self.expected_log_prob(y, mean, variance), 0.0
 
-    def _proven(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    def log_prob_bound(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         """By Jensen's inequality."""
         return self._given(torch.log1p(((y[:, None] - mean).square() + variance) / self._width))[
             :, 0
@@ -115,28 +115,30 @@ class StudentT(Likelihood):
     def _prior(self, y: Tensor, quantiles: Vector) -> tuple[Vector, float]:
         return quantiles[[len(quantiles) // 2]], spread_of(y.cpu().numpy())
 
-    def _start(self, y: Tensor) -> tuple[Vector, Vector]:
-        super()._start(y)
-        self.log_scale.detach().fill_(math.log(_FIRST_SCALE * self._seen.spread))
-        low, high = np.log([_FREEDOM, self._seen.spread * np.array(_SCALE)]).T
-        return low, high
+    def initialise(self, y: Tensor) -> None:
+        super().initialise(y)
+        self.log_scale.detach().fill_(math.log(_FIRST_SCALE * self.target_scale.spread))
+
+    def parameter_ranges(self, target_variance: float) -> list[ParameterRange]:
+        low, high = np.log([_FREEDOM, self.target_scale.spread * np.array(_SCALE)]).T
+        return [ParameterRange(OTHER, self.free_parameters(), low, high)]
 
     def _likeliest(self, y: Tensor) -> Tensor:
         return y[:, None]
 
-    def _working(
+    def pseudo_data(
         self, y: Tensor, mean: Tensor, precisions: Tensor, shifts: Tensor
     ) -> tuple[Tensor, Tensor]:
         return y[:, None], ((y[:, None] - mean).abs() < _OUTLYING * self.scale).to(y)
 
-    def _observations(self, mean: Vector, variance: Vector) -> Observations:
+    def observations(self, mean: Vector, variance: Vector) -> Observations:
         return _Noisy(mean, variance, self)
 
     @property
-    def _noise_variance(self) -> float:
+    def added_variance(self) -> float:
         return self.scale**2 * self.degrees_of_freedom / (self.degrees_of_freedom - 2)
 
-    def _values(self) -> dict[str, Vector]:
+    def learned_values(self) -> dict[str, Vector]:
         return {
             "scale": np.array(self.scale),
             "degrees of freedom": np.array(self.degrees_of_freedom),

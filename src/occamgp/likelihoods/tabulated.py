@@ -24,7 +24,7 @@ _SUPPORTS = ((-np.inf, np.inf), (0.0, np.inf), (0.0, 1.0))
 
 
 @dataclass(frozen=True)
-class Seen:
+class TargetScale:
     """Of the training targets: their quantiles, and the function's usual value and spread."""
 
     quantiles: list[float]
@@ -32,13 +32,13 @@ class Seen:
     spread: float
 
 
-class Table:
+class QuantileTable:
     """`log_prob` takes arrays (G,) of targets and one value of the function."""
 
     def __init__(
-        self, log_prob: Callable[[Vector, float], Vector], seen: Seen, *, discrete: bool
+        self, log_prob: Callable[[Vector, float], Vector], seen: TargetScale, *, discrete: bool
     ) -> None:
-        self._log_prob, self._seen, self.discrete = log_prob, seen, discrete
+        self._log_prob, self.target_scale, self.discrete = log_prob, seen, discrete
         values = np.array(seen.quantiles)
         steps = (np.ptp(values) or np.abs(values).max() or 1.0) * np.geomspace(1e-12, 1e6, 91)
         around = [values, values[0] - steps, values[-1] + steps, steps, [0.0, 1.0]]
@@ -48,11 +48,11 @@ class Table:
 
     def _largest_count(self) -> float:
         """That `log_prob` accepts; if it accepts any, the largest that was seen."""
-        seen = self._seen.quantiles[-1]
+        seen = self.target_scale.quantiles[-1]
         low, high = seen, _ANY_COUNT
         while high - low > 1:
             try:
-                self._log_prob(np.array([middle := (low + high) // 2]), self._seen.centre[0])
+                self._log_prob(np.array([middle := (low + high) // 2]), self.target_scale.centre[0])
                 low = middle
             except (ValueError, IndexError):
                 high = middle
@@ -87,7 +87,9 @@ class Table:
 
     def _node(self, number: int) -> Vector:
         if number not in self._nodes:
-            f = self._seen.centre[0] + self._seen.spread * np.sinh(number / _NODES_PER_SPREAD)
+            f = self.target_scale.centre[0] + self.target_scale.spread * np.sinh(
+                number / _NODES_PER_SPREAD
+            )
             found = None
             for low, high in self._supports:
                 try:
@@ -100,7 +102,10 @@ class Table:
 
     def at(self, f: Vector, columns: np.ndarray | int) -> Vector:
         """For each f, a quantile by its place in `_LEVELS`; or the mean (-2) or variance (-1)."""
-        place = np.arcsinh((f - self._seen.centre[0]) / self._seen.spread) * _NODES_PER_SPREAD
+        place = (
+            np.arcsinh((f - self.target_scale.centre[0]) / self.target_scale.spread)
+            * _NODES_PER_SPREAD
+        )
         left = np.floor(place).astype(np.intp)
         first = int(left.min())
         table = np.array([self._node(number) for number in range(first, int(left.max()) + 2)])
@@ -134,7 +139,7 @@ def _known(values: Vector) -> Vector:
 
 
 class Tabulated(Observations):
-    def __init__(self, table: Table, mean: Vector, variance: Vector) -> None:
+    def __init__(self, table: QuantileTable, mean: Vector, variance: Vector) -> None:
         super().__init__(mean, variance)
         self._table = table
 

@@ -18,12 +18,16 @@ from occamgp.nets.curvature import NOT_FINITE, Curvature
 from occamgp.nets.forms import DIAG, FULL, KRON
 from occamgp.nets.network import Network, Views
 from occamgp.nets.observation import Observation
-from occamgp.optimise import Evaluation, maximise
+from occamgp.numerics.optimise import Evaluation, maximise
 from occamgp.parameters import Vector
 
 _PRECISIONS = 1e-12, 1e12
 _NOISE_FLOOR = 1e-6  # of the targets' variance
-_NORMS = nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm
+_NORMS = (
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
+    *(nn.LayerNorm, nn.GroupNorm, nn.RMSNorm),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,7 +169,7 @@ class Approximation:
         penalty = setting.precisions @ self.norms + volume + normaliser
         return float(-self.misfit / setting.noise - penalty / 2), effective
 
-    def _climb(self, logs: Vector) -> Evaluation:
+    def _objective(self, logs: Vector) -> Evaluation:
         setting = Setting.from_logs(logs)
         value, effective = self.evaluate(setting, gradient=True)
         pulls = np.append(setting.precisions * self.norms, 2 * self.misfit / setting.noise)
@@ -193,7 +197,7 @@ class Approximation:
             np.where(np.isnan(held), Setting(np.full(len(sizes), end), noise).logs, held)
             for end, noise in zip(_PRECISIONS, (floor, 1e300), strict=True)
         )
-        found = maximise(self._climb, start.logs, (low, high), gain=gain, most=100)
+        found = maximise(self._objective, start.logs, (low, high), gain=gain, most=100)
         return problem.filled(Setting.from_logs(found.point))
 
     def evidence(self, setting: Setting) -> Evidence:

@@ -1,6 +1,6 @@
 """A network made invariant by averaging its outputs over transformed copies of each input."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -75,7 +75,7 @@ class InvariantNet(nn.Module):
 
     Attributes:
         model: The network that was trained.
-        evidence_: The Laplace `Evidence` that the method climbs, or None for one that has none.
+        evidence_: The Laplace `Evidence` that the method maximises, or None if it has none.
         history_: The half-ranges after each of their steps.
     """
 
@@ -104,6 +104,11 @@ class InvariantNet(nn.Module):
     def _views(self, inputs: Tensor) -> Tensor:
         self._copies.ranges = self._ranges  # moving the module replaces its buffers
         return self._copies(inputs)
+
+    @property
+    def views(self) -> Callable[[Tensor], Tensor]:
+        """From inputs to their copies. Pickles name the method, so it keeps its name."""
+        return self._views
 
     def forward(self, inputs: Tensor) -> Tensor:
         copies = self._views(placed(inputs, next(self.model.parameters())))

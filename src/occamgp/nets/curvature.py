@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from occamgp.errors import InputError
-from occamgp.nets.layers import Layer, Slopes
+from occamgp.nets.layers import Jacobian, Layer
 from occamgp.parameters import Vector
 
-Covariances = Callable[[list[Slopes]], Tensor]  # (B, K, K), in units of the noise variance
+Covariances = Callable[[list[Jacobian]], Tensor]  # (B, K, K), in units of the noise variance
 BLOCK = 2048  # rows of a Jacobian that are multiplied at once
 NOT_FINITE = "standardise the data, and look for a logarithm, a root or an overflow in the model."
 
@@ -32,7 +32,7 @@ def wide(tensor: Tensor) -> Tensor:
     return (tensor.cpu() if tensor.is_mps else tensor).double()
 
 
-def promoted(slopes: Slopes) -> Slopes:
+def promoted(slopes: Jacobian) -> Jacobian:
     """Sums of squares would overflow in half precision."""
     return slopes.each(lambda part: part.to(torch.promote_types(part.dtype, torch.float32)))
 
@@ -70,7 +70,7 @@ class Curvature(ABC):
     needs_jacobians = False
 
     @abstractmethod
-    def add(self, parts: Iterator[list[Slopes]]) -> None:
+    def add(self, parts: Iterator[list[Jacobian]]) -> None:
         """One chunk of rows, along the roots of the likelihood's Hessian.
 
         A form that `needs_jacobians` takes all those directions in one part.
@@ -88,17 +88,17 @@ class _Diagonal:
     def __init__(self, layer: Layer) -> None:
         self._shape, self._sum = layer.shape, torch.zeros((), dtype=torch.float64)
 
-    def add(self, slopes: Slopes, *, new_rows: bool) -> None:
+    def add(self, slopes: Jacobian, *, new_rows: bool) -> None:
         self._sum = self._sum + wide(slopes.squares())
 
     @property
     def spectrum(self) -> Tensor:
         return finite(self._sum).view(self._shape)
 
-    def aligned(self, slopes: Slopes) -> Slopes:
+    def aligned(self, slopes: Jacobian) -> Jacobian:
         return slopes
 
-    def tangent(self, variances: Tensor) -> Callable[[Slopes], Tensor]:
+    def tangent(self, variances: Tensor) -> Callable[[Jacobian], Tensor]:
         return lambda slopes: slopes.squares() @ variances.ravel().to(slopes.inputs)
 
 
@@ -108,7 +108,7 @@ class _Kronecker:
     def __init__(self) -> None:
         self._outputs, self._inputs, self._count = _Gram(), _Gram(), 0
 
-    def add(self, slopes: Slopes, *, new_rows: bool) -> None:
+    def add(self, slopes: Jacobian, *, new_rows: bool) -> None:
         inputs, outputs = slopes.averaged()
         for part in outputs:
             self._outputs.add(part)
@@ -128,17 +128,17 @@ class _Kronecker:
     def _bases(self) -> list[tuple[Tensor, Tensor]]:
         return [torch.linalg.eigh(each) for each in self._factors]
 
-    def aligned(self, slopes: Slopes) -> Slopes:
+    def aligned(self, slopes: Jacobian) -> Jacobian:
         """In the basis that makes this block diagonal."""
         (inputs, outputs), ((_, left), (_, right)) = slopes.averaged(), self._bases
-        return Slopes(inputs @ right.to(inputs), [part @ left.to(part) for part in outputs])
+        return Jacobian(inputs @ right.to(inputs), [part @ left.to(part) for part in outputs])
 
-    def tangent(self, variances: Tensor) -> Callable[[Slopes], Tensor]:
+    def tangent(self, variances: Tensor) -> Callable[[Jacobian], Tensor]:
         (out_values, left), (in_values, right) = self._bases
         by_outputs = (left * (variances @ in_values.clamp(min=0))) @ left.T
         by_inputs = (right * (out_values.clamp(min=0) @ variances)) @ right.T / self._count
 
-        def share(slopes: Slopes) -> Tensor:
+        def share(slopes: Jacobian) -> Tensor:
             inputs, outputs = slopes.averaged()
             pairs = (inputs, by_inputs), (torch.stack(outputs), by_outputs)
             return torch.stack([(v @ weights.to(v) * v).sum() for v, weights in pairs]).sum()
@@ -154,7 +154,7 @@ class Blocks(Curvature):
             _Kronecker() if factored and layer.factored else _Diagonal(layer) for layer in layers
         ]
 
-    def add(self, parts: Iterator[list[Slopes]]) -> None:
+    def add(self, parts: Iterator[list[Jacobian]]) -> None:
         for number, slopes in enumerate(parts):
             for block, each in zip(self._blocks, slopes, strict=True):
                 block.add(promoted(each), new_rows=not number)
@@ -170,14 +170,14 @@ class Blocks(Curvature):
     def posterior(self, ratios: Vector) -> Covariances:
         variances = self._variances(ratios)
 
-        def covariances(slopes: list[Slopes]) -> Tensor:
+        def covariances(slopes: list[Jacobian]) -> Tensor:
             each = zip(self._blocks, map(promoted, slopes), variances, strict=True)
             found = [block.aligned(s).covariances(v.to(s.inputs)) for block, s, v in each]
             return wide(torch.stack(found).sum(0))
 
         return covariances
 
-    def tangent(self, ratios: Vector) -> Callable[[list[Slopes]], Tensor]:
+    def tangent(self, ratios: Vector) -> Callable[[list[Jacobian]], Tensor]:
         """A function of each chunk's slopes, whose sum has the log determinant's gradient."""
         pairs = zip(self._blocks, self._variances(ratios), strict=True)
         shares = [block.tangent(variances) for block, variances in pairs]

@@ -2,11 +2,11 @@
 
 import torch
 
-from occamgp import machine
 from occamgp.errors import InputError
 from occamgp.nets.curvature import BLOCK, Blocks, Curvature
 from occamgp.nets.layers import Layer
 from occamgp.nets.whole import InRows, InWeights
+from occamgp.runtime import machine
 
 FULL, KRON, DIAG = "full", "kron", "diag"
 _FULL_UP_TO, _MOST_JACOBIAN = 1500, 2e7

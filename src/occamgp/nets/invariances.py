@@ -7,23 +7,23 @@ from functools import partial
 from torch import Tensor, nn
 
 from occamgp import checks
-from occamgp.auto import progress
-from occamgp.auto.budget import Progress
 from occamgp.errors import InputError
 from occamgp.estimators.invariant import Transforms
 from occamgp.estimators.invariant_options import chain_from
 from occamgp.invariance.inputs import Form
 from occamgp.nets.approximation import Problem
 from occamgp.nets.averaging import Copies, InvariantNet
+from occamgp.nets.baselines import Augerino, Implicit
 from occamgp.nets.batches import Batches, Loader
 from occamgp.nets.calling import checked, gradients_on
-from occamgp.nets.climbers import LastLayer, Method, WholeEvidence
 from occamgp.nets.descent import Descent, epochs_for
 from occamgp.nets.laplace import Laplace
 from occamgp.nets.observation import Observation
+from occamgp.nets.range_methods import LastLayer, RangeMethod, WholeEvidence
 from occamgp.nets.ranges import Ranges, starts_and_limits
-from occamgp.nets.rivals import Augerino, Implicit
 from occamgp.nets.training import due
+from occamgp.runtime import progress
+from occamgp.runtime.budget import Progress
 from occamgp.transforms.augmenter import MOST_CHANNELS
 from occamgp.transforms.checks import check_own
 
@@ -53,7 +53,7 @@ def _form(first: Tensor, model: nn.Module) -> Form:
 
 def _method(
     name: str, validation: Loader | None, reward: float | None
-) -> Callable[[Problem, Copies], Method]:
+) -> Callable[[Problem, Copies], RangeMethod]:
     name = checks.one_of("method", name, (LAPLACE, LAST_LAYER, AUGERINO, IMPLICIT))
     if name == IMPLICIT and validation is None:
         raise InputError(f"method={name!r} needs validation=, a loader of rows not trained on.")
@@ -68,13 +68,23 @@ def _method(
         return WholeEvidence if name == LAPLACE else LastLayer
     held_out = Batches(validation)
 
-    def implicit(problem: Problem, copies: Copies) -> Method:
+    def implicit(problem: Problem, copies: Copies) -> RangeMethod:
         Observation.of(problem.observation.name, problem.network.example, held_out.targets)
         if held_out.first.shape[1:] != problem.batches.first.shape[1:]:
             raise InputError("The validation inputs must have the training inputs' shape.")
         return Implicit(problem, copies, held_out)
 
     return implicit
+
+
+def _hand_over(found: InvariantNet, interrupt: KeyboardInterrupt) -> None:
+    """There is no estimator to leave fitted, so the model and the exception carry the result."""
+    vars(found.model)["invariances_"] = found.invariances_
+    vars(interrupt)["network"] = found
+    interrupt.add_note(
+        f"The ranges so far are {found.extra_repr()}. They are kept as the model's invariances_, "
+        "and the averaged network as this exception's network."
+    )
 
 
 def learn_invariances(
@@ -94,14 +104,15 @@ def learn_invariances(
     """Train `model` in place, with the half-ranges of `transforms`, and return its average.
 
     Args:
-        method: "laplace" climbs the evidence of all the weights, and "last_layer" that of the last
+        method: "laplace" raises the evidence of all the weights, and "last_layer" that of the last
             layer. "augerino" and "implicit" use none; the latter needs a `validation` loader.
         transforms: As for `InvariantGPClassifier`.
         reward: Augerino's, for wide ranges; 0.01 by default.
         copies: Of each input in a training step; an even number.
         epochs: By default enough for 1,500 steps, and at least 10.
 
-    The other arguments are those of `train`.
+    The other arguments are those of `train`. Ctrl-C is raised again, with the result so far as its
+    `network`, and leaves the ranges as the model's `invariances_`.
     """
     shown, make = progress.Display(verbose, compiles=False), _method(method, validation, reward)
     if checks.count("copies", copies, least=2) % 2:
@@ -121,25 +132,31 @@ def learn_invariances(
         trainer, descent = make(problem, views), Descent(model, batches, epochs, learning_rate)
     if method == LAPLACE:
         problem.warn()
+    vars(model).pop("invariances_", None)  # of an earlier run that was interrupted
     due_after = due(epochs * batches.per_epoch, trainer.rounds, _BURN_IN)
     count, history = trainer.rounds_before + len(due_after), [views.ranges]
     ranges = Ranges(chain, count)
     leaps = {round(share * count) for share in _LEAPS}
     among = (step for step in descent.steps(trainer.loss) if step in due_after)
-    with shown, descent.running(problem.network.snapshot.restore):
-        for _ in itertools.chain(range(trainer.rounds_before), among):
-            views.ranges = ranges.climb(trainer.gradient())
-            if len(history) in leaps:
-                views.ranges = ranges.leap(trainer)
-            problem.network.snapshot.refresh()
-            shown.show(Progress(f"learning invariances, round {len(history)} of {count}"))
-            history.append(views.ranges)
-    found = InvariantNet(model, views, form.shape, history)
-    if method in (LAPLACE, LAST_LAYER):
-        layers = "all" if method == LAPLACE else "last"
-        with gradients_on():
-            final = Problem(
-                model, batches, likelihood=likelihood, layers=layers, views=found._views
-            )
-        found.evidence_ = Laplace._of(final).evidence_
+    try:
+        with shown, descent.running(problem.network.snapshot.restore):
+            for _ in itertools.chain(range(trainer.rounds_before), among):
+                views.ranges = ranges.ascend(trainer.gradient())
+                if len(history) in leaps:
+                    views.ranges = ranges.leap(trainer)
+                problem.network.snapshot.refresh()
+                history.append(views.ranges)
+                shown.show(Progress(f"learning invariances, round {len(history) - 1} of {count}"))
+        found = InvariantNet(model, views, form.shape, history)
+        if method in (LAPLACE, LAST_LAYER):
+            layers = "all" if method == LAPLACE else "last"
+            with gradients_on():
+                final = Problem(
+                    model, batches, likelihood=likelihood, layers=layers, views=found.views
+                )
+            found.evidence_ = Laplace.from_problem(final).evidence_
+    except KeyboardInterrupt as interrupt:
+        views.ranges = history[-1]  # those that go with the weights that were put back
+        _hand_over(InvariantNet(model, views, form.shape, history).eval(), interrupt)
+        raise
     return found.eval()

@@ -18,7 +18,7 @@ from occamgp.nets.batches import Batches, Loader
 from occamgp.nets.calling import checked, gradients_on, naming_inputs, new_inputs, placed
 from occamgp.nets.curvature import Covariances
 from occamgp.nets.observation import GAUSSIAN, SOFTMAX, unit_vectors
-from occamgp.rows import chunks
+from occamgp.runtime.threads import chunks
 
 Precision = float | Sequence[float] | Mapping[str, float] | None
 _NODES, _ENTRIES = 512, 2**20
@@ -28,7 +28,7 @@ def problem_for(model: nn.Module, loader: Loader, **given: Any) -> Problem:
     """For a public function to call directly, so that warnings point at its caller."""
     model, views = checked(model), None
     if isinstance(model, InvariantNet):
-        views, model = model._views, model.model
+        views, model = model.views, model.model
     with gradients_on():
         problem = Problem(model, Batches(loader), views=views, **given)
     problem.warn()
@@ -80,7 +80,7 @@ class Laplace:
         self._fit(problem)
 
     @classmethod
-    def _of(cls, problem: Problem) -> "Laplace":
+    def from_problem(cls, problem: Problem) -> "Laplace":
         fitted = cls.__new__(cls)
         fitted._fit(problem)
         return fitted
@@ -91,6 +91,10 @@ class Laplace:
         self.evidence_ = self._approximation.evidence(setting)
         self.prior_precision_ = dict(zip(problem.names, setting.precisions.tolist(), strict=True))
         self.noise_variance_ = setting.noise if problem.observation.has_noise else None
+
+    @property
+    def misfit(self) -> float:
+        return float(self._approximation.misfit)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_covariances"}
@@ -187,4 +191,4 @@ def laplace_evidence(
         prior_precision=prior_precision,
         noise_variance=noise_variance,
     )
-    return Laplace._of(problem).evidence_
+    return Laplace.from_problem(problem).evidence_

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 
 
-class Slopes(NamedTuple):
+class Jacobian(NamedTuple):
     """Row b's Jacobian along direction k is the sum over s and t of outer(outputs, inputs).
 
     For B rows, K directions, S copies of a row, T positions, and weights (O, I).
@@ -20,20 +20,20 @@ class Slopes(NamedTuple):
     outputs: list[Tensor]  # K of (B, S, T, O); stacking them would cost as much as finding them
 
     @classmethod
-    def of_copies(cls, inputs: Tensor, outputs: Iterable[Tensor], copies: int) -> "Slopes":
+    def of_copies(cls, inputs: Tensor, outputs: Iterable[Tensor], copies: int) -> "Jacobian":
         """From (S B, T, I) and K of (S B, T, O)."""
         given = cls(inputs, list(outputs))
         return given.each(lambda part: part.unflatten(0, (copies, -1)).transpose(0, 1))
 
-    def each(self, change: Callable[[Tensor], Tensor]) -> "Slopes":
-        return Slopes(change(self.inputs), [change(part) for part in self.outputs])
+    def each(self, change: Callable[[Tensor], Tensor]) -> "Jacobian":
+        return Jacobian(change(self.inputs), [change(part) for part in self.outputs])
 
-    def averaged(self) -> "Slopes":
+    def averaged(self) -> "Jacobian":
         """As if of one copy: the approximation of Immer et al. (2022)."""
         if (copies := self.inputs.shape[1]) == 1:
             return self
         inputs, outputs = self.each(lambda part: part.sum(1, keepdim=True))
-        return Slopes(inputs / copies, outputs)
+        return Jacobian(inputs / copies, outputs)
 
     @property
     def is_outer_product(self) -> bool:
@@ -71,10 +71,20 @@ class Slopes(NamedTuple):
         return (rows * weights) @ rows.mT
 
 
+def _padding(module: Any) -> list[int]:
+    """Before and after each axis, the last axis first."""
+    if isinstance(module.padding, str):
+        pairs = zip(module.kernel_size, module.dilation, strict=True)
+        totals = [(size - 1) * step * (module.padding == "same") for size, step in pairs]
+    else:
+        totals = [2 * each for each in module.padding]
+    return [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
+
+
 def _patches(module: Any, images: Tensor, *, biased: bool) -> Tensor:
     """(I, B, T), the layout in which copying them is quickest."""
     mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
-    windows = nn.functional.pad(images, module._reversed_padding_repeated_twice, mode)
+    windows = nn.functional.pad(images, _padding(module), mode)
     shapes = zip(module.kernel_size, module.stride, module.dilation, strict=True)
     for axis, (size, stride, dilation) in enumerate(shapes, start=2):
         windows = windows.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from occamgp.errors import InputError
 from occamgp.nets import trial
 from occamgp.nets.calling import Snapshot, gradients_on, placed
-from occamgp.nets.layers import Layer, Slopes, layers_of
-from occamgp.rows import chunks
+from occamgp.nets.layers import Jacobian, Layer, layers_of
+from occamgp.runtime.threads import chunks
 
 Views = Callable[[Tensor], Tensor]  # from inputs (B, ...) to their copies (S, B, ...)
 Directions = Callable[[Tensor], Tensor]  # from outputs (B, C) to vectors (K, B, C)
@@ -78,14 +78,14 @@ class Network:
 
     def slopes(
         self, inputs: Tensor, directions: Directions, *, graph: bool = False
-    ) -> tuple[Tensor, list[Slopes]]:
+    ) -> tuple[Tensor, list[Jacobian]]:
         """The outputs (B, C), and each layer's slopes, with a `graph` through the views or none."""
         outputs, parts = self.slopes_in_parts(inputs, directions, graph=graph, apart=False)
         return outputs, next(parts)
 
     def slopes_in_parts(
         self, inputs: Tensor, directions: Directions, *, apart: bool, graph: bool = False
-    ) -> tuple[Tensor, Iterator[list[Slopes]]]:
+    ) -> tuple[Tensor, Iterator[list[Jacobian]]]:
         """With `apart`, a direction at a time, so that large gradients reuse warm memory."""
         with gradients_on():
             copies = self.views(placed(inputs, self.like))
@@ -106,12 +106,12 @@ class Network:
             others = self._others(rows, vectors, graph=graph)
         made = [calls[layer][0][1] for layer in layers]
 
-        def along(part: slice) -> list[Slopes]:
+        def along(part: slice) -> list[Jacobian]:
             found = [_pull(each, made, v, create_graph=graph) for v in vectors[part] if made]
             pairs: dict[Layer, _Pair] = {name: (a, g[part]) for name, (a, g) in others.items()}
             for layer, a, g in zip(layers, given, zip(*found, strict=True), strict=True):
                 pairs[layer] = a, map(layer.outputs, g)
-            return [Slopes.of_copies(*pairs[layer], len(copies)) for layer in self.layers]
+            return [Jacobian.of_copies(*pairs[layer], len(copies)) for layer in self.layers]
 
         return outputs, map(along, chunks(len(vectors), 1 if apart else len(vectors)))
 

@@ -9,9 +9,8 @@ from torch import Tensor
 from occamgp import checks, evidence
 from occamgp.errors import InputError
 from occamgp.evidence import Evidence
-from occamgp.likelihoods.named import ONE_HOT
 
-GAUSSIAN, SOFTMAX = "gaussian", "softmax"
+GAUSSIAN, SOFTMAX, ONE_HOT = "gaussian", "softmax", "one_hot"
 _MEASURES = {GAUSSIAN: "density", SOFTMAX: "probability", ONE_HOT: "density of codes"}
 
 

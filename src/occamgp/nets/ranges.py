@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from occamgp.errors import InputError
-from occamgp.nets.climbers import Method
+from occamgp.nets.range_methods import RangeMethod
 from occamgp.transforms.base import Chain, Range
 
 # In units of each range's own step. No gradient could widen a range of 0, so none falls to it.
@@ -31,13 +31,13 @@ class Ranges:
         table = starts_and_limits(chain)
         self.values, self._low, self._high = table[0], table[1], table[2]
         self._steps = torch.zeros_like(self._units)
-        rate = _RATE * min(1.0, (Method.rounds / rounds) ** 0.7)
+        rate = _RATE * min(1.0, (RangeMethod.rounds / rounds) ** 0.7)
         self._optimiser = torch.optim.Adam([self._steps], rate, (0.7, 0.95), maximize=True)
         self._schedule = torch.optim.lr_scheduler.LambdaLR(
             self._optimiser, lambda done: min(1.0, 3 * (1 - done / rounds))
         )
 
-    def climb(self, gradient: Tensor) -> Tensor:
+    def ascend(self, gradient: Tensor) -> Tensor:
         if not gradient.isfinite().all():
             raise InputError("The ranges' gradient is NaN or infinite; lower learning_rate.")
         self._steps.zero_().grad = gradient
@@ -46,7 +46,7 @@ class Ranges:
         self.values = (self.values + self._steps * self._units).clamp(self._low, self._high)
         return self.values
 
-    def leap(self, method: Method) -> Tensor:
+    def leap(self, method: RangeMethod) -> Tensor:
         """Double each wide range where that gains. Half of a full turn is a local optimum."""
         wide = (self.values > 2 * self._units) & (self.values < self._high)
         if not wide.any() or (best := method.value()) is None:

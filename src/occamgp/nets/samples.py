@@ -11,7 +11,9 @@ from torch import Tensor
 
 from occamgp import checks
 from occamgp.errors import InputError
+from occamgp.fitted.mixtures import Mixture
 from occamgp.fitted.summary import aligned, printable
+from occamgp.nets.batches import Batches
 from occamgp.nets.calling import naming_inputs, new_inputs, placed
 from occamgp.nets.langevin import Cycle
 from occamgp.nets.observation import SOFTMAX
@@ -26,6 +28,7 @@ _REMEDIES = {
     "lower learning_rate or leave it out, or use larger batches or more epochs.",
     "configurational": "The chains have not settled; give them more epochs or cycles.",
 }
+_BINS, _TESTED = 10, 1024  # of the calibration error; rows at a time
 
 
 def _measured(cycles: list[Cycle], kind: str, chains: slice) -> Floats:
@@ -36,7 +39,7 @@ def _measured(cycles: list[Cycle], kind: str, chains: slice) -> Floats:
 def _pooled(each: Floats, sizes: Floats, asked: float) -> tuple[Floats, Floats]:
     """The mean and its standard error. Each cycle of each chain counts as one measurement."""
     each = each.reshape(-1, each.shape[2])
-    # A few measurements may agree by luck, so their spread is at least about a normal's.
+    # A few measurements may agree by chance, so their spread is at least about a normal's.
     spread = np.maximum(each.std(axis=0, ddof=int(len(each) > 1)), asked / np.sqrt(sizes))
     return each.mean(axis=0), spread / len(each) ** 0.5
 
@@ -139,6 +142,45 @@ class Samples:
 
     def _mean_temperature(self, kind: str) -> float:
         return float(np.average(self.temperatures_[kind], weights=self.temperatures_["weights"]))
+
+    def _of_classes(self, tested: Batches) -> tuple[float, float, float]:
+        parts = [(self._log_probabilities(x).cpu(), y.cpu()) for x, y in tested.chunks(_TESTED)]
+        logs, labels = (torch.cat(each).numpy() for each in zip(*parts, strict=True))
+        labels = labels.ravel().astype(np.intp)
+        said, right = np.exp(logs.max(axis=1)), logs.argmax(axis=1) == labels
+        gaps = np.bincount(np.minimum(said * _BINS, _BINS - 1).astype(np.intp), right - said)
+        return (
+            -logs[np.arange(len(labels)), labels].mean(),
+            1 - right.mean(),
+            abs(gaps).sum() / len(said),
+        )
+
+    def _of_numbers(self, tested: Batches) -> tuple[float, float, float]:
+        """Each output is scored on its own."""
+        parts = []
+        for inputs, targets in tested.chunks(_TESTED):
+            means = (
+                torch.cat(list(self._outputs(inputs)), dim=1).flatten(1).T.cpu().double().numpy()
+            )
+            mixture, y = (
+                Mixture(means, np.full_like(means, self._noise**0.5)),
+                targets.cpu().double().numpy().ravel(),
+            )
+            parts.append([mixture.log_density(y), means.mean(axis=1) - y, mixture.cdf(y)])
+        logs, errors, below = np.hstack(parts)
+        needed = np.sort(abs(2 * below - 1))  # the level of the narrowest interval that holds each
+        gaps = needed - (np.arange(len(needed)) + 0.5) / len(needed)
+        return -logs.mean(), np.sqrt(np.square(errors).mean()), abs(gaps).mean()
+
+    def test_scores(self, tested: Batches) -> dict[str, Any]:
+        """A row of a sweep's table."""
+        scores = (self._of_classes if self._observation.name == SOFTMAX else self._of_numbers)(
+            tested
+        )
+        row: dict[str, Any] = {"temperature": self._temperature}
+        row |= dict(zip(("nll", "error", "calibration"), map(float, scores), strict=True))
+        row |= {kind: self._mean_temperature(kind) for kind in ("kinetic", "configurational")}
+        return row | {"warnings": " ".join(self.warnings_)}
 
     def summary(self) -> str:
         """The draws, the temperatures over all weights, and what to worry about."""

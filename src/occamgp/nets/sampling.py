@@ -7,8 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from occamgp import checks
-from occamgp.auto.budget import Progress
-from occamgp.auto.progress import Display
 from occamgp.errors import InputError, warn
 from occamgp.nets.batches import Batches, Loader
 from occamgp.nets.calling import checked, gradients_on, seeded
@@ -18,6 +16,8 @@ from occamgp.nets.observation import GAUSSIAN, SOFTMAX, Observation
 from occamgp.nets.potential import Potential, Stacked, noise_for
 from occamgp.nets.priors import Priors, densities
 from occamgp.nets.samples import Samples
+from occamgp.runtime.budget import Progress
+from occamgp.runtime.progress import Display
 
 _STEPS = 1000  # of a cycle
 _MOST_BYTES = 8e9  # of the draws

@@ -6,28 +6,23 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import polars as pl
 import torch
 from torch import nn
 
 from occamgp import checks
-from occamgp.auto.budget import Progress
-from occamgp.auto.progress import Display
 from occamgp.comparison import in_columns
 from occamgp.errors import InputError, warn
-from occamgp.fitted.mixtures import Mixture
 from occamgp.nets.batches import Batches, Loader
 from occamgp.nets.calling import naming_inputs, new_inputs, placed, seeded
 from occamgp.nets.observation import SOFTMAX, Observation
 from occamgp.nets.priors import GAUSSIAN, LAPLACE, STUDENT_T, Prior, Priors
-from occamgp.nets.samples import Samples
 from occamgp.nets.sampling import Sampler, sample_posterior
+from occamgp.runtime.budget import Progress
+from occamgp.runtime.progress import Display
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_BINS, _ROWS = 10, 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,43 +46,6 @@ class Sweep:
             for name, *values, doubt in self.table.rows()
         ]
         return "\n".join(in_columns([("prior", *scores.columns, ""), *rows]))
-
-
-def _of_classes(samples: Samples, tested: Batches) -> tuple[float, float, float]:
-    parts = [(samples._log_probabilities(x).cpu(), y.cpu()) for x, y in tested.chunks(_ROWS)]
-    logs, labels = (torch.cat(each).numpy() for each in zip(*parts, strict=True))
-    labels = labels.ravel().astype(np.intp)
-    said, right = np.exp(logs.max(axis=1)), logs.argmax(axis=1) == labels
-    gaps = np.bincount(np.minimum(said * _BINS, _BINS - 1).astype(np.intp), right - said)
-    return (
-        -logs[np.arange(len(labels)), labels].mean(),
-        1 - right.mean(),
-        abs(gaps).sum() / len(said),
-    )
-
-
-def _of_numbers(samples: Samples, tested: Batches) -> tuple[float, float, float]:
-    """Each output is scored on its own."""
-    parts = []
-    for inputs, targets in tested.chunks(_ROWS):
-        means = torch.cat(list(samples._outputs(inputs)), dim=1).flatten(1).T.cpu().double().numpy()
-        mixture, y = (
-            Mixture(means, np.full_like(means, samples._noise**0.5)),
-            targets.cpu().double().numpy().ravel(),
-        )
-        parts.append([mixture.log_density(y), means.mean(axis=1) - y, mixture.cdf(y)])
-    logs, errors, below = np.hstack(parts)
-    needed = np.sort(abs(2 * below - 1))  # the level of the narrowest interval that holds each
-    gaps = needed - (np.arange(len(needed)) + 0.5) / len(needed)
-    return -logs.mean(), np.sqrt(np.square(errors).mean()), abs(gaps).mean()
-
-
-def _row(samples: Samples, tested: Batches) -> dict[str, Any]:
-    scores = (_of_classes if samples._observation.name == SOFTMAX else _of_numbers)(samples, tested)
-    row: dict[str, Any] = {"temperature": samples._temperature}
-    row |= dict(zip(("nll", "error", "calibration"), map(float, scores), strict=True))
-    row |= {kind: samples._mean_temperature(kind) for kind in ("kinetic", "configurational")}
-    return row | {"warnings": " ".join(samples.warnings_)}
 
 
 def _listed(option: str, given: Any) -> list[Any]:
@@ -153,7 +111,7 @@ def sweep_temperatures(
     with shown:
         for name, potential in potentials.items():
             found = sampler.sample(potential, levels, partial(_show, shown, name))
-            rows += [{"prior": name} | _row(samples, tested) for samples in found]
+            rows += [{"prior": name} | samples.test_scores(tested) for samples in found]
     if doubted := sum(bool(row["warnings"]) for row in rows):
         warn(
             f"The sampler's temperatures are off in {doubted} of {len(rows)} runs; read the "

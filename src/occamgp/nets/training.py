@@ -4,12 +4,12 @@ import math
 
 from torch import nn
 
-from occamgp.auto import progress
-from occamgp.auto.budget import Progress
 from occamgp.nets.batches import Loader
 from occamgp.nets.descent import Descent, epochs_for
 from occamgp.nets.laplace import Laplace, Precision, problem_for
 from occamgp.nets.tuning import EvidenceTuner
+from occamgp.runtime import progress
+from occamgp.runtime.budget import Progress
 
 _STEPS, _FEWEST_EPOCHS = 5000, 30
 _UPDATES, _BURN_IN = 40, 0.1
@@ -49,12 +49,12 @@ def train(
         noise_variance=noise_variance,
     )
     epochs = epochs_for(epochs, problem.batches, _STEPS, _FEWEST_EPOCHS)
-    tuner = EvidenceTuner._of(problem)
+    tuner = EvidenceTuner.from_problem(problem)
     descent = Descent(problem.network.snapshot.model, problem.batches, epochs, learning_rate)
     updates = {epoch * problem.batches.per_epoch for epoch in due(epochs, _UPDATES, _BURN_IN)}
-    with shown, descent.running(tuner._restore):
+    with shown, descent.running(tuner.restore):
         for step in descent.steps(lambda x, y: tuner.loss(descent.model(x), y)):
             if step in updates:
                 stage = f"training, epoch {step // problem.batches.per_epoch:,} of {epochs:,}"
                 shown.show(Progress(stage, tuner.update(settled=step >= _SETTLED * max(updates))))
-    return tuner._finish()
+    return tuner.finish()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from occamgp.errors import InputError
 from occamgp.nets.calling import Snapshot, naming_inputs
-from occamgp.nets.layers import Layer, Slopes
+from occamgp.nets.layers import Jacobian, Layer
 
 Calls = dict[Layer, list[tuple[Tensor, Tensor]]]
 
@@ -90,7 +90,7 @@ def _confirmed(layer: Layer, given: Tensor, pulled: Tensor, true: list[Tensor]) 
     plain = replace(layer, factored=False)
     try:
         inputs = layer.inputs(given)
-        ours = Slopes.of_copies(inputs, [layer.outputs(pulled)], 1).jacobians()
+        ours = Jacobian.of_copies(inputs, [layer.outputs(pulled)], 1).jacobians()
         ours = ours.reshape(len(given), *layer.shape)
     except RuntimeError:
         return plain

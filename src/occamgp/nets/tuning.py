@@ -59,7 +59,7 @@ class EvidenceTuner:
         self._start(problem)
 
     @classmethod
-    def _of(cls, problem: Problem) -> "EvidenceTuner":
+    def from_problem(cls, problem: Problem) -> "EvidenceTuner":
         tuner = cls.__new__(cls)
         tuner._start(problem)
         return tuner
@@ -86,6 +86,10 @@ class EvidenceTuner:
         halves = halves.to(torch.promote_types(like.dtype, torch.float32))
         self._decays = halves.repeat_interleave(sizes).to(like.device)
 
+    @property
+    def setting(self) -> Setting:
+        return self._setting
+
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Minus the log posterior per row, up to a constant, from a batch's outputs."""
         observation = self._problem.observation
@@ -98,7 +102,7 @@ class EvidenceTuner:
         penalty = weights.to(self._decays).square() @ self._decays
         return observation.misfit(outputs, targets) / (len(targets) * self._setting.noise) + penalty
 
-    def _step(self) -> Approximation:
+    def step(self) -> Approximation:
         self._problem.network.snapshot.refresh()
         found = self._problem.approximation()
         self._optimum = found.best_setting(self._optimum, gain=0.05)
@@ -116,25 +120,22 @@ class EvidenceTuner:
         that they are not `settled`, and they are kept only until the next update.
         """
         with gradients_on():
-            self._step()
+            self.step()
         value = self.history_[-1] if checks.switch("settled", settled) else -math.inf
         if value >= self._best[0]:
             self._best = value, self._problem.network.snapshot.state
         return self.history_[-1]
 
-    def _restore(self) -> None:
+    def restore(self) -> None:
         self._problem.network.snapshot.restore(self._best[1])
 
     def finish(self) -> Laplace:
         """Puts the weights of the best evidence back in the model, and returns their posterior."""
-        return self._finish()
-
-    def _finish(self) -> Laplace:
         if not (self.history_ and self._problem.network.snapshot.is_current()):
             self.update()
-        self._restore()
+        self.restore()
         with gradients_on():
-            fitted = Laplace._of(self._problem.frozen())
-        if fitted._approximation.misfit > 0.98 * self._problem.observation.constant_misfit:
+            fitted = Laplace.from_problem(self._problem.frozen())
+        if fitted.misfit > 0.98 * self._problem.observation.constant_misfit:
             warn(_NOTHING_LEARNED)
         return fitted

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from occamgp.linalg import dense
 from occamgp.nets.curvature import BLOCK, Covariances, Curvature, finite, promoted, wide
-from occamgp.nets.layers import Layer, Slopes
+from occamgp.nets.layers import Jacobian, Layer
+from occamgp.numerics import dense
 from occamgp.parameters import Vector
 
 _WIDE_INPUT = 24  # from which a dense layer's lines of G are worth a product each
 
 
-def _jacobian(slopes: list[Slopes]) -> Tensor:
+def _jacobian(slopes: list[Jacobian]) -> Tensor:
     """(B, K, P)."""
     return wide(torch.cat([promoted(each).jacobians() for each in slopes], dim=2))
 
@@ -48,7 +48,7 @@ class InWeights(Curvature):
         self._waiting: list[tuple[Tensor, ...]] = []
         self._lower: Tensor | None = None
 
-    def add(self, parts: Iterator[list[Slopes]]) -> None:
+    def add(self, parts: Iterator[list[Jacobian]]) -> None:
         (given,) = parts
         slopes = [given[i] for i in self._order]
         vectors = [wide(part) for each in slopes[self._plain :] for part in each.vectors()]
@@ -105,7 +105,7 @@ class InWeights(Curvature):
         factor, deviations = self._factored(ratios)
         root = dense.inverse_factor(factor).mul_(deviations)
 
-        def covariances(slopes: list[Slopes]) -> Tensor:
+        def covariances(slopes: list[Jacobian]) -> Tensor:
             rows = _jacobian([slopes[i] for i in self._order]) @ root.T
             return rows @ rows.mT
 
@@ -120,7 +120,7 @@ class InRows(Curvature):
     def __init__(self, layers: list[Layer]) -> None:
         self._sizes, self._waiting = [layer.size for layer in layers], list[Tensor]()
 
-    def add(self, parts: Iterator[list[Slopes]]) -> None:
+    def add(self, parts: Iterator[list[Jacobian]]) -> None:
         self._waiting += (_jacobian(slopes).flatten(0, 1) for slopes in parts)
 
     @cached_property
@@ -146,7 +146,7 @@ class InRows(Curvature):
         deviations = _deviations(ratios, self._sizes, self._rows)
         learned = dense.inverse_factor(self._factored(ratios)) @ (self._rows * deviations)
 
-        def covariances(slopes: list[Slopes]) -> Tensor:
+        def covariances(slopes: list[Jacobian]) -> Tensor:
             prior = _jacobian(slopes) * deviations
             explained = prior @ learned.T
             return prior @ prior.mT - explained @ explained.mT

@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 from numpy.typing import NDArray
 
-from occamgp.fitted.classes import ClassPredictor
+from occamgp.fitted.gp_model import GPModel
 from occamgp.report.drawing import (
     BLUE,
     GREY,
@@ -25,7 +25,6 @@ from occamgp.report.drawing import (
     short,
 )
 from occamgp.report.inputs import InputFindings, KernelFindings
-from occamgp.storage.model import Classification, ClassModel
 from occamgp.tables.layout import NUMBER
 from occamgp.tables.table import Floats
 
@@ -74,15 +73,14 @@ class OfClasses(InputFindings):
 
 
 class ClassFindings(KernelFindings, OfClasses):
-    target: ClassModel
-
-    def __init__(self, model: Classification) -> None:
+    def __init__(self, model: GPModel) -> None:
         (target,) = model.targets
+        assert model.training is not None and target.classes is not None
         super().__init__(model, target, model.training.encoded)
-        self.classes, self.counts = target.classes, target.counts
-        self.labels = model.training.targets[:, 0]
-        self.probabilities = ClassPredictor(target).probabilities
-        self.checked = target.left_out, target.left_out_labels, "left-out rows"
+        self.fitted = fitted = target.classes
+        self.classes, self.counts = fitted.labels, fitted.counts
+        self.labels, self.probabilities = model.training.targets[:, 0], model.probabilities
+        self.checked = fitted.left_out, fitted.left_out_labels, "left-out rows"
 
 
 def _colours(found: OfClasses) -> dict[int, tuple[float, float, float]]:

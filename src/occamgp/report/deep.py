@@ -8,16 +8,13 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from occamgp.deep.convolutional import EQUAL, PatchSum
-from occamgp.fitted import deep_words
-from occamgp.fitted.mixtures import mixture_at, table_probabilities
-from occamgp.fitted.summary import printable
-from occamgp.report import class_page, classes, display, pictures, sections
-from occamgp.report.display import Html, tag
+from occamgp.fitted.deep_model import DeepModel, DeepTableModel
+from occamgp.report import classes, classification, pictures, sections
+from occamgp.report.display import Html
 from occamgp.report.drawing import BLUE, GREY, label_axes
 from occamgp.report.findings import ENDS, FORECAST, Effect
 from occamgp.report.inputs import InputFindings
-from occamgp.report.sections import HALF, WIDE, picture, section
-from occamgp.storage.deep import DeepModel, OfTable
+from occamgp.report.sections import HALF, WIDE, Drawn, picture, section
 from occamgp.tables.table import Floats
 
 _TRAINING = "training rows"
@@ -25,47 +22,46 @@ _FLATTERS = "These rows were trained on, which flatters the model; check it on n
 _PATCHES_ACROSS = 8
 
 
-class _Findings(InputFindings):
+class _DeepFindings(InputFindings):
     response = "{}"
 
-    def __init__(self, model: OfTable) -> None:
+    def __init__(self, model: DeepTableModel) -> None:
         varying, encoded = np.flatnonzero(~model.features.constant).tolist(), model.training.encoded
         super().__init__(model.layout, model.name, model.features, encoded, varying)
         self.model, self.values = model, model.training.targets[:, 0]
 
     def _response(self, encoded: Floats) -> Floats:
-        return mixture_at(self.model, encoded).moments()[:, :1] / self.model.scale
+        return self.model.mixture(encoded).moments()[:, :1] / self.model.scale
 
 
-class _ClassFindings(classes.OfClasses, _Findings):
-    def __init__(self, model: OfTable) -> None:
+class _DeepClassFindings(classes.OfClasses, _DeepFindings):
+    def __init__(self, model: DeepTableModel) -> None:
         super().__init__(model)
         assert model.classes is not None
         self.classes, self.counts, self.labels = model.classes, np.array(model.counts), self.values
-        self.probabilities = lambda rows: table_probabilities(model, rows)
+        self.probabilities = model.probabilities
         self.checked = self.probabilities(self.encoded), self.values.astype(np.intp), _TRAINING
 
 
-def _effect(found: _Findings, column: int, ax: Axes) -> None:
+def _effect(found: _DeepFindings, column: int, ax: Axes) -> None:
     alone = found.varying == [column]
     at = partial(
-        mixture_at,
-        found.model,
+        found.model.mixture,
         found.along(column, grid := found.grid(column, beyond=FORECAST * alone)),
     )
     curve = Effect(grid, at(latent=True).quantiles(ENDS), at().quantiles(ENDS) if alone else None)
     pictures.curve_along(found, column, curve, found.values, ax)
 
 
-def _of_numbers(found: _Findings) -> Iterator[Html]:
+def _of_numbers(found: _DeepFindings) -> Iterator[Html]:
     yield from sections.effects(found, partial(_effect, found))
-    below = mixture_at(found.model, found.encoded).cdf(found.values)
+    below = found.model.mixture(found.encoded).cdf(found.values)
     note = f"A curve below the diagonal means intervals that are too narrow. {_FLATTERS}"
     yield section("Calibration", note, picture(partial(pictures.coverage, below, _TRAINING), HALF))
 
 
-def _of_classes(found: _ClassFindings) -> Iterator[Html]:
-    yield from class_page.effects(found)
+def _of_classes(found: _DeepClassFindings) -> Iterator[Html]:
+    yield from classification.effects(found)
     note = f"The dots should lie on the diagonal, within the grey bars. {_FLATTERS}"
     yield section("Calibration", note, picture(partial(classes.calibration, found), HALF, 3.6))
 
@@ -80,7 +76,7 @@ def _weights(layer: PatchSum, ax: Axes) -> None:
 
 
 def _patches(layer: PatchSum, ax: Axes) -> None:
-    (channels, height, _), across = layer._takes, _PATCHES_ACROSS
+    (channels, height, _), across = layer.input_shape, _PATCHES_ACROSS
     some = layer.inducing.detach()[: across**2].cpu().numpy()
     some = some.reshape(len(some), channels, min(height, layer.patch_size), -1)
     some = np.moveaxis(some if channels == 3 else some[:, [0, 0, 0]], 1, -1)
@@ -95,7 +91,7 @@ def _patches(layer: PatchSum, ax: Axes) -> None:
 
 def _of_patches(layer: PatchSum) -> Html:
     note = "Some of the last layer's inducing patches"
-    note += ", by their first channel" * (layer._takes[0] not in (1, 3))
+    note += ", by their first channel" * (layer.input_shape[0] not in (1, 3))
     drawings = [_patches]
     if layer.kind != EQUAL and len(layer.weights) > 1:
         note += ", and the weight that it gives to each place in the image"
@@ -104,8 +100,8 @@ def _of_patches(layer: PatchSum) -> Html:
     return section("The patches", note + ".", *shown)
 
 
-def _climb(model: DeepModel, ax: Axes) -> None:
-    (steps, values), final = np.array(model.course.climbed).T, model.evidence.elbo
+def _bound_by_step(model: DeepModel, ax: Axes) -> None:
+    (steps, values), final = np.array(model.course.trace).T, model.evidence.elbo
     ax.plot(steps, values, color=BLUE, label="estimates on batches")
     ax.axhline(final, color=GREY, linewidth=0.8, label="final bound, on all rows")
     span = max(final - np.quantile(values, 0.08), np.ptp(values[len(values) // 2 :]), 1.0)
@@ -117,24 +113,16 @@ def _climb(model: DeepModel, ax: Axes) -> None:
 
 
 def _own_sections(model: DeepModel) -> Iterator[Html]:
-    if isinstance(model, OfTable) and model.classes is None:
-        yield from _of_numbers(_Findings(model))
-    elif isinstance(model, OfTable):
-        yield from _of_classes(_ClassFindings(model))
+    if isinstance(model, DeepTableModel) and model.classes is None:
+        yield from _of_numbers(_DeepFindings(model))
+    elif isinstance(model, DeepTableModel):
+        yield from _of_classes(_DeepClassFindings(model))
     elif isinstance(last := model.stack.layers[-1], PatchSum):
         yield _of_patches(last)
-    if model.course.climbed:
+    if model.course.trace:
         note = "Training takes ever smaller steps in its last two fifths. The start is cut off."
-        yield section("The bound over time", note, picture(partial(_climb, model), WIDE))
+        yield section("The bound over time", note, picture(partial(_bound_by_step, model), WIDE))
 
 
-def article(model: DeepModel) -> Html:
-    bound = deep_words.bound_in_words(model.evidence)
-    return tag(
-        "article",
-        tag("h1", printable(model.name)),
-        tag("p", deep_words.model_in_words(model), f" The bound on its evidence is {bound} nats."),
-        *display.warnings(model.warnings),
-        *_own_sections(model),
-        tag("section", tag("h2", "Summary"), display.summary_table(deep_words.lines(model))),
-    )
+def drawn(model: DeepModel) -> Drawn:
+    return Drawn(list(_own_sections(model)))

@@ -5,14 +5,15 @@ from functools import cached_property
 
 import numpy as np
 
-from occamgp import rows
 from occamgp.fitted import scores
-from occamgp.fitted.prediction import Predictor
+from occamgp.fitted.gp_model import GPModel
+from occamgp.fitted.target import TargetModel
 from occamgp.fitted.training_rows import TrainingRows, training_of
 from occamgp.kernels import Kernel, text
 from occamgp.kernels.base import terms_of
+from occamgp.policy import Policy
 from occamgp.report.inputs import KernelFindings
-from occamgp.storage.model import Regression, TargetModel
+from occamgp.runtime import threads
 from occamgp.tables.table import Floats
 from occamgp.tiles import tiles_for
 
@@ -46,12 +47,16 @@ class Findings(KernelFindings):
 
     target: TargetModel
 
-    def __init__(self, model: Regression, index: int) -> None:
+    def __init__(self, model: GPModel, index: int, policy: Policy) -> None:
         target = model.targets[index]
-        self.rows = TrainingRows(training_of(model), index, target)
+        self.rows = TrainingRows(training_of(model), index, target, policy)
         super().__init__(model, target, self.rows.encoded)
-        self._predictor = Predictor(target)
-        self.terms = [(term, text.unparse(term, self._names)) for term in terms_of(target.kernel)]
+        self._predictor = model.predictors[index]
+        self.terms = [
+            (term, text.unparse(term, self._names)) for term in terms_of(target.gp.kernel)
+        ]
+        if (uncertain := target.gp.mean.covariance) is not None:
+            self.terms.append((uncertain, f"{target.gp.mean.name} mean"))
         self.response = _response_name(target)
 
     def _response(self, encoded: Floats) -> Floats:
@@ -59,23 +64,23 @@ class Findings(KernelFindings):
 
     @cached_property
     def left_out(self) -> scores.RowScores:
-        with rows.team():
+        with threads.team():
             return scores.left_out(self.rows)
 
     @cached_property
     def spread(self) -> float:
         """The targets' standard deviation, as the GP sees them; or else the function's."""
-        if self.target.likelihood is not None:
+        if not self.target.is_gaussian:
             fitted = float(self._predictor.mean(self._sample).std())  # outliers do not swell it
-            return max(fitted, self.target.likelihood._seen.spread)
-        return float(self.rows.centred.std()) or 1.0
+            return max(fitted, self.target.gp.likelihood.target_scale.spread)
+        return float((self.rows.centred + self.rows.prior_means).std()) or 1.0
 
     def mean_of(self, kernel: Kernel, encoded: Floats) -> Floats:
         """(n,) the share of the posterior mean that is due to one term, or to the whole kernel."""
-        posterior, whole = self.target.posterior, self._predictor.tiles
-        tiles, inputs = tiles_for(kernel, posterior.centre), self._predictor.inputs(encoded)
+        posterior, whole = self.target.function, self._predictor.mode.tiles
+        tiles, inputs = tiles_for(kernel, posterior.centre), self._predictor.mode.inputs(encoded)
         own, x, mean = whole.points(inputs), tiles.points(inputs), inputs.new_empty(len(inputs))
-        with rows.team():
+        with threads.team():
             for some, part in posterior.parts(whole, own[:, None]):
                 points = tiles.points(part.inputs)
                 mean[some] = tiles.cross_product(x[some], points, part.weights[:, None])[:, 0]
@@ -88,10 +93,14 @@ class Findings(KernelFindings):
         return [float(self.mean_of(term, self._sample).std()) for term, _ in self.terms]
 
     def main_input(self, kernel: Kernel) -> int | None:
-        """Of a term: the one that has a season, or else the most relevant."""
-        own = self._columns_of(kernel)
-        ranked = [column for column, _ in self.periods(kernel)] + list(self.relevance)
-        return next((column for column in ranked if column in own), None)
+        """Of a term: the one that has a season, or else the one that moves it most."""
+        for column, _ in self.periods(kernel):
+            return column
+        usual = self.mean_of(kernel, self._sample)
+        own = [column for column in self.relevance if column in self._columns_of(kernel)]
+        return max(
+            own, key=lambda c: np.std(self.mean_of(kernel, self._shuffled(c)) - usual), default=None
+        )
 
     def effect(self, column: int) -> Effect:
         """A lone input's goes on past the data, and has observations too."""

@@ -1,16 +1,18 @@
 """Which inputs matter to a target's model, and the rows along each at which to show it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
 
-from occamgp.auto.periods import in_bulk
-from occamgp.auto.problem import robust_deviation
-from occamgp.fitted.summary import constant_columns
+from occamgp.fitted.gp_model import GPModel
+from occamgp.fitted.target import TargetModel
 from occamgp.kernels import Kernel, Periodic, Stationary
 from occamgp.kernels.base import parts_of
-from occamgp.storage.model import AnyModel, Target
+from occamgp.model.means import FunctionMean
+from occamgp.model.scales import robust_deviation
+from occamgp.selection.periods import in_bulk
 from occamgp.tables.features import Features
 from occamgp.tables.layout import UNUSED, Layout
 from occamgp.tables.table import Floats
@@ -52,12 +54,16 @@ class InputFindings(ABC):
         """
         usual, found = self._response(self._sample), {}
         for column in self._worth_ranking():
-            shuffled = self._sample.copy()
-            shuffled[:, column] = np.roll(shuffled[:, column], 1)
             found[column] = float(
-                np.linalg.norm(self._response(shuffled) - usual) / np.sqrt(2 * len(usual))
+                np.linalg.norm(self._response(self._shuffled(column)) - usual)
+                / np.sqrt(2 * len(usual))
             )
         return dict(sorted(found.items(), key=lambda pair: -pair[1]))
+
+    def _shuffled(self, column: int) -> Floats:
+        found = self._sample.copy()
+        found[:, column] = np.roll(found[:, column], 1)
+        return found
 
     def observed(self, column: int) -> Floats:
         """The training values of an input, without gaps and wild ones."""
@@ -88,10 +94,13 @@ class InputFindings(ABC):
 class KernelFindings(InputFindings):
     """Of a model that has one kernel."""
 
-    def __init__(self, model: AnyModel, target: Target, encoded: Floats) -> None:
-        self.layout, self.target, constant = model.layout, target, constant_columns(model, target)
+    def __init__(self, model: GPModel, target: TargetModel, encoded: Floats) -> None:
+        self.layout, self.target, constant = model.layout, target, model.constant_columns(target)
         self._names = target.features.input_names(model.layout)
-        varying = [column for column in self._columns_of(target.kernel) if not constant[column]]
+        seen: Iterable[int] = self._columns_of(target.gp.covariance)
+        if isinstance(target.gp.mean, FunctionMean):  # which may use any input
+            seen = range(len(constant))
+        varying = [column for column in seen if not constant[column]]
         super().__init__(model.layout, target.name, target.features, encoded, varying)
 
     def _parts(self, kernel: Kernel) -> list[tuple[Kernel, list[int]]]:
@@ -112,7 +121,7 @@ class KernelFindings(InputFindings):
         ]
 
     def _worth_ranking(self) -> list[int]:
-        kernel = self.target.kernel
+        kernel = self.target.gp.kernel
         if len(self.varying) <= _MOST_RANKED or not isinstance(kernel, Stationary):
             return self.varying[: 5 * _MOST_RANKED]
         inputs = self.target.features.inputs(self._sample).T
@@ -121,4 +130,4 @@ class KernelFindings(InputFindings):
         return sorted(self.varying, key=lambda column: -reach[column])[:_MOST_RANKED]
 
     def _seasons(self, column: int) -> list[float]:
-        return [period for c, period in self.periods(self.target.kernel) if c == column]
+        return [period for c, period in self.periods(self.target.gp.kernel) if c == column]

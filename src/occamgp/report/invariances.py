@@ -11,12 +11,11 @@ from torch import Tensor
 
 from occamgp.errors import NumericalError
 from occamgp.fitted import invariance_words as words
-from occamgp.invariance.model import Invariances, InvariantModel
+from occamgp.invariance.model import Invariances
 from occamgp.invariance.search import Found
-from occamgp.report import display
-from occamgp.report.display import Html, table, tag
+from occamgp.report.display import Html, table
 from occamgp.report.drawing import BLUE, GREY, ORANGE, bars, label_axes, short
-from occamgp.report.sections import WIDE, picture, section, width_for
+from occamgp.report.sections import WIDE, Drawn, picture, section, width_for
 from occamgp.transforms.draws import even_draws
 
 _SHOWN, _COPIES, _SIGNALS = 6, 8, 3
@@ -61,7 +60,7 @@ def _signal(copies: Tensor, ax: Axes) -> None:
 def _samples(invariances: Invariances) -> Html:
     if invariances.form.is_flat:
         note = "Some of the rows, and in grey their copies under the invariances."
-        drawn = [
+        shown = [
             picture(partial(_signal, each), WIDE, 1.7)
             for each in _copies(invariances.found, _SIGNALS)
         ]
@@ -69,8 +68,8 @@ def _samples(invariances: Invariances) -> Html:
         copies = _copies(invariances.found, _SHOWN)
         note = "Some of the images, and to the right their copies under the invariances."
         tall = len(copies) * copies.shape[3] / (copies.shape[1] * copies.shape[4])
-        drawn = [picture(partial(_mosaic, copies), WIDE, float(np.clip(WIDE * tall, 1.0, 7.0)))]
-    return section("Sampled transformations", note, *drawn)
+        shown = [picture(partial(_mosaic, copies), WIDE, float(np.clip(WIDE * tall, 1.0, 7.0)))]
+    return section("Sampled transformations", note, *shown)
 
 
 def evidence_along(found: Found, number: int) -> dict[float, float]:
@@ -127,21 +126,15 @@ def _sections(invariances: Invariances) -> Iterator[Html]:
         yield section("The evidence along each range", note, *curves)
 
 
-def details(invariances: Invariances, model: InvariantModel | None) -> Html:
-    lines = words.lines(invariances, model)
-    return table([label, text] for label, text in lines if label != "Warning")
-
-
-def article(invariances: Invariances, model: InvariantModel | None) -> Html:
-    invariant = any(invariances.ranges.values()) or invariances.symmetry
-    gain = f"The invariances gain {words.gain_in_words(invariances)}."
-    return tag(
-        "article",
-        tag("h1", "Invariances"),
-        tag(
-            "p", words.inputs_in_words(invariances), ". ", gain if invariant else "None is in use."
-        ),
-        *display.warnings(invariances.warnings),
-        details(invariances, model),
-        *_sections(invariances),
+def drawn(invariances: Invariances) -> Drawn:
+    ranges = list(words.range_lines(invariances))
+    listed = (
+        [
+            section(
+                "The ranges", "How much of each transformation the targets ignore.", table(ranges)
+            )
+        ]
+        if ranges
+        else []
     )
+    return Drawn([*listed, *_sections(invariances)])

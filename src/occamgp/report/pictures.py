@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter, SymmetricalLogLocator
 from scipy.special import ndtr
 
-from occamgp.fitted.evidence_words import is_variational
+from occamgp.fitted.evidence_words import is_from_below
 from occamgp.report.drawing import (
     AS_TEXT,
     BLUE,
@@ -30,16 +30,16 @@ _CYCLES_SHOWN = 5
 
 
 def bracket(found: KernelFindings, ax: Axes) -> None:
-    account, evidence = found.target.account, found.target.evidence
+    diagnostics, evidence = found.target.diagnostics, found.target.evidence
     final, name = evidence.estimate, "evidence" if evidence.stderr == 0 else "estimate"
     if np.isnan(final):
         final, name = evidence.lower, "lower bound"
-    if from_below := is_variational(evidence):
-        final, name = max(each[1] for each in account.brackets), "bound"
-    total = max([1.0, *(each[0] for each in (*account.climbed, *account.brackets))])
+    if from_below := is_from_below(evidence):
+        final, name = max(each[1] for each in diagnostics.brackets), "bound"
+    total = max([1.0, *(each[0] for each in (*diagnostics.trace, *diagnostics.brackets))])
     ax.axhline(0, color="black", linewidth=0.8)
-    if account.climbed:
-        work, values = np.array(account.climbed).T
+    if diagnostics.trace:
+        work, values = np.array(diagnostics.trace).T
         ax.plot(
             work / total,
             values - final,
@@ -48,7 +48,7 @@ def bracket(found: KernelFindings, ax: Axes) -> None:
             markersize=3,
             label="training steps (no bound)",
         )
-    work, lower, upper = np.array(account.brackets).reshape(-1, 3).T
+    work, lower, upper = np.array(diagnostics.brackets).reshape(-1, 3).T
     ax.fill_between(work / total, lower - final, upper - final, color=BLUE, alpha=0.12, linewidth=0)
     if not from_below:
         ax.plot(work / total, upper - final, "v-", color=ORANGE, markersize=5, label="upper bound")
@@ -116,7 +116,7 @@ def components(found: Findings, ax: Axes) -> None:
     sizes = sorted(zip(found.term_sizes(), (name for _, name in found.terms), strict=True))
     sizes = sizes[::-1][:MOST_BARS]
     noise = found.target.noise_variance
-    if found.target.likelihood is None:
+    if found.target.is_gaussian:
         noise = float(found.rows.unmerged()[2].mean())
     shown = sizes if np.isnan(noise) else [*sizes, (noise**0.5, "noise")]
     names, lengths = [name for _, name in shown], [size for size, _ in shown]

@@ -3,20 +3,20 @@
 import io
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from occamgp.fitted.evidence_words import is_variational
+from occamgp.fitted.evidence_words import is_from_below
 from occamgp.fitted.summary import printable
-from occamgp.report import display, pictures
+from occamgp.report import pictures
 from occamgp.report.display import Html, tag
 from occamgp.report.drawing import MOST_BARS
 from occamgp.report.inputs import InputFindings, KernelFindings
-from occamgp.storage.model import AnyModel
 
 _MAIN_INPUTS, _LEAST_RELEVANCE = 6, 0.03
 WIDE, HALF, THIRD = 9.2, 4.5, 3.0  # inches
@@ -86,10 +86,10 @@ def effects(
 
 
 def bracket(found: KernelFindings) -> Html:
-    note = "Training climbs the evidence, or an approximation to it, from several starts. "
-    if is_variational(found.target.evidence):
+    note = "Training maximises the evidence, or an approximation to it, from several starts. "
+    if is_from_below(found.target.evidence):
         note = (
-            "Training climbs a bound that lies below the evidence, on batches of the rows. It adds "
+            "Training maximises a lower bound on the evidence, on batches of the rows. It adds "
             "inducing points and rows while that raises the bound on all of them."
         )
     elif found.target.evidence.stderr == 0:
@@ -113,15 +113,9 @@ def width_for(count: int) -> float:
     return HALF if count in (1, 2, 4) else THIRD
 
 
-def article(model: AnyModel, found: KernelFindings, sentences: Iterator[str], *own: Html) -> Html:
-    target = found.target
-    calm = " The fit gave no warnings." * (not target.account.warnings)
-    return tag(
-        "article",
-        tag("h1", printable(target.name)),
-        tag("p", display.model_in_words(model, target), " ", *dependence(found), *sentences),
-        tag("p", display.evidence_in_words(target), calm),
-        *display.warnings(target.account.warnings),
-        *own,
-        tag("section", tag("h2", "Summary"), display.details(model, target)),
-    )
+@dataclass(frozen=True)
+class Drawn:
+    """What a kind of model adds to the frame of a report: some `sentences`, and its `sections`."""
+
+    sections: list[Html]
+    sentences: Sequence[str] = ()

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from occamgp.errors import InputError
-from occamgp.rows import chunks
+from occamgp.runtime.threads import chunks
 from occamgp.tables.table import Floats
 
 _FEWEST_ROWS = 256  # of a block
@@ -51,7 +51,7 @@ def in_closed_form(members: Members) -> tuple[Floats, Floats]:
     return predictions, weights
 
 
-class Descent:
+class GradientSolver:
     """Gradient descent with Nesterov's momentum on |t - F w|^2 + noise |w - start|^2."""
 
     def __init__(self, members: Members) -> None:

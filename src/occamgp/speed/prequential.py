@@ -9,7 +9,7 @@ from scipy.special import logsumexp
 from occamgp import checks
 from occamgp.errors import InputError
 from occamgp.evidence import PREQUENTIAL, Evidence, of_targets
-from occamgp.speed.ensembles import Descent, Members, in_closed_form
+from occamgp.speed.ensembles import GradientSolver, Members, in_closed_form
 from occamgp.tables.arrays import finite_rows
 from occamgp.tables.table import Floats
 
@@ -78,7 +78,7 @@ def sample_then_optimise(
         checks.one_of("solver", solver, _SOLVERS),
     )
     drawn, y, deviations = _drawn(features, y, prior_precision, noise_variance, count, random_state)
-    weights = Descent(drawn).fit(len(y)) if solver == DESCENT else in_closed_form(drawn)[1]
+    weights = GradientSolver(drawn).fit(len(y)) if solver == DESCENT else in_closed_form(drawn)[1]
     return weights.T * deviations
 
 
@@ -135,7 +135,9 @@ def prequential_evidence(
     drawn, y, _ = _drawn(features, y, prior_precision, noise_variance, count, random_state)
     if not drawn.noise_variance and estimator != GAUSSIAN:
         raise InputError(f"Without noise, {estimator!r} is infinitely low; use {GAUSSIAN!r}.")
-    predictions = Descent(drawn).predictions() if solver == DESCENT else in_closed_form(drawn)[0]
+    predictions = (
+        GradientSolver(drawn).predictions() if solver == DESCENT else in_closed_form(drawn)[0]
+    )
     given = y[:, None] - predictions, drawn.noise_variance, estimator
     method = f"{PREQUENTIAL} {estimator}"
     return of_targets(

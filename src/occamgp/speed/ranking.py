@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from occamgp.auto.budget import Progress
-from occamgp.auto.progress import Display
 from occamgp.comparison import in_columns, with_names
 from occamgp.errors import InputError
 from occamgp.nets.batches import Loader
 from occamgp.nets.descent import Optimiser
+from occamgp.runtime.budget import Progress
+from occamgp.runtime.progress import Display
 from occamgp.speed.protocol import EPOCHS, SCORE, Criterion, Outcome, Protocol
 
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from occamgp import checks
-from occamgp.auto.budget import Progress
-from occamgp.auto.progress import Display
 from occamgp.errors import InputError
 from occamgp.nets.batches import Loader
 from occamgp.nets.calling import seeded
 from occamgp.nets.descent import Optimiser
+from occamgp.runtime.budget import Progress
+from occamgp.runtime.progress import Display
 from occamgp.speed.protocol import EPOCHS, SCORE, Criterion, Outcome, Protocol
 
 if TYPE_CHECKING:

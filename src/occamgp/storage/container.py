@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from occamgp.errors import ModelFileError
+from occamgp.errors import InputError, ModelFileError
 from occamgp.storage.atomic import write_atomically
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 
 def _checksum(description: str, tensors: dict[str, Tensor]) -> str:
@@ -44,7 +46,19 @@ def damaged(path: Path) -> ModelFileError:
     )
 
 
-def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+@contextmanager
+def restoring(path: Path) -> Iterator[None]:
+    """A checksum proves only that a file is as it was written; its description may be nonsense."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise damaged(path) from error
+
+
+def read(path: Path) -> tuple[int, dict[str, Any], dict[str, Tensor]]:
+    """The format's version, the description and the tensors."""
     with path.open("rb"):  # so that a missing file gets Python's usual error
         pass
     try:
@@ -63,4 +77,10 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     text = metadata.get("description", "")
     if version < 1 or metadata.get("sha256") != _checksum(text, tensors):
         raise damaged(path)
-    return json.loads(text), tensors
+    try:
+        description = json.loads(text)
+    except (ValueError, RecursionError):
+        raise damaged(path) from None
+    if not isinstance(description, dict):
+        raise damaged(path)
+    return version, description, tensors

@@ -1,85 +1,80 @@
 """Saving and opening a model."""
 
-from dataclasses import asdict
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from occamgp import evidence
-from occamgp.errors import InputError
-from occamgp.invariance.model import InvariantModel
-from occamgp.kernels import Kernel
-from occamgp.likelihoods import Likelihood
-from occamgp.likelihoods.named import name_of
-from occamgp.storage import (
-    classification,
-    container,
-    deep,
-    invariant,
-    kernels,
-    likelihoods,
-    regression,
-)
-from occamgp.storage.model import AnyModel, Regression
-from occamgp.storage.parts import Templates, Tensors, prefixed, restore_layout, under
-
-_RESTORE: dict[str, Any] = {
-    "GPRegressor": regression.restore,
-    "GPClassifier": classification.restore,
-}
+from occamgp.evidence import Evidence
+from occamgp.fitted.model import FittedModel
+from occamgp.likelihoods.base import Likelihood
+from occamgp.likelihoods.named import is_built_in, name_of
+from occamgp.storage import codec, container
+from occamgp.storage.migration import migrated
+from occamgp.storage.own_code import Templates
+from occamgp.storage.schema import RECORDS
 
 
-def save(path: Path, model: AnyModel, options: dict[str, Any]) -> None:
-    """`options` are the estimator's own arguments."""
-    tensors: Tensors = {}
-    if isinstance(start := options["kernel"], Kernel):
-        options = options | {"kernel": kernels.describe(start)}
-        tensors |= prefixed("start", start.state_dict())
-    if isinstance(given := options["likelihood"], Likelihood):
-        options = options | {"likelihood": None if likelihoods.is_own(given) else name_of(given)}
-    description = {"options": options, "layout": asdict(model.layout), "rows": model.rows}
-    if isinstance(model, Regression):
-        described = [regression.describe_target(target) for target in model.targets]
-        description |= {"model": "GPRegressor", "noise_columns": model.noise_columns}
-    else:
-        described = [classification.describe_target(target) for target in model.targets]
-        description["model"] = "GPClassifier"
-    for number, (_, own) in enumerate(described):
-        tensors |= prefixed(f"target{number}", own)
-    if model.training is not None:
-        arrays = vars(model.training)
-        tensors |= prefixed("training", {k: torch.from_numpy(v) for k, v in arrays.items()})
-    container.write(path, description | {"targets": [each for each, _ in described]}, tensors)
+@dataclass(frozen=True)
+class Saved:
+    """What a file holds: the name of an estimator's class, its arguments and its model."""
+
+    estimator: str
+    options: dict[str, Any]
+    model: FittedModel
 
 
-def load(
-    path: Path, templates: Templates
-) -> tuple[AnyModel | InvariantModel | deep.DeepModel, dict[str, Any]]:
-    """The model, on the CPU, and the estimator's arguments."""
-    stored, tensors = container.read(path)
-    try:
-        if stored["model"] in invariant.KINDS:
-            return invariant.restore(stored, tensors, templates.transforms)
-        options = stored["options"]
-        if stored["model"] in deep.KINDS:
-            return deep.restore(stored, tensors), options
-        if isinstance(start := options["kernel"], dict):
-            options["kernel"] = kernels.restore(start, under("start", tensors), templates.kernel)
-        if options.get("likelihood", "") is None:
-            options["likelihood"] = templates.likelihood
-        restore = _RESTORE[stored["model"]]
-        return restore(stored, tensors, restore_layout(stored), templates), options
-    except InputError:
-        raise
-    except (KeyError, TypeError, IndexError, ValueError):
-        raise container.damaged(path) from None
+def _by_name(options: dict[str, Any]) -> dict[str, Any]:
+    """The model has the fitted mean and likelihood, so the user's own are stored as None."""
+    found = dict(options)
+    if isinstance(given := options.get("likelihood"), Likelihood):
+        found["likelihood"] = name_of(given) if is_built_in(given) else None
+    if callable(options.get("mean")):
+        found["mean"] = None
+    return found
 
 
-def load_evidence(path: Path) -> evidence.Evidence:
-    """Just the total evidence, for which a class of the user's own is not needed."""
-    stored, _ = container.read(path)
-    try:
-        return evidence.total([evidence.from_json(each["evidence"]) for each in stored["targets"]])
-    except (KeyError, TypeError):
-        raise container.damaged(path) from None
+def save(path: Path, saved: Saved) -> None:
+    document = {
+        "estimator": saved.estimator,
+        "options": _by_name(saved.options),
+        "evidences": saved.model.evidences,
+        "integrated_evidence": saved.model.integrated_evidence,
+        "model": saved.model,
+    }
+    container.write(path, *codec.encode(document, RECORDS))
+
+
+def _read(path: Path, keys: list[str], templates: Templates) -> list[Any]:
+    version, document, tensors = container.read(path)
+    with container.restoring(path):
+        document = document if version >= 6 else migrated(document, tensors)
+        return [codec.decode(document[key], tensors, RECORDS, templates) for key in keys]
+
+
+def load(path: Path, templates: Templates) -> Saved:
+    """On the CPU."""
+    estimator, options, model = _read(path, ["estimator", "options", "model"], templates)
+    with container.restoring(path):
+        for name in ("likelihood", "mean"):
+            if options.get(name, "") is None:
+                options[name] = getattr(templates, name)
+    return Saved(estimator, options, model)
+
+
+@dataclass(frozen=True)
+class SavedEvidence:
+    """As the attributes of the estimator that was saved."""
+
+    evidence_: Evidence
+    integrated_evidence_: Evidence | None
+
+
+def load_evidence(path: Path) -> SavedEvidence:
+    """It needs no code of the user's own."""
+    evidences, whole = _read(path, ["evidences", "integrated_evidence"], Templates())
+    with container.restoring(path):
+        found = evidence.total(evidences)
+        if not (isinstance(found, Evidence) and isinstance(whole, Evidence | None)):
+            raise TypeError("expected evidences")
+    return SavedEvidence(found, whole)

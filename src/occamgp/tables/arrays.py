@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from sklearn.utils.validation import check_array
 
-from occamgp.errors import InputError
+from occamgp.errors import InputError, warn
 from occamgp.tables.cells import Cells
 from occamgp.tables.frames import as_table
-from occamgp.tables.layout import LARGEST, finite_numbers
+from occamgp.tables.layout import LARGEST, finite_numbers, target_numbers
 from occamgp.tables.table import Floats, Hints, Table, check_size
 
 
@@ -77,8 +77,19 @@ def all_numbers(table: Table | Floats) -> Floats:
     return np.column_stack([finite_numbers(cells, i) for i in range(len(table.columns))])
 
 
-def as_targets(values: Any, rows: int) -> tuple[Floats, list[str]]:
-    """(N, T) targets for `rows` inputs, NaN where missing, and their names."""
+def _targets_in(table: Table, earlier: Floats | None) -> Floats:
+    cells, count = Cells(table, Hints()), len(table.columns)
+    before = [None] * count if earlier is None or earlier.shape[1] != count else earlier.T
+    found = np.column_stack([target_numbers(cells, *each) for each in enumerate(before)])
+    warn(*table.notices)
+    return found
+
+
+def as_targets(values: Any, rows: int, earlier: Floats | None = None) -> tuple[Floats, list[str]]:
+    """(N, T) targets for `rows` inputs, NaN where missing, and their names.
+
+    The `earlier` targets (n, T) of the same model help to tell a code for a gap.
+    """
     if values is None:
         raise InputError("This requires y to be passed, but the target y is None.")
     name = None if isinstance(values, Table) else getattr(values, "name", None)
@@ -87,7 +98,7 @@ def as_targets(values: Any, rows: int) -> tuple[Floats, list[str]]:
         values = values[:, None]
     table = _table_unless_numeric(values, "y")
     if table is not None:
-        targets = all_numbers(table)
+        targets = _targets_in(table, earlier)
     else:
         try:
             targets = check_array(

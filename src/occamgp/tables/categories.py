@@ -1,19 +1,23 @@
 """Categories as whole-number codes. Only whether two codes are equal means anything."""
 
+import itertools
 import re
 import zlib
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection
+from functools import lru_cache
 
 import numpy as np
 import polars as pl
 
 from occamgp.tables.cells import TRUTH, Cells
-from occamgp.tables.table import Floats, folded, listed, quoted, tidied
+from occamgp.tables.table import FEW_CELLS, Floats, folded, listed, quoted, tally, tidied
 
 _FEW_VALUES, _SENTENCE_WORDS, _MANY_SENTENCES = 10, 5, 50
 _SHORT_TRUTH = TRUTH | {"y": True, "t": True, "n": False, "f": False}
 
 
+@lru_cache(maxsize=4096)
 def key(text: str, *, keep_case: bool = False) -> str:
     """One spelling for a category. pandas writes the code 3 as 3.0 if its column has gaps."""
     return re.sub(r"^(-?\d+)[.,]0$", r"\1", tidied(text) if keep_case else folded(text))
@@ -28,12 +32,23 @@ def _meaning(text: str, words: dict[str, bool]) -> str:
         return text
 
 
-def spellings(text: pl.Series, *, keep_case: bool) -> dict[str, list[str]]:
-    """Each category's key, in sorted order, and the ways in which it is written."""
+def spellings(
+    text: pl.Series, apart: Callable[[str], bool] = lambda _: False
+) -> dict[str, list[str]]:
+    """Each category's key, in sorted order, and the ways in which it is written.
+
+    `apart` says of a key whether its spellings in different letter cases are different categories.
+    """
     found: dict[str, list[str]] = {}
-    for cell in text.drop_nulls().unique(maintain_order=True):
-        found.setdefault(key(cell, keep_case=keep_case), []).append(cell)
+    for cell in tally(text):
+        found.setdefault(key(cell, keep_case=apart(key(cell))), []).append(cell)
     return dict(sorted(found.items()))
+
+
+def case_variants(text: pl.Series) -> dict[str, list[str]]:
+    """Those `spellings` that differ in their letter case."""
+    found = spellings(text).items()
+    return {name: ways for name, ways in found if len({tidied(way) for way in ways}) > 1}
 
 
 def look_alikes(categories: list[str]) -> list[str]:
@@ -43,11 +58,16 @@ def look_alikes(categories: list[str]) -> list[str]:
     return next((pair for pair in pairs if pair[0] in known), [])
 
 
-def found_in(cells: Cells, position: int, text: pl.Series) -> dict[str, list[str]]:
+def found_in(
+    cells: Cells, position: int, text: pl.Series, apart: Collection[str] = ()
+) -> dict[str, list[str]]:
     """The `spellings` of a column's `text`, with notices of those that merge or may be slips."""
     table, name = cells.table, quoted(cells.table.name(position))
-    # Levels that a frame declares, such as the genotypes AA and Aa, are meant as they are.
-    found = spellings(text, keep_case=table.columns[position].dtype in (pl.Categorical, pl.Enum))
+    # Levels that a frame declares are meant as they are.
+    declared = table.columns[position].dtype in (pl.Categorical, pl.Enum)
+    found = spellings(text, lambda each: declared or each in apart)
+    if told := [each for each in found if folded(each) in apart]:
+        table.notices.append(f"In column {name}, {listed(told)} are different categories.")
     for ways in [ways for ways in found.values() if len(ways) > 1][:1]:
         table.notices.append(
             f"In column {name}, spellings such as {listed(ways, 3)} are one category."
@@ -60,10 +80,13 @@ def found_in(cells: Cells, position: int, text: pl.Series) -> dict[str, list[str
 
 def why_no_category(text: pl.Series) -> str | None:
     """What the column is instead, if its values repeat too little to learn from."""
-    present = text.drop_nulls().str.to_lowercase()
-    distinct, alone = present.n_unique(), int(present.is_unique().sum())
-    words = (present.head(1000).str.count_matches(r"\s+") + 1).to_numpy().mean()
-    rare = alone == len(present) > 2 or (distinct > _FEW_VALUES and 2 * alone > len(present))
+    counts = Counter[str]()
+    for cell, count in tally(text).items():
+        counts[cell.lower()] += count
+    distinct, rows, alone = len(counts), counts.total(), list(counts.values()).count(1)
+    some = list(itertools.islice(counts.items(), 1000))
+    words = sum(len(cell.split()) * count for cell, count in some) / sum(n for _, n in some)
+    rare = alone == rows > 2 or (distinct > _FEW_VALUES and 2 * alone > rows)
     if words >= _SENTENCE_WORDS and (rare or distinct > _MANY_SENTENCES):
         return "free text"
     return "an identifier" if rare else None
@@ -89,8 +112,8 @@ def coder(categories: list[str]) -> Callable[[str], int]:
 
 def encode(text: pl.Series, categories: list[str]) -> Floats:
     """(N,) codes, NaN where a cell is missing."""
-    distinct = text.drop_nulls().unique()
-    if distinct.is_empty():
-        return np.full(len(text), np.nan)
-    codes = [float(code) for code in map(coder(categories), distinct)]
-    return text.replace_strict(distinct, codes, return_dtype=pl.Float64).to_numpy()
+    code_of = coder(categories)
+    codes = {cell: float(code_of(cell)) for cell in tally(text)}
+    if len(text) <= FEW_CELLS or not codes:
+        return np.array([codes.get(cell, np.nan) for cell in text.to_list()])
+    return text.replace_strict(codes, return_dtype=pl.Float64).to_numpy()

@@ -10,6 +10,8 @@ from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import lru_cache
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
+import polars as pl
+
 Moment = datetime | timedelta  # the second is a time of day, or a duration
 
 _MONTHS = (
@@ -26,7 +28,23 @@ _OFFSET = re.compile(r"(?:Z|UTC|GMT)?(?:([+-])(\d\d?)(?::?(\d\d))?)?", re.IGNORE
 _THREE_NUMBERS = re.compile(r"(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{1,4})")
 _YEAR_AND_MONTH = re.compile(r"([12]\d{3})[-/](\d\d)|(\d\d?)/([12]\d{3})")
 _QUARTER = re.compile(r"([12]\d{3})[- ]?q([1-4])|q([1-4])[- ]([12]\d{3})")
+_SPAN_OF_DAYS = re.compile(r"(\d{4}-\d\d-\d\d)/\d{4}-\d\d-\d\d")  # as pandas writes a week
+_NANOSECONDS = re.compile(r"(?<=:\d\d[.,]\d{6})\d{1,3}$")
+_WEEK = re.compile(r"([12]\d{3}) ?w(\d\d)")
 _DAYS = re.compile(r"(-?\d+) days?,?(?: \+)?")
+_YEAR, _MONTH, _DAY = r"(1[89]\d\d|20\d\d)", "(0[1-9]|1[0-2])", r"(0[1-9]|[12]\d|3[01])"
+_HOUR, _SIXTY = r"([01]\d|2[0-3])", r"([0-5]\d)"
+# As a number, a date loses the zero before its first digit.
+_LEADING_DAY = r"(0?[1-9]|[12]\d|3[01])"
+_WHOLE_DAYS = {
+    f"^{_YEAR}{_MONTH}{_DAY}$": "${1}-${2}-${3}",
+    f"^{_YEAR}{_MONTH}{_DAY}[ _]?{_HOUR}$": "${1}-${2}-${3} ${4}:00",
+    f"^{_YEAR}{_MONTH}{_DAY}[ _]?{_HOUR}{_SIXTY}$": "${1}-${2}-${3} ${4}:${5}",
+    f"^{_YEAR}{_MONTH}{_DAY}[ _]?{_HOUR}{_SIXTY}{_SIXTY}$": "${1}-${2}-${3} ${4}:${5}:${6}",
+    f"^{_LEADING_DAY}{_DAY}{_YEAR}$": "${1}/${2}/${3}",
+}
+_WHOLE_MONTHS = {f"^{_YEAR}{_MONTH}$": "${1}-${2}"}
+_SHORT_DAYS = {r"^(\d\d)(\d\d)(\d\d)$": "${1}-${2}-${3}", r"^(\d)(\d\d)(\d\d)$": "0${1}-${2}-${3}"}
 _DECORATION = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? |(?<=\d)(st|nd|rd|th)\b| of\b")
 
 
@@ -60,6 +78,8 @@ def _day(text: str, order: str) -> Moment:
         return datetime(int(found[1] or found[4]), int(found[2] or found[3]), 1)
     if found := _QUARTER.fullmatch(text):
         return datetime(int(found[1] or found[4]), 3 * int(found[2] or found[3]) - 2, 1)
+    if found := _WEEK.fullmatch(text):
+        return datetime.fromisocalendar(int(found[1]), int(found[2]), 1)
     if found := _DAYS.fullmatch(text):
         return timedelta(days=int(found[1]))
     return _with_month_name(text)
@@ -78,6 +98,8 @@ def _zone(text: str) -> tzinfo:
 
 
 def _moment(text: str, order: str) -> Moment:
+    if found := _SPAN_OF_DAYS.fullmatch(text):
+        text = found[1]
     if _ISO.match(text):
         with suppress(ValueError):
             return datetime.fromisoformat(text)
@@ -107,10 +129,15 @@ def parse(text: str, order: str) -> Moment | None:
     if len(text) > 80:
         return None
     try:
-        found = _moment(" ".join(text.split()), order)
+        found = _moment(_NANOSECONDS.sub("", " ".join(text.split())), order)
         return found.astimezone(UTC) if isinstance(found, datetime) and found.tzinfo else found
     except (ValueError, OverflowError):
         return None
+
+
+def nanoseconds(text: str) -> int:
+    """Those beyond the microseconds, which are all that `parse` can give."""
+    return int(found[0].ljust(3, "0")) if (found := _NANOSECONDS.search(text)) else 0
 
 
 def depends_on_order(text: str) -> bool:
@@ -128,3 +155,15 @@ def without_zone_abbreviation(text: str) -> str:
 
 def has_short_year(text: str) -> bool:
     return not re.search(r"\d{4}", _CLOCK.sub("", text))
+
+
+def with_separators(text: pl.Series, six_digits: str | None) -> pl.Series:
+    """Dates that are digits alone, such as 20240331, in a form that `parse` reads.
+
+    Six digits are a "month" such as 202403 or a "day" such as 240331, or stay as they are.
+    """
+    forms = _WHOLE_DAYS | {"month": _WHOLE_MONTHS, "day": _SHORT_DAYS, None: {}}[six_digits]
+    text = text.str.replace(r"^(\d+)\.0$", "${1}")  # pandas makes floats of a column with gaps
+    for pattern, form in forms.items():
+        text = text.str.replace(pattern, form)
+    return text

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from occamgp.auto.problem import is_constant
 from occamgp.errors import InputError
-from occamgp.gp.noise import NoiseForm
+from occamgp.likelihoods.gaussian import NoiseForm
+from occamgp.model.scales import is_constant
+from occamgp.runtime.threads import chunks
 from occamgp.tables import imputation
 from occamgp.tables.layout import CATEGORY, LARGEST, Layout
 from occamgp.tables.table import Floats, quoted
@@ -107,16 +108,17 @@ class Features:
         return slopes
 
     def stand_ins(
-        self, encoded: Floats, *, every: bool = False
+        self, encoded: Floats, *, every: bool = False, unseen: bool = False
     ) -> tuple[NDArray[np.intp], Iterator[Floats]]:
         """The rows with gaps of which training saw too few to judge by, and fillings of them.
 
-        With `every`, any missing number counts.
+        With `every`, any missing number counts, and with `unseen` so does a new category.
         Over the fillings each such column runs through its quantiles, in an order of its own.
         """
-        if not (open_ := np.isnan(encoded)).any():
+        new = unseen and (encoded < _MISSING_CODE) & self.categorical
+        if not ((open_ := np.isnan(encoded)).any() or np.any(new)):
             return np.empty(0, np.intp), iter(())
-        open_ &= ~self.categorical & (every | (self.gaps < _WELL_LEARNED))
+        open_ = open_ & ~self.categorical & (every | (self.gaps < _WELL_LEARNED)) | new
         rows = np.flatnonzero(open_.any(axis=1))
         values = np.repeat(self.knots, 2, axis=1)[:, 1:-1]  # the two extremes count half
         # NumPy never changes this generator's stream, so a saved model keeps its predictions.
@@ -124,9 +126,11 @@ class Features:
         values = np.take_along_axis(values, order, axis=1)
         return rows, (np.where(open_[rows], each, encoded[rows]) for each in values.T)
 
-    def mean_over_gaps(self, found_at: Callable[[Floats], Floats], encoded: Floats) -> Floats:
+    def mean_over_gaps(
+        self, found_at: Callable[[Floats], Floats], encoded: Floats, *, unseen: bool = False
+    ) -> Floats:
         """What is `found_at` the rows; where they have `stand_ins`, its mean over those."""
-        found, (lacking, fillings) = found_at(encoded), self.stand_ins(encoded)
+        found, (lacking, fillings) = found_at(encoded), self.stand_ins(encoded, unseen=unseen)
         if len(lacking):
             found[lacking] = np.mean(list(map(found_at, fillings)), axis=0)
         return found
@@ -147,20 +151,23 @@ def learn_features(encoded: Floats, layout: Layout, *, flags: bool, curves: bool
     """From the training rows (N, D). `curves` lets the noise vary with the inputs."""
     categorical = np.array([column.kind == CATEGORY for column in layout.columns])
     knots, terms = np.zeros((len(categorical), _KNOTS)), np.zeros(len(categorical), np.int64)
-    for index, column in enumerate(np.ascontiguousarray(encoded.T)):
-        present = column[~np.isnan(column)]
-        if not len(present):
-            continue
-        if 0 < np.ptp(present) < 1 / LARGEST:
-            name = quoted(layout.names[index])
-            raise InputError(f"Column {name} varies by less than {1 / LARGEST:g}; rescale it.")
-        if categorical[index]:
-            codes, counts = np.unique(present, return_counts=True)
-            knots[index] = np.resize(codes[np.argsort(-counts, kind="stable")], _KNOTS)
-            terms[index] = min(int(np.sum(counts >= _FEWEST_ROWS)), _KNOTS, len(codes) - 1)
-        else:
-            knots[index] = np.quantile(present, np.linspace(0, 1, _KNOTS))
-            terms[index] = len(np.unique(knots[index])) - 1
+    gaps, levels = np.isnan(encoded).sum(axis=0), np.linspace(0, 1, _KNOTS)
+    ranges = np.fmax.reduce(encoded) - np.fmin.reduce(encoded)
+    for index in np.flatnonzero((ranges > 0) & (ranges < 1 / LARGEST))[:1]:
+        name = quoted(layout.names[index])
+        raise InputError(f"Column {name} varies by less than {1 / LARGEST:g}; rescale it.")
+    # Numbers with equally many gaps go together, which is far quicker if there are thousands.
+    for count in np.unique(gaps[~categorical & (gaps < len(encoded))]):
+        alike = np.flatnonzero(~categorical & (gaps == count))
+        for span in chunks(len(alike), 1 + 2**18 // len(encoded)):
+            values = encoded.T[alike[span]]
+            present = values[~np.isnan(values)].reshape(len(values), -1)
+            knots[alike[span]] = np.quantile(present, levels, axis=1).T
+        terms[alike] = np.count_nonzero(np.diff(knots[alike], axis=1), axis=1)
+    for index in np.flatnonzero(categorical & (gaps < len(encoded))):
+        codes, counts = np.unique(encoded[~np.isnan(encoded[:, index]), index], return_counts=True)
+        knots[index] = np.resize(codes[np.argsort(-counts, kind="stable")], _KNOTS)
+        terms[index] = min(int(np.sum(counts >= _FEWEST_ROWS)), _KNOTS, len(codes) - 1)
     varying = int(np.sum(terms > 0))
     if curves and varying > MOST_NOISE_INPUTS:
         raise InputError(
@@ -168,7 +175,6 @@ def learn_features(encoded: Floats, layout: Layout, *, flags: bool, curves: bool
             f"{varying:,}; keep fewer, or fit without it."
         )
     most = np.clip(_NOISE_TERMS // max(1, varying), 1, _MOST_PER_INPUT)
-    gaps = np.isnan(encoded).sum(axis=0)
     numeric, precision = _varying_numbers(knots, categorical), np.empty((0, 0))
     if gaps[numeric].any() and 1 < numeric.sum() <= imputation.MOST_COLUMNS:
         precision = imputation.learn_precision(encoded[:, numeric], knots[numeric])

@@ -1,6 +1,7 @@
 """pandas and Polars frames, and arrays of objects, as tables."""
 
 import math
+from collections.abc import Iterable
 from datetime import date, time, timedelta
 from decimal import Decimal
 from numbers import Real
@@ -10,13 +11,15 @@ import numpy as np
 import polars as pl
 
 from occamgp.errors import InputError
-from occamgp.tables.table import Table, check_size, quoted
+from occamgp.tables.table import Table, as_text, check_size, duration_text, quoted
 
 
 def cell_text(value: Any) -> str | None:
     """A Python value as text that reads back to it."""
-    if isinstance(value, np.datetime64 | np.timedelta64):
-        value = value.astype("M8[us]" if isinstance(value, np.datetime64) else "m8[us]").item()
+    if isinstance(value, np.timedelta64):
+        return as_text(_from_array(np.array([value])))[0]  # type: ignore[no-any-return]
+    if isinstance(value, np.datetime64):
+        value = value.astype("M8[us]").item()
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
         return None
     if isinstance(value, str):
@@ -30,7 +33,7 @@ def cell_text(value: Any) -> str | None:
     if isinstance(value, date | time):
         return value.isoformat()
     if isinstance(value, timedelta):
-        return str(timedelta(value.days, value.seconds, value.microseconds))
+        return duration_text(value, getattr(value, "nanoseconds", 0))
     if isinstance(value, dict | list | set | tuple | np.ndarray | complex):
         raise TypeError(
             f"Each cell of this argument must be a string, a number or a date; got a "
@@ -43,10 +46,15 @@ def _from_array(values: np.ndarray) -> pl.Series:
     if values.dtype.kind in "biu":
         return pl.Series(values)
     if values.dtype.kind in "Mm":
-        return pl.Series(values.astype(values.dtype.kind + "8[us]"))
+        unit = "ns" if np.datetime_data(values.dtype)[0] in ("ns", "ps", "fs", "as") else "us"
+        found = values.astype(f"{values.dtype.kind}8[{unit}]")
+        if unit == "ns" and np.any((found != values) & ~np.isnat(values)):
+            raise InputError("Times are read to the nanosecond; give finer ones as numbers.")
+        return pl.Series(found)
     if values.dtype.kind == "f" or all(type(value) in (int, float) for value in values):
         return pl.Series(values.astype(np.float64))
-    return pl.Series([cell_text(value) for value in values], dtype=pl.String)
+    cells = [value if type(value) is str else cell_text(value) for value in values]
+    return pl.Series(cells, dtype=pl.String)
 
 
 def _from_pandas(column: Any) -> pl.Series:
@@ -76,10 +84,17 @@ def _any_from_pandas(column: Any) -> pl.Series:
 
 
 def typed_table(
-    source: str, names: list[str], columns: list[pl.Series], *, named: bool = True
+    source: str,
+    names: list[str],
+    columns: list[pl.Series],
+    *,
+    named: bool = True,
+    declared: Iterable[int] = (),
 ) -> Table:
     """Another library's own column type, such as pandas' periods, gives what is stored for it."""
-    table = Table(source=source, names=names, columns=columns, named=named)
+    table = Table(
+        source=source, names=names, columns=columns, named=named, declared=frozenset(declared)
+    )
     for position, column in enumerate(columns):
         if hasattr(column.dtype, "ext_storage"):
             columns[position] = column.ext.storage()
@@ -96,15 +111,17 @@ def as_table(values: Any, source: str) -> Table | None:
         return values
     if isinstance(values, pl.LazyFrame):
         values = values.collect()
+    types: list[Any] = []
     if isinstance(values, np.ndarray) and values.ndim == 2:
         names: list[Any] = list(range(values.shape[1]))
         columns = [_from_array(column) for column in values.T]
     elif hasattr(values, "iloc") and values.ndim == 2:
-        names = list(values.columns)
-        columns = [_any_from_pandas(values.iloc[:, position]) for position in range(len(names))]
+        names, types = list(values.columns), [getattr(t, "pyarrow_dtype", t) for t in values.dtypes]
+        columns = [_any_from_pandas(column) for _, column in values.items()]
     elif isinstance(values, pl.DataFrame) or hasattr(values, "column_names"):  # or Arrow's
         frame = pl.DataFrame(values)
         names, columns = frame.columns, frame.get_columns()
+        types = getattr(getattr(values, "schema", None), "types", [])
     else:
         return None
     if not columns or not len(columns[0]):
@@ -112,4 +129,6 @@ def as_table(values: Any, source: str) -> Table | None:
     check_size(source, len(columns[0]), len(columns))
     named = names != list(range(len(names)))
     names = [str(name) if named else f"x{name}" for name in names]
-    return typed_table(source, names, columns, named=named)
+    # Polars unpacks one of Arrow's dictionaries unless it holds text.
+    declared = [position for position, kind in enumerate(types) if hasattr(kind, "index_type")]
+    return typed_table(source, names, columns, named=named, declared=declared)

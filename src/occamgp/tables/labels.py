@@ -11,9 +11,9 @@ import polars as pl
 from numpy.typing import NDArray
 
 from occamgp.errors import InputError, warn
-from occamgp.tables import categories
+from occamgp.tables import categories, numbers
 from occamgp.tables.cells import Cells
-from occamgp.tables.layout import mostly_measurements
+from occamgp.tables.learning import mostly_measurements
 from occamgp.tables.table import Floats, as_text, counted, quoted
 
 MOST_CLASSES = 1000
@@ -80,12 +80,17 @@ def _of_objects(values: list[Any]) -> tuple[NDArray[Any], Floats]:
 def _as_array(y: Any) -> NDArray[Any]:
     if hasattr(y, "detach"):
         return np.asarray(y.detach().cpu().numpy())
+    if len(getattr(y, "columns", ())) == 1 and hasattr(y, "shape"):
+        return _as_array(y[next(iter(y.columns))])[:, None]
     # NumPy would make floats of whole numbers that have gaps.
-    whole_with_gaps = getattr(y, "hasnans", False) and y.dtype.kind in "iu"
     if isinstance(y, pl.Series) and y.has_nulls():
         y = y.to_list()
-    elif isinstance(y, np.ma.MaskedArray) or whole_with_gaps:
+    elif hasattr(y, "to_pylist"):  # Arrow's
+        y = y.to_pylist()
+    elif isinstance(y, np.ma.MaskedArray):
         y = y.tolist()
+    elif hasattr(y, "isna") and not isinstance(getattr(y, "dtype", np.dtype(float)), np.dtype):
+        y = np.asarray(y.astype(object)) if y.isna().any() else y
     try:
         array = np.asarray(y)
     except ValueError:
@@ -152,10 +157,15 @@ def as_labels(y: Any, rows: int) -> Labels:
 
 def holds_classes(cells: Cells, position: int) -> bool:
     """Whether a column is text or truth values, and not mostly numbers, dates or amounts."""
+    if position in cells.table.declared:
+        return True
     try:
-        values = cells.guess(position).values
+        reading = cells.guess(position)
     except InputError:  # numbers or dates with a fault, which reading them as such will name
         return False
+    values, unit = reading.values, reading.notation.unit
+    if unit and not numbers.are_symbols(pl.Series([unit]))[0]:
+        return values.n_unique() <= min(_FEW_AMOUNTS, len(values) // 2)
     if values.dtype == pl.String and values.n_unique() > _FEW_AMOUNTS:
         return not mostly_measurements(values)
     return bool(values.dtype in (pl.String, pl.Categorical, pl.Enum, pl.Boolean))
@@ -163,8 +173,10 @@ def holds_classes(cells: Cells, position: int) -> bool:
 
 def labels_in(cells: Cells, position: int) -> Labels:
     """A file's column. Spellings merge as those of a category do, and the commonest is kept."""
-    name, text = cells.table.name(position), as_text(cells.plain(position))
-    found = categories.found_in(cells, position, text)
+    name, text = cells.table.name(position), as_text(cells.labels(position))
+    # Merging must leave something to tell apart, as it does not for the genotypes AA, Aa and aa.
+    merged = categories.spellings(text)
+    found = categories.found_in(cells, position, text, merged if len(merged) == 1 else ())
     uses = Counter(text)
     whole = all(re.fullmatch(r"0|-?[1-9]\d{0,14}", key) for key in found)
     keys = sorted(found, key=int) if whole else list(found)

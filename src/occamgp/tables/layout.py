@@ -1,6 +1,6 @@
-"""What each input column is, learned once and kept in the model, and its cells as numbers."""
+"""What each input column is, as the model keeps it, and its cells as numbers."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -10,27 +10,33 @@ import polars as pl
 from occamgp.errors import InputError
 from occamgp.tables import categories
 from occamgp.tables.cells import Cells
-from occamgp.tables.table import MOST_CATEGORIES, Floats, Hints, as_text, counted, listed, quoted
+from occamgp.tables.number_columns import Notation
+from occamgp.tables.table import (
+    Floats,
+    Hints,
+    as_text,
+    counted,
+    listed,
+    microseconds,
+    quoted,
+)
 
 NUMBER, CATEGORY, UNUSED = "number", "category", "unused"
 # Days since 1970 (in UTC if there is a zone), and hours since midnight or of a duration.
 DATE, ZONED_DATE, TIME = "date without a time zone", "date with a time zone", "time"
-_MEASUREMENT = r"^([<>≤≥~]=? ?[-+]?[.,]?\d|[-+]?[.,]?\d[\d.,]*[^\d.,])"
 LARGEST = 1e100  # beyond this, squares and their reciprocals leave the range of float64
 
 
 @dataclass(frozen=True)
-class Column:
+class Column(Notation):
     """An unused column is encoded as zeros, so that the others keep their positions.
 
     Attributes:
-        convention: The decimal mark or the order of dates with which its text was read.
         reason: Why it is unused.
     """
 
     name: str
     kind: str = NUMBER
-    convention: str | None = None
     categories: list[str] = field(default_factory=list)
     reason: str | None = None
 
@@ -55,6 +61,10 @@ class Layout:
     @property
     def names(self) -> list[str]:
         return [column.name for column in self.columns]
+
+    @property
+    def given_names(self) -> list[str] | None:
+        return self.names if self.named else None
 
     @cached_property
     def is_plain(self) -> bool:
@@ -94,9 +104,9 @@ class Layout:
         return out
 
 
-def finite_numbers(cells: Cells, position: int, convention: str | None = None) -> Floats:
+def finite_numbers(cells: Cells, position: int, like: Notation | None = None) -> Floats:
     """(N,) a column's numbers, NaN where missing."""
-    values: Floats = cells.numbers(position, convention).to_numpy()
+    values: Floats = cells.numbers(position, like).to_numpy()
     for row in np.flatnonzero(np.abs(values) > LARGEST)[:1].tolist():
         place = cells.table.place(row, position)
         if np.isfinite(values[row]):
@@ -109,7 +119,14 @@ def finite_numbers(cells: Cells, position: int, convention: str | None = None) -
     return values
 
 
-def _temporal_kind(values: pl.Series) -> str | None:
+def target_numbers(cells: Cells, position: int, earlier: Floats | None = None) -> Floats:
+    """As `finite_numbers`, without codes for gaps, which the `earlier` targets help to tell."""
+    values = finite_numbers(cells, position)
+    usual = cells.usual_range(values if earlier is None else np.append(earlier, values))
+    return np.where(cells.codes_for_gaps(position, values, usual), np.nan, values)
+
+
+def temporal_kind(values: pl.Series) -> str | None:
     if values.dtype in (pl.Time, pl.Duration):
         return TIME
     if isinstance(values.dtype, pl.Datetime) and values.dtype.time_zone:
@@ -119,89 +136,21 @@ def _temporal_kind(values: pl.Series) -> str | None:
 
 def _encode(column: Column, cells: Cells, position: int) -> Floats:
     if column.kind == NUMBER:
-        return finite_numbers(cells, position, column.convention)
+        found = finite_numbers(cells, position, column)
+        usual = column.usual if cells.table.named else None  # an array is taken as it is
+        return np.where(cells.codes_for_gaps(position, found, usual), np.nan, found)
     if column.kind == CATEGORY:
         return categories.encode(
             as_text(cells.plain(position, column.categories)), column.categories
         )
     values = cells.moments(position, column.convention)
-    if _temporal_kind(values) != column.kind:
+    if temporal_kind(values) != column.kind:
         cells.require_empty(position, values, f"a {column.kind}, as in the training data")
         return np.full(len(values), np.nan)
     if column.kind == TIME:
-        return np.asarray(values.cast(pl.Duration("us")).dt.total_microseconds().to_numpy() / 3.6e9)
+        whole, rest = microseconds(values)
+        return np.asarray(whole.to_numpy() / 3.6e9 + rest.to_numpy() / 3.6e12)
     return np.asarray(values.dt.epoch("us").to_numpy() / 8.64e10)
-
-
-def _category(cells: Cells, position: int, values: pl.Series) -> Column:
-    table, name, text = cells.table, cells.table.name(position), as_text(values)
-    if text.n_unique() > MOST_CATEGORIES:
-        raise InputError(
-            f"Column {quoted(name)} of {table.source} has {text.n_unique():,} categories and the "
-            f"limit is {MOST_CATEGORIES:,}; group them, or leave the column out."
-        )
-    return Column(name, CATEGORY, categories=list(categories.found_in(cells, position, text)))
-
-
-def mostly_measurements(text: pl.Series) -> bool:
-    """Whether most cells are numbers with something more, as in 5 kg or <0.1."""
-    return bool(2 * text.str.contains(_MEASUREMENT).sum() > text.count())
-
-
-def _infer(cells: Cells, position: int, *, categorical: bool, wanted: bool) -> Column:
-    table, name, given = cells.table, cells.table.name(position), cells.table.columns[position]
-    if not table.names[position] and not (wanted or categorical):
-        return Column(name, UNUSED, reason="it has no name")
-    if given.dtype.is_nested() or given.dtype in (pl.Binary, pl.Object):
-        return Column(name, UNUSED, reason="its cells are not single values")
-    if categorical:
-        return _category(cells, position, cells.plain(position))
-    reading = cells.guess(position)
-    values = reading.values
-    if values.null_count() == len(values):
-        return Column(name, UNUSED, reason="it is empty")
-    if kind := NUMBER if values.dtype.is_numeric() else _temporal_kind(values):
-        if given.dtype == pl.String and table.lines is None:
-            table.notices.append(
-                f"Column {quoted(name)} holds text, each cell of which is read as a {kind}."
-            )
-        return Column(name, kind, reading.convention)
-    if values.dtype == pl.Boolean:
-        return _category(cells, position, values)
-    if given.dtype == pl.String and mostly_measurements(values):
-        example = quoted(values.filter(values.str.contains(_MEASUREMENT))[0])
-        table.notices.append(
-            f"Column {quoted(name)} holds values such as {example}, which are not plain numbers "
-            "or dates, so it is read as text, without their order."
-        )
-    if not wanted and (instead := categories.why_no_category(values)):
-        return Column(name, UNUSED, reason=f"it looks like {instead}")
-    return _category(cells, position, values)
-
-
-def infer_layout(
-    cells: Cells, positions: Sequence[int], categorical: Collection[int], *, wanted: bool = False
-) -> Layout:
-    """The layout of these columns. None that is `wanted` is taken for an identifier."""
-    table, columns = cells.table, []
-    for position in positions:
-        table.find(table.name(position), cells.hints)  # refuses a repeated name
-        column = _infer(cells, position, categorical=position in categorical, wanted=wanted)
-        if column.reason is not None:
-            notice = f"Column {quoted(column.name)} is left out: {column.reason}."
-            if "looks like" in column.reason:
-                notice += f" To use it: {cells.hints.option('categorical', column.name)}."
-            table.notices.append(notice)
-        columns.append(column)
-    if all(column.kind == UNUSED for column in columns):
-        raise InputError(
-            f"{table.source} has no column to use as an input; add one. "
-            + " ".join(table.notices[-3:])
-        )
-    hints = cells.hints
-    return Layout(
-        columns, table.named, [*hints.missing], [*hints.not_missing], hints.number_repeats
-    )
 
 
 def missing_target_notices(targets: Floats, names: list[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """Rows that stay on disk: a memory-mapped array, or a lazy frame such as a Parquet file's."""
 
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,16 +13,22 @@ from occamgp.errors import InputError
 from occamgp.tables.frames import typed_table
 from occamgp.tables.table import MOST_CELLS, Floats, Table, check_size
 
-BLOCK_CELLS = 2**20
-
 
 class Lazy:
-    """`values` may also be an array in memory. A frame's columns can be given other `names`."""
+    """`values` may also be an array in memory.
+
+    A frame's columns can be given other `names`, and some be `declared` as categories.
+    """
 
     def __init__(
-        self, values: Any, source: str, names: Callable[[list[str]], list[str]] = list
+        self,
+        values: Any,
+        source: str,
+        names: Callable[[list[str]], list[str]] = list,
+        declared: Collection[str] = (),
     ) -> None:
         self._values, self._source, self._rename = values, source, names
+        self._declared = declared
         if isinstance(values, pl.LazyFrame):
             self.rows: int = self._collect(values.select(pl.len())).item()
             self.columns = len(values.collect_schema())
@@ -40,9 +46,9 @@ class Lazy:
         """Of a table that is held whole."""
         return self.rows * self.columns > MOST_CELLS
 
-    @property
-    def spans(self) -> list[slice]:
-        size = max(256, BLOCK_CELLS // max(1, self.columns))
+    def spans(self, cells: int) -> list[slice]:
+        """Blocks of about so many cells."""
+        size = max(256, cells // max(1, self.columns))
         return [slice(start, min(start + size, self.rows)) for start in range(0, self.rows, size)]
 
     def _collect(self, frame: pl.LazyFrame) -> pl.DataFrame:
@@ -60,7 +66,8 @@ class Lazy:
         if isinstance(values, pl.LazyFrame):
             frame = self._collect(values.slice(span.start, span.stop - span.start))
             names = self._rename(frame.columns)
-            table = typed_table(self._source, names, frame.get_columns())
+            declared = [i for i, name in enumerate(frame.columns) if name in self._declared]
+            table = typed_table(self._source, names, frame.get_columns(), declared=declared)
             return replace(table, origins=range(span.start, span.stop))
         found = np.array(values[span], dtype=np.float64, order="C")
         # Pages once read would count as held. Those of a copy-on-write map may hold changes.
@@ -91,7 +98,7 @@ def random_rows(rows: int, count: int, seed: int) -> NDArray[np.int64]:
 
 
 @dataclass(frozen=True)
-class Source:
+class BlockSource:
     """A table's blocks. `read` gives a span's encoded inputs (n, D) and its targets (n, T)."""
 
     spans: list[slice]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from occamgp.auto.problem import is_constant, robust_deviation
+from occamgp.model.scales import is_constant, robust_deviation
 from occamgp.tables.features import Features
 from occamgp.tables.table import Floats
 

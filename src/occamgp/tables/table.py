@@ -1,9 +1,12 @@
 """A table as it was given, the limits on it, and how to speak of its parts."""
 
 import difflib
+import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import cached_property
 from typing import Literal
 
@@ -19,6 +22,8 @@ MOST_COLUMNS = 16_384  # as in a spreadsheet
 MOST_CATEGORIES = 100_000
 MOST_BYTES = 2_000_000_000  # of a file, unpacked
 MOST_CELLS = 250_000_000
+# A call of Polars takes as long as Python needs for so many cells, which tells in wide tables.
+FEW_CELLS = 1000
 
 
 def folded(text: str) -> str:
@@ -31,20 +36,53 @@ def name_key(name: str) -> str:
     return folded(name.replace("_", " ")).removeprefix("# ")
 
 
+def words_of(name: str) -> list[str]:
+    """In lower case: "customerID", "Customer ID" and "customer_id" have the same two."""
+    return re.findall(r"[^\W\d_]+|#", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
 def tidied(text: str) -> str:
     visible = text.replace("\u200b", "").replace("\ufeff", "")
     return " ".join(unicodedata.normalize("NFKC", visible).split())
 
 
+def microseconds(spans: pl.Series) -> tuple[pl.Series, pl.Series]:
+    """Of durations or times of day: the whole microseconds, and the nanoseconds beyond them."""
+    if spans.dtype in (pl.Time, pl.Duration("ns")):
+        return spans.to_physical() // 1000, spans.to_physical() % 1000
+    whole = spans.cast(pl.Duration("us")).to_physical()
+    return whole, whole * 0
+
+
+def duration_text(span: timedelta, nanoseconds: int) -> str:
+    text = str(timedelta(span.days, span.seconds, span.microseconds))
+    return f"{text}{'.000000' * ('.' not in text)}{nanoseconds:03}" if nanoseconds else text
+
+
 def as_text(column: pl.Series) -> pl.Series:
     """Any column as a CSV file would have it."""
-    if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Duration, pl.Object):
+    if column.dtype == pl.String:
+        return column
+    if column.dtype == pl.Duration:
+        whole, rest = microseconds(column)
+        spans = zip(whole.cast(pl.Duration("us")), rest, strict=True)
+        cells = [None if span is None else duration_text(span, more) for span, more in spans]
+        return pl.Series(cells, dtype=pl.String)
+    if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
         cells = [None if cell is None else str(cell) for cell in column.to_list()]
         return pl.Series(cells, dtype=pl.String)
     text = column.cast(pl.String)
     if column.dtype == pl.Datetime:
         return text.str.replace(r"\.0+($|\+|-)", "${1}").str.strip_suffix(" 00:00:00")
     return text
+
+
+def tally(text: pl.Series) -> dict[str, int]:
+    """How often each text occurs, in the order in which they first do."""
+    if len(text) <= FEW_CELLS:
+        return {cell: count for cell, count in Counter(text.to_list()).items() if cell is not None}
+    text = text.drop_nulls()
+    return dict(zip(text.unique(maintain_order=True), text.unique_counts(), strict=True))
 
 
 def quoted(text: str) -> str:
@@ -127,6 +165,7 @@ class Table:
         origins: Otherwise its place from 0 in a longer table, if it is from one.
         delimiter: What separated the cells, which hints at the decimal mark.
         named: False for an array, whose `names` are made up.
+        declared: The columns of numbers that their maker has marked as categories.
         notices: What the user should be told of how it was read; grows as it is.
     """
 
@@ -138,6 +177,7 @@ class Table:
     header_line: int | None = None
     delimiter: str = ","
     named: bool = True
+    declared: frozenset[int] = frozenset()
     notices: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:

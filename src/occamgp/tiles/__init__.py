@@ -19,7 +19,7 @@ def tiles_for(kernel: Kernel, centre: Tensor) -> Tiles:
     if isinstance(kernel, Averaged):
         return OrbitTiles(kernel, centre.device)
     if centre.device.type != "cpu" or not is_composed(kernel):
-        return TorchTiles(kernel, centre.device)
+        return TorchTiles(kernel, centre.device, len(centre))
     if isinstance(kernel, Stationary):
         return (WideTiles if has_many_inputs(kernel, centre) else CompiledTiles)(kernel, centre)
     return ComposedTiles(kernel, centre)

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from occamgp import ranks
 from occamgp.errors import NumericalError
 from occamgp.kernels import Kernel
-from occamgp.linalg.dense import empty
+from occamgp.numerics.dense import empty
 from occamgp.parameters import Vector, trainable
-from occamgp.rows import Job, Result, chunks, run
+from occamgp.runtime import ranks
+from occamgp.runtime.threads import Job, Result, chunks, run
 
 Wanted = Literal[None, "logdet", "likelihood"]
 # From queries (Q, D), limits (Q,) and a count to (Q, count) int32: the rows of some points, among
@@ -134,7 +134,7 @@ class Tiles(ABC):
         """(A, P) dk(a, b) on_b and (B, P) dk(b, a) on_a, if they cost no more than a gradient."""
         return None
 
-    def in_singles(self) -> "Tiles | None":
+    def in_float32(self) -> "Tiles | None":
         """Tiles whose products are in single precision, if that is quicker."""
         return None
 
@@ -147,10 +147,12 @@ class Tiles(ABC):
 
     def rounding(self, points: Tensor) -> Tensor:
         """(N,) the sizes in proportion to which each point's covariances are rounded."""
-        return self.diag(points)
+        # Beyond that reach, an error is as large as the covariance itself, and grows no more.
+        return self.diag(points) * (1 + (self.reach(points) / 8).clamp(max=2.0**52))
 
     def _strips(self, a: Tensor, b: Tensor) -> list[slice]:
-        return chunks(len(a), max(16, self._side(0) ** 2 // max(1, len(b))))
+        fewest = 16 if self.device.type == "cpu" else 1
+        return chunks(len(a), max(fewest, self._side(0) ** 2 // max(1, len(b))))
 
     def _lower_triangle(self, x: Tensor) -> list[tuple[slice, slice]]:
         spans = chunks(len(x), self._side(len(x)))

@@ -10,8 +10,8 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from occamgp.kernels import Matern12, Matern32, Matern52, SquaredExponential, Stationary
-from occamgp.linalg.simd import LANES
-from occamgp.linalg.sparse import pad_columns
+from occamgp.numerics.simd import LANES
+from occamgp.numerics.sparse import pad_columns
 from occamgp.parameters import Vector
 from occamgp.tiles.base import Find, Tiles, Wanted
 from occamgp.tiles.finders import Finder
@@ -37,6 +37,9 @@ class Packed(NamedTuple):
     laid_out: Any
 
 
+_MANY_PARAMETERS = 1000
+
+
 def _array(tensor: Tensor) -> Any:
     return np.ascontiguousarray(tensor.numpy())
 
@@ -45,17 +48,17 @@ class CompiledTiles(Tiles):
     name = "compiled CPU tiles"
     scores_per_row = has_trees = True
     slowdown = 1.0
-    _precision: type = np.float64  # of products
+    precision: type = np.float64  # of products
 
     def __init__(self, kernel: Stationary, centre: Tensor) -> None:
         super().__init__(kernel, centre.device)
-        kernel._check_columns(len(centre))
+        kernel.check_columns(len(centre))
         self.kind = PROFILES[type(kernel)]
-        self._geometry = kernel._geometry
-        self._centre = self._geometry.compress(centre).numpy()
+        self.geometry = kernel.geometry
+        self._centre = self.geometry.compress(centre).numpy()
         scale = profiles.DISTANCE_FACTOR[self.kind] / kernel.lengthscale * np.ones(len(centre))
         is_category = np.zeros(len(centre), dtype=bool)
-        is_category[list(self._geometry.categorical)] = True
+        is_category[list(self.geometry.categorical)] = True
         self.order = np.argsort(is_category, kind="stable")  # the loops want categories last
         self.caps = scale[is_category] ** 2
         # Codes go twice as far apart as the cap, so that rounding cannot bring them under it.
@@ -69,8 +72,8 @@ class CompiledTiles(Tiles):
 
     def scaled(self, inputs: Vector) -> Vector:
         """`points`, for arrays."""
-        if self._geometry.compressed:
-            inputs = self._geometry.compress(torch.from_numpy(inputs)).numpy()
+        if self.geometry.compressed:
+            inputs = self.geometry.compress(torch.from_numpy(inputs)).numpy()
         points = inputs - self._centre
         points *= self._scale
         if self.caps.size:
@@ -122,19 +125,23 @@ class CompiledTiles(Tiles):
         return of_a, of_b
 
     def product_derivatives(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Vector, Tensor | None]:
+        # N rows give a curvature of rank N, which is no use for thousands of parameters.
+        if self.parameter_count > max(_MANY_PARAMETERS, 4 * len(x)):
+            return self.block_gradient(x, x, torch.outer(u, v)), None
+
         def work(i: slice, j: slice) -> tuple[Tensor, Tensor]:
             return self.cross_derivatives(x[i], x[j], v[i], v[j])
 
         products = self._symmetric(x, work, self.parameter_count)
         return u.numpy() @ products.numpy(), products
 
-    def in_singles(self) -> Tiles | None:
+    def in_float32(self) -> Tiles | None:
         other = copy.copy(self)
-        other._precision = np.float32
+        other.precision = np.float32
         return other
 
     def _operand(self, tensor: Tensor) -> Any:
-        return np.ascontiguousarray(tensor.numpy(), self._precision)
+        return np.ascontiguousarray(tensor.numpy(), self.precision)
 
     def _trainable_part(self, gradient: Vector) -> Vector:
         """From (..., D + 1) by each log lengthscale and the log variance, to the flat order."""

@@ -17,7 +17,7 @@ from occamgp.kernels import Kernel
 from occamgp.kernels.base import Columns, Combination, Product, Sum, terms_of
 from occamgp.kernels.parametrised import Parametrised
 from occamgp.parameters import Vector, trainable
-from occamgp.rows import chunks, run
+from occamgp.runtime.threads import chunks, run
 from occamgp.tiles import parts
 from occamgp.tiles.base import Find, Wanted
 from occamgp.tiles.compiled import Packed, condition_rows
@@ -109,8 +109,8 @@ class ComposedTiles(TorchTiles):
         assert isinstance(kernel, Parametrised)
         part = parts.BY_TYPE[type(kernel)](kernel, columns, centre)
         self._width += part.width
-        learned = set(kernel._names) - set(kernel._fixed())
-        places = {name: self._places[id(kernel._log(name))] for name in sorted(learned)}
+        learned = set(kernel.value_names) - set(kernel.fixed_names())
+        places = {name: self._places[id(kernel.log_of(name))] for name in sorted(learned)}
         return _Leaf(part, slice(self._width - part.width, self._width), places)
 
     def points(self, inputs: Tensor) -> Tensor:
@@ -136,8 +136,8 @@ class ComposedTiles(TorchTiles):
         return float(_joined(self._root, lambda leaf: leaf.part.prior(point[0, leaf.span]))[0])
 
     def reach(self, points: Tensor) -> Tensor:
-        spans = [leaf.span for leaf in self._leaves if leaf.part.metric]
-        return sum((points[:, span].abs().amax(dim=1) for span in spans), super().reach(points))
+        each = (leaf.part.reach(points[:, leaf.span]) for leaf in self._leaves)
+        return sum(each, points.new_zeros(len(points)))
 
     def diag(self, a: Tensor) -> Tensor:
         return super().diag(a[:, : self._columns])

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from occamgp.linalg.simd import WIDE
+from occamgp.numerics.simd import WIDE
 from occamgp.parameters import Vector
-from occamgp.rows import chunks, run
+from occamgp.runtime.threads import chunks, run
 from occamgp.tiles.loops import search, trees
 
 TREES_ABOVE = 60_000  # points

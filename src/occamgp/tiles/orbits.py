@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from occamgp.rows import Result, chunks, run
+from occamgp.runtime.threads import Result, chunks, run
 from occamgp.tiles.portable import TorchTiles
 
 # Smaller exponentials change no sum, and products that underflow are very slow.

@@ -28,7 +28,7 @@ class Part(ABC):
     caps = NO_CAPS
 
     def __init__(self, kernel: Any, columns: list[int]) -> None:
-        kernel._check_columns(len(columns))
+        kernel.check_columns(len(columns))
         self.columns = np.array(columns)
 
     @abstractmethod
@@ -50,6 +50,10 @@ class Part(ABC):
     @abstractmethod
     def prior(self, point: Vector) -> Vector:
         """(1,) its variance."""
+
+    def reach(self, points: Tensor) -> Tensor:
+        """As `Tiles.reach`."""
+        return points.new_zeros(len(points))
 
 
 class _Radial(Part):
@@ -82,6 +86,9 @@ class _Stationary(_Radial):
     def scaled(self, inputs: Vector) -> Vector:
         return self._tiles.scaled(inputs)
 
+    def reach(self, points: Tensor) -> Tensor:
+        return self._tiles.reach(points)
+
     def gradients(self, a: Vector, b: Vector, weights: Vector) -> dict[str, Vector]:
         out = np.zeros((*a.shape[:2], self.width + 1))
         blocks.row_gradients(
@@ -111,6 +118,10 @@ class _Periodic(_Radial):
     def scaled(self, inputs: Vector) -> Vector:
         angles, radius = (inputs - self._centre) * self._speed, self._radius
         return np.concatenate([radius * np.cos(angles), radius * np.sin(angles), angles], axis=1)
+
+    def reach(self, points: Tensor) -> Tensor:
+        radius = points.new_tensor(self._radius)
+        return ((1 + points[:, self.metric :].abs()) * radius.clamp(min=1)).amax(dim=1)
 
     def gradients(self, a: Vector, b: Vector, weights: Vector) -> dict[str, Vector]:
         # The cosine and sine of a difference split into products, so one matrix product serves.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from occamgp.rows import chunks, run
+from occamgp.runtime.threads import chunks, run
 from occamgp.tiles.loops import patches as loops
 from occamgp.tiles.orbits import base_kernel
 

@@ -1,5 +1,6 @@
 """Tiles for any kernel on any device, in torch. Autograd sees one tile at a time."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -7,18 +8,23 @@ import torch
 from torch import Tensor
 
 from occamgp.errors import InputError
-from occamgp.kernels import Kernel
+from occamgp.kernels import Kernel, Stationary
+from occamgp.kernels.base import parts_of
 from occamgp.parameters import Vector, flatten, trainable
-from occamgp.rows import chunks
+from occamgp.runtime.threads import chunks
 from occamgp.tiles.base import Find, Tiles, Wanted
+
+# On CUDA, the backward pass of `cdist` holds rows x rows x inputs doubles. These are a gigabyte.
+_GPU_ENTRIES = 2**27
 
 
 class TorchTiles(Tiles):
     name = "torch"
     scores_per_row = False
 
-    def __init__(self, kernel: Kernel, device: torch.device) -> None:
+    def __init__(self, kernel: Kernel, device: torch.device, inputs: int = 1) -> None:
         super().__init__(kernel, device)
+        self._inputs = inputs
         self.slowdown = 20.0 if device.type == "cpu" else 1.0
 
     def points(self, inputs: Tensor) -> Tensor:
@@ -27,6 +33,17 @@ class TorchTiles(Tiles):
     @torch.no_grad()
     def diag(self, a: Tensor) -> Tensor:
         return self.kernel.diag(a).contiguous()
+
+    def reach(self, points: Tensor) -> Tensor:
+        """A tile's distances are measured from a point between zero and its own rows."""
+        found = super().reach(points)
+        for part, columns in parts_of(self.kernel, list(range(points.shape[1]))):
+            if isinstance(part, Stationary):
+                own = part.geometry.compress(points[:, columns])
+                apart = own.abs().minimum(own.amax(dim=0) - own.amin(dim=0))
+                apart[:, list(part.geometry.categorical)] = 0.0
+                found += (apart / points.new_tensor(part.lengthscale)).square().sum(dim=1).sqrt()
+        return found
 
     @torch.enable_grad()
     def diag_gradient(self, a: Tensor, weights: Tensor) -> Vector:
@@ -57,7 +74,9 @@ class TorchTiles(Tiles):
         return flatten(torch.autograd.grad(values, parameters, weights, materialize_grads=True))
 
     def _side(self, count: int) -> int:
-        return 384 if self.device.type == "cpu" else 2048
+        if self.device.type == "cpu":
+            return 384
+        return min(2048, math.isqrt(_GPU_ENTRIES // self._inputs))
 
     def _blocks_per_job(self, size: int, dims: int) -> int:
         return max(1, 2 * self._side(0) ** 2 // (size * max(size, dims)))

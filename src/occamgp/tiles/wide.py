@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from occamgp.kernels import Matern12, Stationary
-from occamgp.linalg import dense
+from occamgp.numerics import dense
 from occamgp.parameters import Vector
-from occamgp.rows import chunks
+from occamgp.runtime.threads import chunks
 from occamgp.tiles.compiled import CompiledTiles
 from occamgp.tiles.loops import blocks
 
@@ -20,7 +20,7 @@ _LARGEST_NORM = 16.0  # squared
 
 
 def has_many_inputs(kernel: Stationary, centre: Tensor) -> bool:
-    plain = not kernel._geometry.categorical and not isinstance(kernel, Matern12)
+    plain = not kernel.geometry.categorical and not isinstance(kernel, Matern12)
     return plain and len(centre) >= _FEWEST_INPUTS
 
 
@@ -33,7 +33,7 @@ def _norms(a: Tensor, b: Tensor) -> list[Vector] | None:
 
 
 class WideTiles(CompiledTiles):
-    def in_singles(self) -> None:
+    def in_float32(self) -> None:
         return None
 
     def _strips(self, a: Tensor, b: Tensor) -> list[slice]:

@@ -70,7 +70,7 @@ class Transform:
         """Images (B, C, H, W), changed by amounts (B, 1, 1, 1) that come by name."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(images, ...).")
 
-    def _ranges(self) -> list[Range]:
+    def search_ranges(self) -> list[Range]:
         found = []
         for name, limit in self.limits.items():
             given, least = self._given.get(name), self._least.get(name, 0.0)
@@ -78,14 +78,21 @@ class Transform:
             found.append(Range(name, float(limit), step, given, fixed, least))
         return found
 
-    def _noise_size(self) -> int:
+    def range_arguments(self) -> dict[str, Any]:
+        """The half-ranges that it was given, and the names of those that are `fixed`."""
+        return {"ranges": self._given, "fixed": self._fixed}
+
+    def set_range_arguments(self, ranges: dict[str, float], fixed: Iterable[str]) -> None:
+        self._given, self._fixed = ranges, tuple(fixed)
+
+    def noise_size(self) -> int:
         return len(self.limits)
 
     def _amounts(self, ranges: Tensor, noise: Tensor) -> dict[str, Tensor]:
         columns = (ranges * noise).T[:, :, None, None, None]
         return dict(zip(self.limits, columns, strict=True))
 
-    def _apply(self, images: Tensor, ranges: Tensor, noise: Tensor) -> Tensor:
+    def transformed(self, images: Tensor, ranges: Tensor, noise: Tensor) -> Tensor:
         """`noise` is uniform in (-1, 1): a line for each image, or one line for them all."""
         amounts = self._amounts(ranges, noise.expand(len(images), -1))
         changed = self.forward(images.clone(), **amounts)  # a copy, should it work in place
@@ -106,7 +113,7 @@ class Transform:
 class BuiltIn(Transform):
     """Takes amounts (1, 1, 1, 1) too, which is much quicker, and never changes its input."""
 
-    def _apply(self, images: Tensor, ranges: Tensor, noise: Tensor) -> Tensor:
+    def transformed(self, images: Tensor, ranges: Tensor, noise: Tensor) -> Tensor:
         return self.forward(images, **self._amounts(ranges, noise))
 
 
@@ -133,18 +140,18 @@ class Chain:
                 )
             if not _takes(part, list(limits)):
                 raise InputError(f"{name} must define forward(self, images, {', '.join(limits)}).")
-        self.ranges = [each for part in self.parts for each in part._ranges()]
+        self.ranges = [each for part in self.parts for each in part.search_ranges()]
         self.names = [each.name for each in self.ranges]
         for name in (name for name in self.names if self.names.count(name) > 1):
             raise InputError(f"Two of the transforms have a range {name!r}; leave one out.")
-        self.noise_size = sum(part._noise_size() for part in self.parts)
+        self.noise_size = sum(part.noise_size() for part in self.parts)
 
     def noise_ranges(self) -> list[int | None]:
         """For each entry of the noise, the range that it multiplies; None within a random field."""
         found: list[int | None] = []
         for part in self.parts:
-            own = part._noise_size() == len(part.limits)
-            found += map(self.names.index, part.limits) if own else [None] * part._noise_size()
+            own = part.noise_size() == len(part.limits)
+            found += map(self.names.index, part.limits) if own else [None] * part.noise_size()
         return found
 
     def apply(self, images: Tensor, ranges: Tensor, noise: Tensor) -> Tensor:
@@ -152,7 +159,7 @@ class Chain:
         if not self.parts:
             return images
         own_ranges = torch.split(ranges.to(images), [len(part.limits) for part in self.parts])
-        own_noise = torch.split(noise.to(images), [part._noise_size() for part in self.parts], 1)
+        own_noise = torch.split(noise.to(images), [part.noise_size() for part in self.parts], 1)
         for part, widths, draws in zip(self.parts, own_ranges, own_noise, strict=True):
-            images = part._apply(images, widths, draws)
+            images = part.transformed(images, widths, draws)
         return images

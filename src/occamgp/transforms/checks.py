@@ -8,15 +8,15 @@ from occamgp.transforms.base import BuiltIn, Chain, Transform
 
 
 def _fault(part: Transform, images: Tensor) -> str | None:
-    limits = images.new_tensor([each.limit for each in part._ranges()]).requires_grad_()
-    ones = images.new_ones(1, part._noise_size())
-    ends = torch.cat([part._apply(images, limits, sign * ones) for sign in (-1, 1)])
+    limits = images.new_tensor([each.limit for each in part.search_ranges()]).requires_grad_()
+    ones = images.new_ones(1, part.noise_size())
+    ends = torch.cat([part.transformed(images, limits, sign * ones) for sign in (-1, 1)])
     if not ends.isfinite().all():
         return "is not finite at its limits on these inputs; narrow them, or clamp the values"
-    unchanged = part._apply(images, 0 * limits, ones)
+    unchanged = part.transformed(images, 0 * limits, ones)
     if not torch.allclose(unchanged, images, atol=1e-3 * float(images.abs().max())):
         return "must leave the images as they are when every amount is 0"
-    if all(each.fixed for each in part._ranges()):
+    if all(each.fixed for each in part.search_ranges()):
         return None
     if not ends.requires_grad:
         return "has no gradient by its amounts; write it in differentiable torch operations"

@@ -90,7 +90,7 @@ class Deformation(BuiltIn):
     _steps: ClassVar = {"deformation": 0.025, "deformation_width": 0.12}
     _least: ClassVar = {"deformation_width": 0.06}  # any narrower, and the knots would show
 
-    def _noise_size(self) -> int:
+    def noise_size(self) -> int:
         return 2 * _KNOTS**2
 
     def _amounts(self, ranges: Tensor, noise: Tensor) -> dict[str, Tensor]:

@@ -9,70 +9,72 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import IO
+
+import chardet
 
 from occamgp.errors import InputError
 from occamgp.tables.files.grid import Record, tabulate
 from occamgp.tables.table import Hints, Table
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ENCODINGS = (
+    "utf-8",
+    "utf-8-sig",
+    "cp1252",
+    *(f"utf-{bits}{end}" for bits in (16, 32) for end in ("", "-le", "-be")),
+)
+# Cells may hold barcodes' separators, escapes, or marks for lost letters, and are still text.
+_WITHOUT_CONTROLS = bytes.maketrans(bytes(range(0x1A, 0x20)), b" " * 6)
+_SAMPLE_BYTES, _LONGEST_LINE = 2**20, 2**26
 _DELIMITERS = "\t;|,"  # the comma loses ties, as it is also a decimal mark
 _SNIFFED_LINES = 200
 _END = "\0"  # a last line, which only a quote that is never closed would swallow
 
 
-def _decodes(file: IO[bytes], coding: str, name: str) -> bool | None:
-    """Whether it is text in that encoding; None if it is no text in any."""
-    "a".encode(coding)  # which refuses a codec that is not for text
-    file.seek(0)
-    decoder, lines, first = codecs.getincrementaldecoder(coding)(), 0, True
-    try:
-        while piece := file.read(2**22):
-            text = decoder.decode(piece)
-            controls = len(re.findall("[\0-\x08\x0e-\x19]", text[: 4096 * first]))
-            if controls > 4 or ("\0" in text and coding != "utf-8-sig"):
-                return None  # binary data, which Windows-1252 would decode all the same
-            if "\0" in text:
-                row = lines + text.count("\n", 0, text.index("\0")) + 1
-                raise InputError(
-                    f"{name}, row {row}: a NUL character, a sign of damage; remove it."
-                )
-            lines, first = lines + text.count("\n"), False
-        decoder.decode(b"", final=True)
-    except UnicodeError:
-        return False
-    return True
-
-
-def _encoding(file: IO[bytes], name: str, hints: Hints, notices: list[str]) -> str:
-    head = file.read(256)
-    choices = [coding for mark, coding in _MARKS.items() if head.startswith(mark)][:1]
-    if not choices and head[:64].count(0) > 2:  # UTF-16 without its mark
-        choices = ["utf-16-be" if head[::2].count(0) > head[1::2].count(0) else "utf-16-le"]
-    for coding in [hints.encoding] if hints.encoding else choices or ["utf-8-sig", "cp1252"]:
-        try:
-            found = _decodes(file, coding, name)
-        except LookupError:
-            raise InputError(f"Unknown encoding {coding!r}; name one such as cp1251.") from None
-        if found is None:
-            break
-        if not found:
-            continue
-        if coding == "cp1252" and not hints.encoding:
-            option = hints.option("encoding", "NAME")
-            notices.append(
-                f"{name} is read as Windows-1252; if its letters look wrong, use {option}."
-            )
-        return "utf-8-sig" if codecs.lookup(coding).name == "utf-8" else coding
-    raise InputError(
+def _not_text(name: str, hints: Hints) -> InputError:
+    return InputError(
         f"{name} is not a text, xlsx or Parquet file that occamgp can decode; save it as 'CSV "
         f"UTF-8', or name its encoding with {hints.option('encoding', 'NAME')}."
     )
+
+
+def _encoding(file: IO[bytes], name: str, hints: Hints, notices: list[str]) -> str:
+    # A long file's first letter that is not ASCII may come late.
+    blocks = iter(partial(file.read, _SAMPLE_BYTES), b"")
+    sample = first = next(blocks, b"")
+    if first.isascii():
+        sample = next((block for block in blocks if not block.isascii()), first)
+    sample = sample.translate(_WITHOUT_CONTROLS)
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=_SAMPLE_BYTES)
+    if (coding := found["encoding"]) is None:
+        raise _not_text(name, hints)
+    if codecs.lookup(coding).name == "cp1252" and not sample.isascii():
+        option = hints.option("encoding", "NAME")
+        notices.append(f"{name} is read as Windows-1252; if its letters look wrong, use {option}.")
+    return coding
+
+
+def _lines(file: IO[bytes], coding: str, name: str, hints: Hints) -> Iterator[str]:
+    file.seek(0)
+    try:
+        text = io.TextIOWrapper(file, coding, newline="")
+        for row, line in enumerate(iter(partial(text.readline, _LONGEST_LINE), ""), start=1):
+            if "\0" in line:
+                raise InputError(
+                    f"{name}, row {row}: a NUL character, a sign of damage; remove it."
+                )
+            if len(line) == _LONGEST_LINE:
+                raise InputError(
+                    f"{name}, row {row} is over the limit of {_LONGEST_LINE:,} characters; check "
+                    "that this is a table, with a line for each row."
+                )
+            # A byte-order mark, and how DOS ended a file.
+            yield line.removeprefix("\ufeff").removesuffix("\x1a")
+    except LookupError:
+        raise InputError(f"Unknown encoding {coding!r}; name one such as cp1251.") from None
+    except UnicodeError:
+        raise _not_text(name, hints) from None
 
 
 def _rows(lines: Iterable[str], delimiter: str) -> list[list[str]]:
@@ -137,10 +139,7 @@ def read_delimited(
 ) -> Iterator[Table]:
     """In pieces of about so many `cells`. The file must be able to seek."""
     notices: list[str] = []
-    coding = _encoding(content, name, hints, notices)
-    content.seek(0)
-    lines = io.TextIOWrapper(content, coding, newline="")
-    file = (line.removesuffix("\x1a") for line in lines)  # how DOS ended a file
+    file = _lines(content, hints.encoding or _encoding(content, name, hints, notices), name, hints)
     head = list(itertools.islice(file, _SNIFFED_LINES + (hints.header_row or 0)))
     if stated := re.fullmatch(r'"?sep=([^\r\n"])"?\s*', "".join(head[:1])):
         delimiter, head[0] = stated[1], "\n"

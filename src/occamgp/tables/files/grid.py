@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Collection, Iterator
+from functools import cache
 
 import numpy as np
 import polars as pl
@@ -28,11 +29,13 @@ def _find_header(head: list[Record], source: str, hints: Hints, expected: Collec
     """Of the first rows that are about as full as any, the one that looks most like names."""
     rows, wanted = [_filled(cells) for _, cells in head], set(map(name_key, expected))
     typical = sorted(map(len, rows))[3 * len(rows) // 4]
+    wanted_values = any(map(_VALUE.fullmatch, wanted))  # or else numbers need no closer look
     full = [i for i, row in enumerate(rows) if 2 * len(row) > typical]
 
+    @cache
     def likeness(i: int) -> tuple[int, bool, int]:
-        keys = set(map(name_key, rows[i]))
-        wordy = not any(_VALUE.fullmatch(key) for key in keys) and keys.isdisjoint(MISSING)
+        keys = {name_key(cell) for cell in rows[i] if wanted_values or not _VALUE.fullmatch(cell)}
+        wordy = not any(map(_VALUE.fullmatch, [*rows[i], *keys])) and keys.isdisjoint(MISSING)
         return len(wanted & keys), wordy, (len(rows[i]) + (not head[i][1][0].strip())) * wordy
 
     best = max(full[: _SEARCHED_ROWS if wanted else _MOST_SKIPPED_FULL_ROWS], key=likeness)
@@ -73,8 +76,10 @@ def _footer(rows: list[Record], *, ragged: bool) -> int:
     return len(rows) - (start if clear else end)
 
 
-def _mention_summaries(table: Table) -> None:
-    labels = table.columns[0]
+def mention_summaries(table: Table) -> None:
+    """Rows that are labelled as totals or means, and are read as data all the same."""
+    if (labels := table.columns[0]).dtype != pl.String or table.lines is None:
+        return
     suspects = labels.str.contains(_TOTAL)
     suspects[-1] = bool(suspects[-1] or re.match(r"(?i)\s*(mean|average)\W*$", labels[-1]))
     if len(rows := suspects.arg_true()):
@@ -176,7 +181,6 @@ def tabulate(
             delimiter=delimiter or ",",
             notices=notices.copy(),
         )
-        _mention_summaries(table)
         empty[:], notices[:] = [number for number in empty if number > body.lines[-1]], []
         return table
 

@@ -118,7 +118,8 @@ def _opened(path: Path, read: Callable[[Image.Image], Any]) -> Any:
             warnings.simplefilter("ignore")
             if not path.is_file():  # a pipe would never end
                 return None
-            with Image.open(path, formats=_FORMATS) as image:
+            # Given a path, Pillow maps the file, and then scrambles a TIFF that lies sideways.
+            with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
                 return read(image)
     except Exception:  # each format has faults of its own
         return None
@@ -126,8 +127,12 @@ def _opened(path: Path, read: Callable[[Image.Image], Any]) -> Any:
 
 def _header(image: Image.Image) -> tuple[tuple[int, int], str]:
     """The width and height once it is upright, and the mode."""
-    sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    return image.size[::-1] if sideways else image.size, image.mode
+    if image.getexif().get(ExifTags.Base.Orientation) not in (5, 6, 7, 8):
+        return image.size, image.mode
+    # Pillow turns a TIFF by itself, and its releases differ in when its size shows that.
+    return ImageOps.exif_transpose(image).size if image.format == "TIFF" else image.size[
+        ::-1
+    ], image.mode
 
 
 def _pixels(image: Image.Image, size: tuple[int, int], mode: str) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import math
 import os
 import shutil
@@ -9,7 +10,7 @@ import sys
 import tempfile
 import zlib
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -18,11 +19,14 @@ from typing import IO, cast
 import polars as pl
 
 from occamgp.errors import InputError
-from occamgp.machine import Memory
+from occamgp.policy import Policy
+from occamgp.runtime.machine import Memory
 from occamgp.tables.files.delimited import read_delimited
+from occamgp.tables.files.grid import mention_summaries
 from occamgp.tables.files.workbooks import read_workbook
-from occamgp.tables.lazy import BLOCK_CELLS, Lazy
+from occamgp.tables.lazy import Lazy
 from occamgp.tables.table import MOST_BYTES, Hints, Table, check_size, too_large
+from occamgp.tables.totals import without_totals
 
 Source = str | os.PathLike[str] | IO[bytes]
 _SWELLING = 6  # the bytes held while a file is read, for each of its own
@@ -32,6 +36,11 @@ def _within_limit(
     file: IO[bytes] | gzip.GzipFile, name: str, memory: Memory | None = None
 ) -> bytes:
     content = io.BytesIO()
+    # Seeking unpacks without keeping anything, so too large a file is refused in little memory.
+    if isinstance(file, gzip.GzipFile):
+        if file.seek(MOST_BYTES + 1) > MOST_BYTES:
+            raise too_large(name)
+        file.seek(0)
     while piece := file.read(2**24):
         content.write(piece.encode() if isinstance(piece, str) else piece)
         if content.tell() > MOST_BYTES:
@@ -61,13 +70,27 @@ def _is_parquet(head: bytes) -> bool:
     return head.startswith(b"PAR1") and b"\0" in head[:4096]
 
 
+def _pandas_categories(source: Path | bytes) -> list[str]:
+    """Parquet keeps categories that are numbers as plain numbers; only pandas' note tells."""
+    try:
+        columns = json.loads(pl.read_parquet_metadata(source)["pandas"])["columns"]
+        return [each["field_name"] for each in columns if each["pandas_type"] == "categorical"]
+    except Exception:  # it has no such note, or damage that reading its rows will name
+        return []
+
+
 def _parquet(source: Path | bytes, name: str, hints: Hints) -> Lazy:
     def renamed(given: list[str]) -> list[str]:
         # pandas stores its row labels under such a name.
         names = ["" if each.startswith("__index_level_") else each.strip() for each in given]
         return _numbered(names) if hints.number_repeats else names
 
-    lazy = Lazy(pl.scan_parquet(source, glob=False, hive_partitioning=False), name, renamed)
+    lazy = Lazy(
+        pl.scan_parquet(source, glob=False, hive_partitioning=False),
+        name,
+        renamed,
+        _pandas_categories(source),
+    )
     if not lazy.rows * lazy.columns:
         raise InputError(f"{name} has no data; it needs at least one row.")
     return lazy
@@ -135,13 +158,19 @@ def read_file(
         if isinstance(file, gzip.GzipFile):
             file = io.BytesIO(_within_limit(file, name, memory))
         (table,) = _tables(file, name, hints, expected)
+    mention_summaries(table := without_totals(table))
     return table
 
 
-def read_pieces(path: Path, hints: Hints, expected: Collection[str] = ()) -> Iterator[Table]:
-    """As `read_file`, some rows at a time: text and Parquet may be of any length."""
+def read_pieces(
+    path: Path, hints: Hints, expected: Collection[str] = (), cells: int = Policy.block_cells
+) -> Generator[Table]:
+    """As `read_file`, some rows at a time and with any subtotals kept.
+
+    Text and Parquet may be of any length.
+    """
     if (lazy := lazy_file(path, hints)) is not None:
-        yield from map(lazy.block, lazy.spans)
+        yield from map(lazy.block, lazy.spans(cells))
         return
     with ExitStack() as stack:
         piped = os.fspath(path) == "-"
@@ -153,4 +182,6 @@ def read_pieces(path: Path, hints: Hints, expected: Collection[str] = ()) -> Ite
             spool.seek(0)
             file = spool
         file = stack.enter_context(_unpacked(file, name))
-        yield from _tables(file, name, hints, expected, BLOCK_CELLS)
+        for table in _tables(file, name, hints, expected, cells):
+            mention_summaries(table)
+            yield table

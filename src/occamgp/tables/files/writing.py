@@ -5,8 +5,9 @@ import io
 import re
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -15,34 +16,42 @@ import polars as pl
 from occamgp.errors import InputError
 from occamgp.tables.table import MOST_COLUMNS, Table, as_text, quoted
 
+SHEET = "predictions"
 _FORMULA = r"^\s*[=+\-@\uff1d\uff0b\uff0d\uff20]"
 _HARMLESS = r"^\s*(-+|[+-](?i:inf|nan)|[+-][$€£]?[\d.,' ]*\d\.?([eE][+-]?\d+)? ?[%$€£]?)\s*$"
 # Numbers that survive being typed as such: no leading zero, and no more digits than a float has.
 _PLAIN_NUMBER = r"^-?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]\d{1,2})?$"
+# Those that would come back otherwise, and so may be codes: 1.10 is not 1.1.
+_ALTERED = r"\.\d+0([eE]|$)|^-?[0.]*[1-9](\.?\d){17}"
 _SHEET_ROWS, _SHEET_CELL = 1_048_575, 32_767
 
 
-def _inert(column: pl.Series) -> pl.Series:
-    if column.dtype.is_numeric():
-        return column
-    text = as_text(column).replace("", None)
+def _inert(columns: list[pl.Series]) -> list[pl.Series]:
+    """All the text goes through Polars at once, which is far quicker for a wide table."""
+    texts = {i: as_text(each) for i, each in enumerate(columns) if not each.dtype.is_numeric()}
+    if not texts:
+        return columns
+    text, rows = pl.concat(texts.values(), rechunk=True).replace("", None), len(columns[0])
     risky = text.str.contains(_FORMULA) & ~text.str.contains(_HARMLESS)
-    return ("'" + text).zip_with(risky.fill_null(False), text)
+    text = ("'" + text).zip_with(risky.fill_null(False), text)
+    texts = {i: text.slice(number * rows, rows) for number, i in enumerate(texts)}
+    return [texts.get(i, each) for i, each in enumerate(columns)]
 
 
 def _delimited(pieces: Iterable[Table], file: IO[bytes], delimiter: str) -> None:
     for number, table in enumerate(pieces):
         out, header = io.BytesIO(), [pl.Series([name]) for name in table.names]
         for columns in (header, table.columns)[bool(number) :]:
-            frame = pl.DataFrame({str(i): _inert(column) for i, column in enumerate(columns)})
+            frame = pl.DataFrame({str(i): column for i, column in enumerate(_inert(columns))})
             frame.write_csv(out, include_header=False, separator=delimiter)
         file.write(out.getbuffer())
 
 
-def _typed(table: Table) -> list[pl.Series]:
+def _typed(table: Table, quantities: Collection[str]) -> list[pl.Series]:
     """Where a file had no types, its columns of plain numbers, dates or booleans as such."""
+    known = {position for name in quantities for position in table.matches(name)}
 
-    def typed(column: pl.Series) -> pl.Series:
+    def typed(position: int, column: pl.Series) -> pl.Series:
         if (
             column.dtype != pl.String
             or (text := column.str.strip_chars().replace("", None)).count() == 0
@@ -51,6 +60,8 @@ def _typed(table: Table) -> list[pl.Series]:
         if (lower := text.str.to_lowercase()).is_in(["true", "false"]).all():
             return lower == "true"
         if text.str.contains(_PLAIN_NUMBER).all():
+            if position not in known and text.str.contains(_ALTERED).any():
+                return column
             found = text.cast(pl.Float64 if text.str.contains("[.eE]").any() else pl.Int64)
         elif text.str.contains(r"^\d{4}-\d\d-\d\d$").all():
             found = text.str.to_date("%Y-%m-%d", strict=False)
@@ -62,7 +73,7 @@ def _typed(table: Table) -> list[pl.Series]:
             return column
         return found if found.count() == text.count() else column
 
-    return table.columns if table.lines is None else [typed(column) for column in table.columns]
+    return table.columns if table.lines is None else list(starmap(typed, enumerate(table.columns)))
 
 
 def _frame(table: Table, columns: list[pl.Series]) -> pl.DataFrame:
@@ -78,7 +89,9 @@ def _common(kinds: set[pl.DataType]) -> pl.DataType:
     return pl.String()
 
 
-def _parquet(pieces: Iterable[Table], file: IO[bytes], folder: Path | None) -> None:
+def _parquet(
+    pieces: Iterable[Table], file: IO[bytes], folder: Path | None, quantities: Collection[str]
+) -> None:
     """A text column's type is known only at the end, so the pieces wait in a temporary `folder`."""
     kinds: defaultdict[int, set[pl.DataType]] = defaultdict(set)
     with tempfile.TemporaryDirectory(prefix=".occamgp-", dir=folder) as waiting:
@@ -86,12 +99,12 @@ def _parquet(pieces: Iterable[Table], file: IO[bytes], folder: Path | None) -> N
         for table in pieces:
             paths.append(Path(waiting, f"{len(paths)}.parquet"))
             _write_frame(paths[-1], _frame(table, table.columns))
-            for position, column in enumerate(_typed(table)):
+            for position, column in enumerate(_typed(table, quantities)):
                 if column.dtype != pl.String or column.str.contains(r"\S").any():
                     kinds[position].add(column.dtype)
         for path in paths if table.lines is not None else ():
             given = pl.read_parquet(path.read_bytes()).get_columns()
-            for position, column in enumerate(_typed(replace(table, columns=given))):
+            for position, column in enumerate(_typed(replace(table, columns=given), quantities)):
                 if (kind := _common(kinds[position])) != pl.String:
                     blank = column.dtype == pl.String
                     given[position] = (
@@ -107,14 +120,18 @@ def _write_frame(path: Path, frame: pl.DataFrame) -> None:
     path.write_bytes(out.getbuffer())
 
 
-def _workbook(table: Table) -> bytes:
+def _workbook(table: Table, quantities: Collection[str]) -> bytes:
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
 
     book, out = Workbook(write_only=True), io.BytesIO()
-    sheet = book.create_sheet("predictions")
+    sheet = book.create_sheet(SHEET)
 
-    def cell(value: Any) -> Any:
+    def cell(value: Any, written: Any = None) -> Any:
+        if isinstance(value, float) and (zeros := re.search(r"\.\d*0$", written or "")):
+            number = WriteOnlyCell(sheet, value)
+            number.number_format = "0." + "0" * (len(zeros[0]) - 1)  # so that it shows as it did
+            return number
         if not isinstance(value, str):
             return value
         # XML cannot hold control characters; this is how a workbook writes them.
@@ -134,8 +151,10 @@ def _workbook(table: Table) -> bytes:
         ).to_list()
 
     sheet.append([cell(name) for name in table.names])
-    for row in zip(*map(storable, _typed(table)), strict=True):
-        sheet.append([cell(value) for value in row])
+    texts = (each if each.dtype == pl.String else [None] * len(each) for each in table.columns)
+    columns = zip(map(storable, _typed(table, quantities)), texts, strict=True)
+    for row in zip(*(map(cell, values, text) for values, text in columns), strict=True):
+        sheet.append(row)
     book.save(out)
     return out.getvalue()
 
@@ -164,18 +183,27 @@ def check_fits(table: Table, file_name: str, added_columns: int, earlier_rows: i
 
 
 def write_pieces(
-    pieces: Iterable[Table], file: IO[bytes], file_name: str, folder: Path | None = None
+    pieces: Iterable[Table],
+    file: IO[bytes],
+    file_name: str,
+    folder: Path | None,
+    quantities: Collection[str],
 ) -> None:
-    """In the format that the name's ending says; comma-separated if it says none."""
+    """In the format that the name's ending says; comma-separated if it says none.
+
+    `quantities` name the columns that are known to hold amounts, and not codes.
+    """
     name = file_name.lower()
     if name.endswith(".gz"):
         with gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
-            write_pieces(pieces, cast(IO[bytes], packed), name.removesuffix(".gz"), folder)
+            write_pieces(
+                pieces, cast(IO[bytes], packed), name.removesuffix(".gz"), folder, quantities
+            )
     elif name.endswith(".parquet"):
-        _parquet(pieces, file, folder)
+        _parquet(pieces, file, folder, quantities)
     elif name.endswith(".xlsx"):
         tables = list(pieces)
         columns = [pl.concat(each) for each in zip(*(t.columns for t in tables), strict=True)]
-        file.write(_workbook(replace(tables[0], columns=columns)))
+        file.write(_workbook(replace(tables[0], columns=columns), quantities))
     else:
         _delimited(pieces, file, "\t" if name.endswith(".tsv") else ",")

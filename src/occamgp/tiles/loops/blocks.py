@@ -9,7 +9,7 @@ The three kinds of product also take points and vectors in single precision.
 
 from typing import Any
 
-from occamgp.linalg.simd import (
+from occamgp.numerics.simd import (
     LANES,
     WIDE,
     by_precision,

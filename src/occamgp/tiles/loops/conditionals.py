@@ -7,7 +7,7 @@ no shuffles. A triangle is stored in panels of four matrix rows: one wide vector
 import math
 from typing import Any
 
-from occamgp.linalg.simd import (
+from occamgp.numerics.simd import (
     LANES,
     WIDE,
     compiled,

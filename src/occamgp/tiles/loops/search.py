@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from occamgp.linalg.simd import WIDE, compiled, lanes_below, load_scalar, load_wide, scratch, store
+from occamgp.numerics.simd import (
+    WIDE,
+    compiled,
+    lanes_below,
+    load_scalar,
+    load_wide,
+    scratch,
+    store,
+)
 from occamgp.tiles.loops.blocks import COLUMNS, ROWS, TILE, pack, squared_distances
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from occamgp.linalg.simd import (
+from occamgp.numerics.simd import (
     LANES,
     WIDE,
     compiled,

@@ -1,0 +1,124 @@
+"""The exact evidence at many settings of the hyperparameters, with the mean's constant integrated.
+
+On a small table one evaluation costs less than the calls that set it up, so many are made at once.
+"""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.func import functional_call
+
+from occamgp.algebra import exact
+from occamgp.algebra.finite import FiniteGP, of_repeats
+from occamgp.errors import NumericalError
+from occamgp.kernels.base import Columns, Combination, Kernel, parts_of
+from occamgp.kernels.stationary import RationalQuadratic, Stationary
+from occamgp.kernels.text import NAME_OF
+from occamgp.model.dataset import Dataset
+from occamgp.model.gp import GP
+from occamgp.parameters import Vector, trainable
+from occamgp.policy import Policy
+from occamgp.runtime import ranks
+from occamgp.runtime.threads import chunks
+
+_ENTRIES = 2**19  # of the matrices in one batch, which then stay in the cache
+
+# From settings (B, P), the covariances (B, pairs) in a matrix's lower triangle.
+Entries = Callable[[Tensor], Tensor]
+
+
+def _entries(kernel: Kernel, inputs: Tensor, pairs: Tensor, places: dict[int, slice]) -> Entries:
+    """`places` gives each trainable parameter's columns in a setting, by its id."""
+    if isinstance(kernel, Columns):
+        return _entries(kernel.kernel, kernel.select(inputs), pairs, places)
+    if isinstance(kernel, Combination):
+        parts = [_entries(each, inputs, pairs, places) for each in kernel.children_in_order()]
+        return lambda settings: reduce(type(kernel).join, (part(settings) for part in parts))
+
+    def values(settings: Tensor) -> dict[str, Tensor]:
+        return {
+            name: settings[:, places[id(each)]].reshape(-1, *each.shape)
+            if id(each) in places
+            else each.expand(len(settings), *each.shape)
+            for name, each in kernel.named_parameters()
+        }
+
+    if not isinstance(kernel, Stationary) or isinstance(kernel, RationalQuadratic):
+        each = torch.vmap(lambda own: functional_call(kernel, own, (inputs, inputs)))
+        return lambda settings: each(values(settings))[:, *pairs]
+    squares = (
+        kernel.geometry.differences(inputs[pairs[0]], inputs[pairs[1]]).square().T.contiguous()
+    )
+
+    def stationary(settings: Tensor) -> Tensor:
+        own = values(settings)
+        weights = torch.exp(-2 * own["log_lengthscale"]).view(len(settings), -1)
+        distances = (weights.expand(-1, len(squares)) @ squares).sqrt_()
+        return kernel.profile(distances).mul_(own["log_variance"].exp()[:, None])
+
+    return stationary
+
+
+class Evidences:
+    """Of `gp.at(theta)` for many theta. Its constant may move, with the prior variance `spread`."""
+
+    def __init__(self, gp: GP, data: Dataset, spread: float, policy: Policy) -> None:
+        self._model, self._spread = FiniteGP(gp, data), spread
+        self._entries: Entries | None = None
+        parts = parts_of(gp.kernel, list(range(data.inputs.shape[1])))
+        if len(data) <= policy.batched_up_to and all(type(part) in NAME_OF for part, _ in parts):
+            self._pairs = torch.tril_indices(len(data), len(data), device=data.inputs.device)
+            own = trainable(gp.kernel)
+            ends = np.cumsum([0, *map(torch.numel, own)]).tolist()
+            places = {id(each): slice(*ends[i : i + 2]) for i, each in enumerate(own)}
+            self._entries = _entries(gp.covariance, data.inputs, self._pairs, places)
+
+    @property
+    def is_batched(self) -> bool:
+        return self._entries is not None
+
+    def _factors(self, thetas: Vector, noises: Tensor) -> tuple[Tensor, Tensor]:
+        """(B, N, N) Cholesky factors, and (B,) which of them failed."""
+        gp, data, failed = self._model.gp, self._model.data, noises.new_zeros(len(thetas))
+        if self._entries is None:
+            model = FiniteGP(gp.at(thetas[0]), data)
+            try:
+                return exact.factorise(model.tiles, model.points, model.noise)[None], failed
+            except NumericalError:
+                return noises.diag_embed(), failed + 1
+        matrices = noises.new_zeros(len(thetas), len(data), len(data))
+        matrices[:, *self._pairs] = self._entries(noises.new_tensor(thetas))
+        matrices.diagonal(dim1=1, dim2=2).add_(noises)
+        factors, failed = torch.linalg.cholesky_ex(matrices)
+        return factors, failed
+
+    @torch.no_grad()
+    def _batch(self, thetas: Vector) -> Tensor:
+        data, form = self._model.data, self._model.gp.noise.form
+        if form.size:
+            each = (
+                form.levels(data.noise_features, math.exp(t[-1]), t[-1 - form.size : -1])
+                for t in thetas
+            )
+            levels = torch.stack([own for own, _ in each])
+        else:
+            levels = data.targets.new_tensor(thetas[:, -1:]).exp().expand(-1, len(data))
+        factors, failed = self._factors(thetas, levels / data.precisions)
+        right = torch.stack([data.targets, torch.ones_like(data.targets)], dim=1)
+        y, ones = torch.linalg.solve_triangular(factors, right, upper=False).unbind(-1)
+        terms = y.square().sum(1) + 2 * factors.diagonal(dim1=1, dim2=2).log().sum(1)
+        pull, gain = (y * ones).sum(1), 1 + self._spread * ones.square().sum(1)
+        variance = self._spread / gain
+        value = -0.5 * (terms + gain.log() - variance * pull.square() + of_repeats(data, levels))
+        value = value.nan_to_num(-math.inf).masked_fill(failed != 0, -math.inf)
+        return torch.stack([value, variance * pull, variance.sqrt()])
+
+    def __call__(self, thetas: Vector) -> Vector:
+        """(3, B) the evidence, and the posterior mean and deviation of the constant's move."""
+        size = max(1, _ENTRIES // len(self._model) ** 2) if self.is_batched else 1
+        found = [self._batch(thetas[span]) for span in chunks(len(thetas), size)]
+        return ranks.agreed(torch.cat(found, dim=1)).cpu().numpy()

@@ -1,0 +1,44 @@
+"""Products with K in single precision, for steps that only lead the way. No bound rests on them."""
+
+import copy
+import math
+
+import numpy as np
+import torch
+
+from occamgp.algebra.finite import FiniteGP
+from occamgp.algebra.solve import Preconditioner
+from occamgp.policy import Policy
+from occamgp.runtime import ranks
+
+_TRIED_ROWS = 128
+_FARTHEST = 1e4  # lengthscales from the centre
+
+
+def in_float32(
+    model: FiniteGP, preconditioner: Preconditioner, nats: float, policy: Policy
+) -> tuple[FiniteGP, float]:
+    """The model with quicker products, and about how many nats they move the evidence.
+
+    It is the model itself, and zero, if they would move it by more than `nats`. An error E in K
+    moves y'Kh^-1 y by v'Ev and by v'E Kh^-1 Ev, for v = Kh^-1 y. One random vector gives the
+    sizes of both E and Kh^-1.
+    """
+    tiles, points = model.tiles.in_float32(), model.points
+    if tiles is None or len(model) < policy.float32_from or tiles.reach(points).max() > _FARTHEST:
+        return model, 0.0
+    signs = torch.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], size=(len(model), 1)))
+    rough, true = (
+        t.cross_product(points[:_TRIED_ROWS], points, signs) for t in (tiles, model.tiles)
+    )
+    relative = (rough - true).square().mean().sqrt() * (
+        signs * preconditioner.precondition(signs)
+    ).mean()
+    first_order = (
+        policy.float32_margin * math.sqrt(len(model)) * abs(float(ranks.agreed(relative[None])))
+    )
+    if not (error := first_order + first_order**2) <= nats:
+        return model, 0.0
+    other = copy.copy(model)
+    other.tiles = tiles
+    return other, error

@@ -1,0 +1,93 @@
+"""Each row's surprise when it is predicted from the others, at fixed hyperparameters.
+
+Rasmussen and Williams (2006), section 5.4.2.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from occamgp.algebra import exact
+from occamgp.algebra.finite import FiniteGP
+from occamgp.algebra.observed import Observed
+from occamgp.algebra.posterior import Posterior
+from occamgp.algebra.vecchia import AT_ONCE
+from occamgp.numerics import dense
+from occamgp.runtime.threads import chunks
+from occamgp.tiles.base import Conditionals
+
+_MOST_LEVERAGE = 0.999
+
+
+class Errors(NamedTuple):
+    """(n,) errors in predicted standard deviations, and those deviations."""
+
+    residuals: Tensor
+    deviations: Tensor
+
+    @classmethod
+    def of(cls, given: Conditionals) -> "Errors":
+        return cls(given.residuals, 1 / given.rows[:, -1])
+
+    @classmethod
+    def joined(cls, parts: Iterable["Errors"]) -> "Errors":
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def exactly(model: FiniteGP) -> Errors:
+    """Of each merged row, so that rows with equal inputs are left out together."""
+    factor = exact.factorise(model.tiles, model.points, model.noise)
+    weights = dense.cholesky_solve(factor, model.targets[:, None])[:, 0]
+    deviations = dense.inverse_lower(factor, threaded=True).diagonal().rsqrt()
+    return Errors(weights * deviations, deviations)
+
+
+def locally(model: FiniteGP, sample: int, neighbours: int) -> Errors:
+    """As `exactly` for `sample` rows, each given only its nearest others.
+
+    Under the model the residuals are still standard normal.
+    """
+    points, size = model.points, len(model)
+    find, count = model.tiles.finder(points), min(neighbours + 1, size)
+
+    def some(span: slice) -> Errors:
+        rows = torch.arange(span.start, span.stop, device=points.device)
+        found, own = find(points[rows], torch.full_like(rows, size), count), rows[:, None].int()
+        # A row's own place is marked absent, and moved to the front to be cut off.
+        others = found.masked_fill(found == own, -1).sort(dim=1).values[:, 1:]
+        index = torch.cat([others, own], dim=1)
+        return Errors.of(model.tiles.condition(points, model.noise, model.targets, index))
+
+    return Errors.joined(map(some, chunks(min(sample, size), AT_ONCE // count)))
+
+
+def of_single_rows(
+    model: FiniteGP, merged: Errors, group: Tensor, y: Tensor, noise: Tensor
+) -> Errors:
+    """From the `merged` errors, those of rows (n,) that also see the others in their `group`."""
+    mean = (model.targets - merged.residuals * merged.deviations)[group]
+    variance = (merged.deviations.square() - model.noise).clamp(min=0)[group]
+    repeated = model.data.counts[group] > 1
+    precision = (1 / model.noise[group] - 1 / noise).clamp(min=0) * repeated
+    pull = ((model.targets[group] - mean) / model.noise[group] - (y - mean) / noise) * repeated
+    variance = variance / (1 + variance * precision)
+    deviations = (variance + noise).sqrt()
+    return Errors((y - mean - variance * pull) / deviations, deviations)
+
+
+def cavities(observed: Observed, posterior: Posterior) -> tuple[Tensor, Tensor]:
+    """Under any likelihood, the means and variances (n, C) at rows that were fitted, each left out.
+
+    A row's Gaussian stand-in is divided out of its marginal, and nothing else is fitted again. That
+    is an approximation (Vehtari et al. 2016).
+    """
+    tiles, points = observed.tiles, observed.points
+    mean, variance = posterior.marginals(tiles, points)
+    mean += observed.offsets
+    sites = observed.sites_at(mean, variance)
+    moved = torch.stack([f.responsive(tiles, points) for f in posterior.functions], 1).clamp(min=0)
+    widened = moved / (1 - (sites.precisions * moved).clamp(max=_MOST_LEVERAGE))
+    slopes = sites.shifts - sites.precisions * mean
+    return mean - slopes * widened, (variance - moved).clamp(min=0) + widened

@@ -1,0 +1,302 @@
+"""A table's GP in plain words: what was chosen, and why the fit stopped."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from occamgp.algebra.posterior import LocalPosterior
+from occamgp.evidence import best_known
+from occamgp.fitted.evidence_words import (
+    OF_CODES,
+    STOPS,
+    evidence_from_below,
+    evidence_lines,
+    is_from_below,
+    stop_in_words,
+)
+from occamgp.fitted.summary import (
+    Lines,
+    Section,
+    class_lines,
+    column_lines,
+    in_lines,
+    length_in_words,
+    printable,
+    units_of,
+)
+from occamgp.fitted.target import Classes, TargetModel
+from occamgp.kernels import text
+from occamgp.kernels.base import Kernel
+from occamgp.kernels.parametrised import Parametrised, written
+from occamgp.kernels.stationary import BY_NAME, Stationary
+from occamgp.likelihoods.base import Likelihood
+from occamgp.likelihoods.classes import Softmax
+from occamgp.likelihoods.counts import Poisson
+from occamgp.likelihoods.named import name_of
+from occamgp.likelihoods.one_hot import OneHot
+from occamgp.model.means import Mean
+from occamgp.parameters import Vector
+from occamgp.runtime import budget
+from occamgp.runtime.budget import INTERRUPTED
+from occamgp.tables.layout import UNUSED, Layout
+from occamgp.tables.table import counted
+
+if TYPE_CHECKING:
+    from occamgp.fitted.gp_model import GPModel
+
+
+def _data_lines(model: GPModel, target: TargetModel) -> Lines:
+    rows, distinct, features = (
+        target.evidence.rows,
+        target.diagnostics.distinct_rows,
+        target.features,
+    )
+    data = counted(rows, "row") + (f" ({distinct:,} distinct)" if 0 < distinct < rows else "")
+    used = np.array([column.kind != UNUSED for column in model.layout.columns])
+    yield "Data", f"{data}, {counted(int(used.sum()), 'input')}, target {printable(target.name)}"
+    if sampled := target.diagnostics.sampled_rows:
+        yield (
+            "",
+            f"streamed; the kernel, the gaps and the calibration are from {sampled:,} random rows",
+        )
+    if copies := len(target.copies):
+        yield "", f"{counted(copies, 'row')} left out as copies of others, target included"
+    rows += copies
+    if rows < model.rows and not (sampled and target.diagnostics.stop_reason == INTERRUPTED):
+        yield "", f"{counted(model.rows - rows, 'row')} with a missing target left out"
+    if added := target.diagnostics.added_rows:
+        stale = "; the calibration is from before" * target.is_gaussian
+        yield "", f"{counted(added, 'row')} added without training{stale}"
+    names = np.array([printable(name) for name in model.layout.names], dtype=object)
+    yield from in_lines("Constant", names[used & model.constant_columns(target)].tolist())
+    gaps = [
+        f"{name} ({count:,})" for name, count in zip(names, features.gaps, strict=True) if count
+    ]
+    yield from in_lines("Missing", gaps)
+
+
+def _per_input(
+    model: GPModel, target: TargetModel, values: Vector, columns: list[int], *, lengths: bool
+) -> list[str]:
+    """Each with its input's name, but for the inputs that are constant or tied."""
+    names = target.features.input_names(model.layout)
+    hidden = {*target.diagnostics.tied, *np.flatnonzero(model.constant_columns(target)).tolist()}
+    return [
+        f"{printable(names[c])} {length_in_words(value, units_of(model.layout, c) * lengths)}"
+        for c, value in zip(columns, np.broadcast_to(values, len(columns)), strict=True)
+        if c not in hidden
+    ]
+
+
+def _part_values(
+    model: GPModel, target: TargetModel, part: Kernel, columns: list[int]
+) -> Iterator[str]:
+    if not isinstance(part, Parametrised):
+        for name, parameter in part.named_parameters():
+            yield f"{name} {written(parameter.detach().cpu().numpy())}"
+        return
+    for name in part.value_names:
+        values = part.value_of(name)
+        if name in part.per_input:
+            lengths = name == "period" or isinstance(part, Stationary)
+            pairs = _per_input(model, target, values, columns, lengths=lengths)
+            yield from (pair if i else f"{name}: {pair}" for i, pair in enumerate(pairs))
+        elif values != 1 or name not in part.fixed_names():  # a factor's variance of 1 says nothing
+            yield f"{name} {written(values)}"
+
+
+def _kernel_lines(model: GPModel, target: TargetModel) -> Lines:
+    kernel, names = target.gp.kernel, target.features.input_names(model.layout)
+    parts, name = text.labelled_parts(kernel, len(names)), text.unparse(kernel, names)
+    if isinstance(kernel, Stationary) and name in BY_NAME:
+        yield "Kernel", f"{name}, variance {kernel.variance:.4g}"
+        pairs = _per_input(model, target, kernel.lengthscale, parts[0][2], lengths=True)
+        if tied := len(target.diagnostics.tied):
+            shared = kernel.lengthscale[target.diagnostics.tied]
+            words = f"shared by {counted(tied, 'input')}"
+            alike = np.ptp(shared) < 1e-6 * shared[0]
+            pairs.append(
+                f"{shared[0]:.4g} {words}" if alike else f"one {words}, each in units of its spread"
+            )
+        yield from in_lines("Lengthscales", pairs)
+    else:
+        yield "Kernel", name
+        for label, part, columns in parts:
+            yield from in_lines(f"  {label}", list(_part_values(model, target, part, columns)))
+    compressed = {
+        columns[each.column]
+        for _, part, columns in parts
+        if isinstance(part, Stationary)
+        for each in part.geometry.compressed
+    }
+    yield from in_lines("Compressed", [printable(names[column]) for column in sorted(compressed)])
+    if (found := target.diagnostics.structure) is not None:
+        yield (
+            "Structure",
+            f"{found[0]:,.1f} nats above a plain kernel; its complexity costs {found[1]:.1f}",
+        )
+
+
+def _noise(target: TargetModel) -> str:
+    noise = target.gp.noise
+    words = f"variance {noise.variance:.4g}"
+    if noise.per_row is not None:
+        words = f"variance from {np.nanmin(noise.per_row):.4g} to {np.nanmax(noise.per_row):.4g}"
+    words += ", as given" if noise.known else ", varying with the inputs" * any(noise.form.curves)
+    words += ", and more where an input is missing" * bool(noise.form.gaps)
+    floor = max(target.diagnostics.noise_floor, noise.resolution**2 / 12)
+    rounding = f", from rounding to {noise.resolution:g}" * (floor > target.diagnostics.noise_floor)
+    return f"{words} (floor {floor:.2g}{rounding})"
+
+
+def _likelihood_lines(likelihood: Likelihood) -> Lines:
+    values = [f"{name} {written(value)}" for name, value in likelihood.learned_values().items()]
+    yield from in_lines("Likelihood", [name_of(likelihood), *values])
+
+
+def _class_lines(classes: Classes, likelihood: Likelihood) -> Lines:
+    yield from class_lines(classes.labels, classes.counts)
+    if isinstance(likelihood, OneHot):
+        noise = f"noise variance {likelihood.variance:.4g}"
+        yield "Likelihood", f"{name_of(likelihood)}: regression on the classes' codes, {noise}"
+    else:
+        yield from _likelihood_lines(likelihood)
+    if isinstance(likelihood, Softmax):
+        yield "", f"calibrated by raising its probabilities to the power {likelihood.power:.2f}"
+    (accuracy, loss), rows = classes.left_out_scores, counted(len(classes.left_out), "row")
+    yield "Check", f"accuracy {accuracy:.1%} and log loss {loss:.3g}, on {rows} each left out"
+
+
+def _slopes(layout: Layout, target: TargetModel) -> dict[str, float]:
+    if isinstance(posterior := target.function, LocalPosterior):  # each row has its own
+        return {}
+    names = target.features.input_names(layout)
+    found = target.gp.mean.slopes(posterior.inputs, posterior.weights)
+    return {names[column]: slope for column, slope in found.items()}
+
+
+def _regression_lines(layout: Layout, target: TargetModel) -> Lines:
+    mean = target.gp.mean
+    words = f"{mean.constant[0]:.6g}" if type(mean) is Mean else mean.name
+    yield "Mean", words + " (of the log rate)" * isinstance(target.gp.likelihood, Poisson)
+    slopes = _slopes(layout, target).items()
+    per = {name: units_of(layout, i).removesuffix("s") for i, name in enumerate(layout.names)}
+    units = {name: f" per{unit}" for name, unit in per.items() if unit}
+    yield from in_lines(
+        "  slopes", [f"{printable(n)} {v:.4g}{units.get(n, '')}" for n, v in slopes]
+    )
+    if target.is_gaussian:
+        yield "Noise", _noise(target)
+        if short := target.diagnostics.unresolved:
+            total = f"{short + target.noise_variance:.4g}"
+            yield "", f"{total} with the kernel's terms that are shorter than the rows' spacing"
+    else:
+        yield from _likelihood_lines(target.gp.likelihood)
+
+
+def _inference_lines(target: TargetModel) -> Lines:
+    diagnostics, evidence = target.diagnostics, target.evidence
+    method = evidence.method
+    if diagnostics.neighbours:
+        method += f", {diagnostics.neighbours} per row"
+    if diagnostics.inducing:
+        method += f", {counted(diagnostics.inducing, 'inducing point')}"
+        method += f" with relative jitter {diagnostics.jitter:g}" * (diagnostics.jitter > 0)
+    yield "Method", f"{method}; ran on {diagnostics.path}"
+    yield from evidence_lines(evidence)
+    if evidence.method.startswith(OneHot.builtin_name):
+        yield "", OF_CODES
+    if (whole := target.integrated) is not None:
+        error = np.fmax(whole.stderr, whole.elbo_stderr)
+        value = f"{best_known(whole):,.1f}" + f" +/- {max(error, 0.1):.1f}" * bool(error > 0)
+        yield (
+            "",
+            f"{'ELBO ' * is_from_below(evidence)}{value} with the hyperparameters integrated out",
+        )
+    if target.components:
+        likely = sorted(
+            (each for each in diagnostics.kernels if each[1] >= 0.01), key=lambda each: -each[1]
+        )
+        settings = f"{counted(len(target.components), 'setting')} of the hyperparameters"
+        yield from in_lines(
+            "Averaged", [settings, *(f"{name} {share:.0%}" for name, share in likely)]
+        )
+    best: dict[str, float] = {}
+    for name, score in sorted(diagnostics.tried, key=lambda pair: -pair[1]) * (
+        not target.components
+    ):
+        best.setdefault(name, score)
+    yield from in_lines("Runners-up", [f"{name} {score:,.1f}" for name, score in best.items()][1:])
+    if diagnostics.coverage is not None:
+        yield (
+            "Calibration",
+            f"{diagnostics.coverage:.1%} of left-out rows lie in their 95% interval",
+        )
+    yield "Stopped", f"{diagnostics.stop_reason}: {stop_in_words(target)}"
+
+
+def _lines(model: GPModel, target: TargetModel) -> Lines:
+    yield from _data_lines(model, target)
+    if target is model.targets[0]:
+        yield from column_lines(model.layout)
+    if target.warp is not None:
+        yield "Warp", str(target.warp)
+    yield from _kernel_lines(model, target)
+    if target.classes is None:
+        yield from _regression_lines(model.layout, target)
+    else:
+        yield from _class_lines(target.classes, target.gp.likelihood)
+    yield from _inference_lines(target)
+
+
+def _evidence_in_words(target: TargetModel) -> str:
+    evidence, reason = target.evidence, target.diagnostics.stop_reason
+    words = f"The evidence provably lies from {evidence.lower:,.1f} to {evidence.upper:,.1f} nats"
+    if is_from_below(evidence):
+        words = f"Its evidence: {evidence_from_below(evidence)}"
+    elif evidence.stderr == 0:
+        words = f"The evidence is {evidence.estimate:,.1f} nats, computed exactly"
+    elif not math.isnan(evidence.estimate):
+        words += f", and is estimated at {evidence.estimate:,.1f} ± {evidence.stderr:,.2f}"
+    words += f"; it is {OF_CODES}" * evidence.method.startswith(OneHot.builtin_name)
+    return words + "." + f" The fit stopped early: {STOPS[reason]}." * (reason != budget.TOLERANCE)
+
+
+def _model_in_words(model: GPModel, target: TargetModel) -> str:
+    kernel = text.unparse(target.gp.kernel, target.features.input_names(model.layout))
+    words = f"A Gaussian process for {printable(target.name)}, "
+    words += f"fitted to {counted(target.evidence.rows, 'row')} with the kernel {kernel}."
+    if not target.is_gaussian:
+        words += f" Its likelihood is {name_of(target.gp.likelihood)}."
+    elif target.classes is None and target.warp is None and target.row_noises is None:
+        deviation = np.sqrt(target.noise_variance + target.diagnostics.unresolved)
+        words += f" The noise has a standard deviation of {deviation:.3g}."
+    return words
+
+
+def section(model: GPModel, target: TargetModel) -> Section:
+    return Section(
+        title=printable(target.name),
+        model=_model_in_words(model, target),
+        evidence=_evidence_in_words(target),
+        lines=list(_lines(model, target)),
+        warnings=target.diagnostics.warnings,
+    )
+
+
+def facts(layout: Layout, target: TargetModel) -> dict[str, Any]:
+    """One target's part of `FittedModel.facts`."""
+    found: dict[str, Any] = {
+        "kernel": text.unparse(target.gp.kernel, target.features.input_names(layout))
+    }
+    if target.classes is None:
+        one_noise = target.row_noises is None and target.noise_variance >= 0
+        found["noise_variance"] = target.noise_variance if one_noise else None
+        found["mean"] = float(target.gp.mean.constant[0])
+        if target.gp.mean.covariance is not None:
+            found["slopes"] = _slopes(layout, target)
+    return found

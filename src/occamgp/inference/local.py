@@ -1,0 +1,86 @@
+"""Inference from neighbours alone, in a time that is nearly linear in the rows."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from occamgp.algebra import vecchia
+from occamgp.algebra.finite import FiniteGP
+from occamgp.algebra.nystrom import Nystrom, select_points
+from occamgp.algebra.posterior import LocalPosterior
+from occamgp.evidence import Evidence
+from occamgp.inference import costs, memory, sizes
+from occamgp.inference.base import Inference, Inferred
+from occamgp.inference.candidate import Candidate
+from occamgp.model.gp import GP
+
+
+class LocalVecchia(Inference):
+    """With no product of K, only inducing points bound y'Kh^-1 y. The estimate is Vecchia's."""
+
+    name = "neighbours"
+
+    def optimise(self, candidate: Candidate) -> None:
+        data, sample, count = self.data, self.policy.local_sample, self.policy.local_neighbours
+        model, self.cut_short = candidate.model(data), True
+        if not self.budget.take(costs.search(model, sample, count)):
+            return
+        index = vecchia.find_neighbours(model.tiles, model.points, count, sample)
+        self._maximise(
+            candidate,
+            partial(vecchia.likelihood, index=index),
+            stage=f"optimising with {count} neighbours",
+            cost=costs.conditionals(model, sample, count),
+            gain=max(1.0, len(data) / sample),
+        )
+
+    def _nystrom(self, model: FiniteGP) -> Nystrom:
+        count = int(min(self.policy.local_inducing, memory.most_inducing(model.data)))
+        while count > 16 and not self.budget.allows(3 * costs.nystrom(model, count), final=True):
+            count //= 2
+        self.budget.spend(costs.nystrom(model, count))
+        rows = select_points(model.of(model.data.sample(self.policy.rows_per_point * count)), count)
+        return Nystrom(model, rows, model.targets[:, None])
+
+    def _affordable(self, model: FiniteGP) -> int:
+        """How many neighbours every row can be given; 0 if even the fewest cost too much."""
+        for count in (
+            self.policy.local_neighbours,
+            self.policy.search_neighbours,
+            self.policy.fewest_neighbours,
+        ):
+            cost = costs.search(model, len(model), count)
+            if self.budget.take(cost + costs.conditionals(model, len(model), count), final=True):
+                return count
+        return 0
+
+    def infer(self, gp: GP) -> Inferred:
+        model, most = self.model(gp), self.policy.prediction_neighbours
+        wanted = sizes.neighbour_count(model, self.run, most, sampled=True)
+        quadratic, logdet = math.nan, math.inf
+        if count := self._affordable(model):
+            self.budget.report(f"conditioning every row on {count} neighbours")
+            quadratic, logdet = vecchia.terms_of_all(model, count)
+        self.budget.report("computing the bound on all rows")
+        nystrom = self._nystrom(model)
+        _, residuals, above = nystrom.fitted()
+        found = Evidence(
+            lower=model.evidence(above, min(logdet, nystrom.logdet_above())),
+            upper=model.evidence(0.0, nystrom.logdet_below()),
+            method=self.name,
+        )
+        found = model.with_rounding(found, residuals[:, 0] / model.noise)
+        if count:
+            estimate = min(max(model.evidence(quadratic, logdet), found.lower), found.upper)
+            found = replace(found, estimate=estimate)
+        posterior = LocalPosterior(
+            centre=model.data.centre,
+            inputs=model.data.inputs,
+            weights=torch.zeros_like(model.targets),
+            noise=model.noise,
+            neighbours=sizes.prediction_neighbours(wanted, self.policy),
+            residual=model.targets,
+        )
+        return Inferred(gp=gp, evidence=found, posterior=posterior, neighbours=count)

@@ -1,0 +1,148 @@
+"""Increasing maps of the target onto the whole real line (Snelson et al. 2004).
+
+Because they reach all of it, a Gaussian for the warped target is a proper density for the target.
+Box and Cox's powers do not, and lose the probability that falls outside their range.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.polynomial import hermite_e
+from numpy.typing import ArrayLike
+from scipy.special import factorial, wrightomega
+
+from occamgp.likelihoods.quadrature import hermite
+from occamgp.parameters import Vector
+from occamgp.runtime.threads import chunks
+
+_NODES, _TERMS = 64, 24
+_LARGEST_EXPONENT = 100.0  # keeps the square of any quantile finite
+
+
+@dataclass(frozen=True, kw_only=True)
+class Warp(ABC):
+    """z = gain * g(y). Call it on targets; `inverse` undoes it."""
+
+    gain: float = 1.0
+
+    @abstractmethod
+    def _forward(self, y: Vector) -> Vector: ...
+
+    @abstractmethod
+    def _backward(self, z: Vector) -> Vector: ...
+
+    @abstractmethod
+    def _log_slope(self, y: Vector) -> Vector: ...
+
+    def __call__(self, y: ArrayLike) -> Vector:
+        return self.gain * self._forward(np.asarray(y, dtype=np.float64))
+
+    def inverse(self, z: ArrayLike) -> Vector:
+        return self._backward(np.asarray(z, dtype=np.float64) / self.gain)
+
+    def log_slope(self, y: Vector) -> Vector:
+        return math.log(self.gain) + self._log_slope(y)
+
+
+def with_unit_jacobian(warp: Warp, targets: Vector) -> Warp:
+    """The gain at which the slopes at `targets` multiply to 1: z's evidence is then y's."""
+    return replace(warp, gain=math.exp(-float(np.mean(replace(warp, gain=1.0).log_slope(targets)))))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PositiveWarp(Warp):
+    """g = log u + u^power / power with u = y / knee: a logarithm below the knee, a power above."""
+
+    knee: float
+    power: float
+
+    def _forward(self, y: Vector) -> Vector:
+        logarithm: Vector = np.log(y / self.knee)
+        return logarithm + np.exp(self.power * logarithm) / self.power
+
+    def _backward(self, z: Vector) -> Vector:
+        # w = u^power solves w + log w = power * z.
+        powered: Vector = wrightomega(self.power * z)
+        return self.knee * np.maximum(powered ** (1 / self.power), math.exp(-_LARGEST_EXPONENT))
+
+    def _log_slope(self, y: Vector) -> Vector:
+        slope: Vector = np.logaddexp(0.0, self.power * np.log(y / self.knee)) - np.log(y)
+        return slope
+
+    def __str__(self) -> str:
+        return f"logarithmic below {self.knee:.4g}, and like the power {self.power:.2f} above"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AsinhWarp(Warp):
+    """g = asinh((y - anchor) / width), after Johnson (1949): for a long tail on either side."""
+
+    anchor: float
+    width: float
+
+    def _forward(self, y: Vector) -> Vector:
+        return np.arcsinh((y - self.anchor) / self.width)
+
+    def _backward(self, z: Vector) -> Vector:
+        return self.anchor + self.width * np.sinh(np.clip(z, -_LARGEST_EXPONENT, _LARGEST_EXPONENT))
+
+    def _log_slope(self, y: Vector) -> Vector:
+        return -np.log(np.hypot(y - self.anchor, self.width))
+
+    def __str__(self) -> str:
+        return f"straight within {self.width:.4g} of {self.anchor:.6g}, and logarithmic beyond"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogWarp(Warp):
+    """g = log y: between a Poisson rate and its GP."""
+
+    def _forward(self, y: Vector) -> Vector:
+        return np.log(y)
+
+    def _backward(self, z: Vector) -> Vector:
+        return np.exp(np.clip(z, -_LARGEST_EXPONENT, _LARGEST_EXPONENT))
+
+    def _log_slope(self, y: Vector) -> Vector:
+        return -np.log(y)
+
+
+def quadrature() -> tuple[Vector, Vector]:
+    """Nodes and weights for a standard normal that is seen through a warp."""
+    return hermite(_NODES)
+
+
+@dataclass(frozen=True)
+class Unwarped:
+    """The moments of inverse(z) for Gaussian z, by Gauss-Hermite quadrature.
+
+    `series` (n, K) expands each in orthonormal Hermite polynomials, from degree 1.
+    """
+
+    mean: Vector
+    variance: Vector
+    series: Vector
+
+    @classmethod
+    def of(cls, warp: Warp, mean: Vector, std: Vector, *, joint: bool = False) -> Self:
+        (nodes, weights), terms = quadrature(), _TERMS if joint else 0
+        basis = hermite_e.hermevander(nodes, terms) / np.sqrt(factorial(np.arange(terms + 1)))
+        out = cls(np.empty(len(mean)), np.empty(len(mean)), np.empty((len(mean), terms)))
+        for rows in chunks(len(mean), 8192):
+            values = warp.inverse(mean[rows, None] + std[rows, None] * nodes)
+            out.mean[rows] = values @ weights
+            values -= out.mean[rows, None]
+            out.variance[rows] = values**2 @ weights
+            out.series[rows] = (values * weights) @ basis[:, 1:]
+        return out
+
+    def covariance(self, correlation: Vector) -> Vector:
+        """(n, n) from z's correlations, by Mehler's formula: degree k takes their k-th power."""
+        total = np.zeros_like(correlation)
+        for coefficients in self.series.T[::-1]:
+            total = (total + np.outer(coefficients, coefficients)) * correlation
+        np.fill_diagonal(total, self.variance)
+        return total

@@ -1,0 +1,1 @@
+"""A GP as a value, and the rows that it is a model of."""

@@ -1,0 +1,217 @@
+"""Dense factorisations and products on C-ordered tensors.
+
+On the CPU they go to SciPy's and NumPy's BLAS, which has the symmetric and in-place routines that
+torch lacks. SciPy's own wrappers hold the GIL, so its Cython entry points are called directly.
+A C-ordered lower triangle is the upper triangle of the transpose that Fortran sees.
+"""
+
+import ctypes
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numba.extending import get_cython_function_address
+from torch import Tensor
+
+from occamgp.errors import NumericalError
+from occamgp.numerics.triangular import substitute
+from occamgp.runtime.threads import chunks, run, threaded_blas
+
+# BLAS's threads spin after a call, at the team's expense. They pay only where the factorisation is
+# most of the work, which callers say with `threaded`, and the matrix has more rows than this.
+_THREADED_ABOVE = 400
+
+
+def _on_cpu(tensor: Tensor) -> bool:
+    return tensor.device.type == "cpu"
+
+
+@cache
+def _routine(library: str, name: str, arguments: int) -> Any:
+    address = get_cython_function_address(f"scipy.linalg.cython_{library}", name)
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)(address)
+
+
+def _fortran(library: str, name: str, *arguments: Any) -> None:
+    def by_reference(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if value.dtype != torch.float64 or not value.is_contiguous():
+                raise TypeError("BLAS needs contiguous float64 tensors")
+            return value.data_ptr()
+        if isinstance(value, int):
+            value = ctypes.c_int(value)
+        if isinstance(value, float):
+            value = ctypes.c_double(value)
+        return value if isinstance(value, bytes) else ctypes.byref(value)
+
+    _routine(library, name, len(arguments))(*map(by_reference, arguments))
+
+
+def _lapack_in_place(name: str, matrix: Tensor, *, threaded: bool) -> int:
+    status = ctypes.c_int(0)
+    with threaded_blas() if threaded and len(matrix) > _THREADED_ABOVE else nullcontext():
+        _fortran("lapack", name, b"U", len(matrix), matrix, len(matrix), status)
+    return status.value
+
+
+def empty(like: Tensor, *shape: int) -> Tensor:
+    """Doubles. NumPy asks the system for huge pages, which are much quicker to touch first."""
+    if _on_cpu(like):
+        return torch.from_numpy(np.empty(shape))
+    return like.new_empty(shape, dtype=torch.float64)
+
+
+class Spares:
+    """Matrices of one shape that threads take and give back: fresh memory is slow to touch."""
+
+    def __init__(self, like: Tensor, *shape: int) -> None:
+        self._like, self._shape = like, shape
+        self._free: list[Tensor] = []
+
+    def take(self) -> Tensor:
+        try:
+            return self._free.pop()
+        except IndexError:
+            return empty(self._like, *self._shape)
+
+    def give(self, matrix: Tensor) -> None:
+        self._free.append(matrix)
+
+
+def cholesky(matrix: Tensor, *, threaded: bool = False) -> Tensor:
+    """The lower factor of a symmetric matrix given by its lower triangle, which is overwritten."""
+    if _on_cpu(matrix):
+        factor, status = matrix, _lapack_in_place("dpotrf", matrix, threaded=threaded)
+    else:
+        factor, info = torch.linalg.cholesky_ex(matrix)
+        factor, status = factor.contiguous(), int(info)
+    if status or not torch.isfinite(factor.diagonal()).all():
+        raise NumericalError("a matrix is not positive definite")
+    return factor.tril_()
+
+
+def differentiable_cholesky(matrix: Tensor) -> Tensor:
+    """The lower factors of symmetric matrices (..., M, M), for autograd."""
+    factor: Tensor
+    factor, info = torch.linalg.cholesky_ex(matrix)
+    if info.any():
+        raise NumericalError("a matrix is not positive definite")
+    return factor
+
+
+def log_determinant(factor: Tensor) -> float:
+    """logdet(factor factor')."""
+    return 2 * float(factor.diagonal().log().sum())
+
+
+def inverse_lower(factor: Tensor, *, threaded: bool = False) -> Tensor:
+    """The lower triangle of (factor factor')^-1. Overwrites `factor`."""
+    if not _on_cpu(factor):
+        return torch.cholesky_inverse(factor).contiguous().tril_()
+    _lapack_in_place("dpotri", factor, threaded=threaded)
+    return factor
+
+
+def solve_rows(factor: Tensor, rows: Tensor, *, transpose: bool = False) -> Tensor:
+    """Each row r of `rows` (n, M) as L^-1 r, or L^-T r with `transpose`. Overwrites `rows`."""
+    if not _on_cpu(factor):
+        triangle = factor if transpose else factor.T
+        solved: Tensor = torch.linalg.solve_triangular(
+            triangle, rows, upper=not transpose, left=False
+        )
+        return solved.contiguous()
+    rows, size = rows.contiguous(), len(factor)
+    if len(rows) >= 16:
+        lower, array = factor.numpy(), rows.numpy()
+        spans = chunks(len(rows), 256 if size > 128 else len(rows))
+        for _ in run(lambda span: substitute(lower, array[span], transpose), spans):
+            pass
+        return rows
+    for row in rows:  # too few to fill the lanes
+        _fortran(
+            "blas", "dtrsv", b"U", b"N" if transpose else b"T", b"N", size, factor, size, row, 1
+        )
+    return rows
+
+
+def whiten(factor: Tensor, rows: Tensor) -> Tensor:
+    """`solve_rows`, except that rows which need a gradient get one, and are not overwritten."""
+    if not rows.requires_grad:
+        return solve_rows(factor, rows)
+    solved: Tensor = torch.linalg.solve_triangular(factor, rows.T, upper=False)
+    return solved.T.contiguous()
+
+
+def inner_products(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right' for (..., n, S) each, by whichever library is quicker or needed."""
+    if left.ndim > 2 or left.requires_grad or right.requires_grad:
+        return left @ right.mT
+    return matmul(left, right.T)
+
+
+def inverse_factor(factor: Tensor) -> Tensor:
+    """L^-1. Products with it are quicker than solves: accurate enough for gradients, not bounds."""
+    if not _on_cpu(factor):
+        identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
+        return solve_rows(factor, identity, transpose=True)
+    inverse, size = empty(factor, *factor.shape).copy_(factor), len(factor)
+    _fortran("lapack", "dtrtri", b"U", b"N", size, inverse, size, 0)
+    return inverse
+
+
+def times_lower(rows: Tensor, lower: Tensor) -> Tensor:
+    """rows @ lower, for a lower triangle. Overwrites `rows`."""
+    if not _on_cpu(rows):
+        return rows @ lower
+    count, size = rows.shape
+    _fortran("blas", "dtrmm", b"L", b"U", b"N", b"N", size, count, 1.0, lower, size, rows, size)
+    return rows
+
+
+def cholesky_solve(factor: Tensor, right: Tensor) -> Tensor:
+    """(factor factor')^-1 right, for right (M, R)."""
+    return solve_rows(factor, solve_rows(factor, transposed(right)), transpose=True).T
+
+
+def transposed(matrix: Tensor) -> Tensor:
+    """A C-ordered copy of the transpose, safe to overwrite."""
+    out = empty(matrix, *matrix.T.shape)
+    for rows in chunks(len(matrix), 128):
+        out[:, rows] = matrix[rows].T
+    return out
+
+
+def gram_lower(rows: Tensor, out: Tensor) -> Tensor:
+    """Write rows' rows into the lower triangle of `out`. The rest of `out` means nothing."""
+    if not _on_cpu(rows):
+        return torch.mm(rows.T, rows, out=out)
+    count, size = rows.shape
+    _fortran("blas", "dsyrk", b"U", b"N", size, count, 1.0, rows, size, 0.0, out, size)
+    return out
+
+
+def weighted_gram_lower(rows: Tensor, weights: Tensor, out: Tensor) -> Tensor:
+    """As `gram_lower`, for rows' diag(weights) rows, with weights (n,) of either sign."""
+    scaled = rows * weights.abs().sqrt()[:, None]
+    gram_lower(scaled, out)
+    if (negative := weights < 0).any():
+        out.sub_(gram_lower(scaled[negative], torch.zeros_like(out)), alpha=2)
+    return out
+
+
+def mirrored(lower: Tensor) -> Tensor:
+    """The symmetric matrix with this lower triangle, in place."""
+    for rows in chunks(len(lower), 128):  # strips, so that the transposes stay in cache
+        corner = lower[rows, rows].tril_()
+        corner += corner.tril(-1).T
+        lower[: rows.start, rows] = lower[rows, : rows.start].T
+    return lower
+
+
+def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    if not _on_cpu(left):
+        return torch.mm(left, right, out=out)
+    target = None if out is None else out.numpy()
+    return torch.from_numpy(np.matmul(left.numpy(), right.numpy(), out=target))

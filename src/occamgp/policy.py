@@ -1,0 +1,150 @@
+"""Every size and threshold by which a fit makes its choices, each with its reason.
+
+Work is counted as in `occamgp.inference.costs`: two cores do about 1e11 in a second. A number of
+rows is one of distinct inputs, and an evaluation is one of an objective with its gradient.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """An estimator has one as its `policy`. Tests give it another, to reach long tables' code."""
+
+    # --- The whole fit ---
+    effort: float = 1.5e13  # two minutes of training, and as much again for the final solve
+    most_trained: int = 5  # candidates; the search has ranked them, so later ones seldom win
+    # Each class of a softmax has its own covariance to find, where one-hot codes share one.
+    softmax_up_to: int = 2000  # rows times classes
+    left_out_rows: int = 2000  # that check the calibration, to about half a percent
+    left_out_neighbours: int = 63  # of each, where leaving it out exactly costs too much
+
+    # --- Which method "auto" takes ---
+    train_exactly_up_to: int = 2000  # rows; beyond, a bound's gradient is much the cheaper
+    infer_exactly_up_to: int = 4000  # rows; one factorisation then still takes under a second
+    dense_up_to: int = 8192  # rows (512 MB), for when a bound would cost more to tighten
+    long_table: int = 60_000  # rows, above which products with K would take the whole effort
+    fewest_products: int = 20  # with fewer, conjugate gradients get nowhere
+
+    # --- Neighbours. A count is one less than a whole number of vector registers. ---
+    fewest_neighbours: int = 15
+    cheap_neighbours: int = 127  # up to here a doubling is taken for even a slight gain
+    most_neighbours: int = 511  # a row costs their cube
+    prediction_neighbours: int = 255  # and so does each new row
+    neighbour_sample: int = 512  # rows that are enough to tell two counts apart
+    vecchia_sample: int = 8192  # rows that bring training near the bound's optimum
+    # If the farther half of the neighbours adds these nats per row, they miss broad directions,
+    far_reaching: float = 0.03
+    preconditioning_points: int = 256  # and up to so many inducing points help them to precondition
+    local_sample: int = 16_000  # rows of a long table whose conditionals set the hyperparameters
+    local_neighbours: int = 63  # the most that every row of such a table can be given
+    local_inducing: int = 512  # for its bound, which is loose at any affordable number
+
+    # --- Inducing points ---
+    fewest_inducing: int = 64  # fewer save no time
+    cheap_inducing: int = 1024  # up to here a doubling is taken for even a slight gain
+    most_inducing: int = 4096  # each M x M matrix then takes 128 MB
+    inducing_rounds: int = 5  # of choosing them again, as the hyperparameters leave them behind
+    comparison_rows: int = 2048  # on which a long table compares them with neighbours
+
+    # --- Conjugate gradients ---
+    training_cg_steps: int = 150  # a warm start that needs more is at a poor point anyway
+    final_cg_steps: int = 600  # only a guard: the effort or the tolerance ends a solve first
+    cheap_solve: float = 3e11  # work, beyond which the final solve settles for less
+    float32_from: int = 8192  # rows, below which the trial costs what float32 would save
+    float32_margin: float = 5.0  # a whole product adds up longer sums than that trial does
+
+    # --- Variational bounds ---
+    first_inducing: int = 128  # enough to rank starts, and cheap enough for their curvature
+    rows_per_point: int = 16  # in a batch; with fewer the points fit its noise
+    batch_growth: int = 4  # a batch's error falls as 1 / rows, so doubling would show little
+    elbo_rounds: int = 3  # of choosing the points again at one size
+    one_batch: int = 32_768  # rows; M points make the noise too small by about M over this
+    subset_rows: int = 1024  # on which starts are compared, as each needs its own q(u)
+    # Few inducing points favour smooth kernels, so these are compared at the size this work allows.
+    kernel_comparison_work: float = 1.5e11
+
+    # --- Regression on one-hot codes ---
+    codes_search_rows: int = 1000  # whose exact evidence is cheap enough for many starts
+    codes_training_rows: int = 3000  # and for one
+    # Codes are not Gaussian, and their density gains by much that does not help to classify.
+    codes_caution: float = 3.0  # by which each contrast multiplies what a change must gain
+    codes_first_inducing: int = 512  # below twice as many rows, the exact solve is no dearer
+    codes_left_out: int = 6000  # rows that calibrate; more would not move three parameters
+
+    # --- The starts. A stage is (rows sampled, neighbours, most rounds of finding those). ---
+    exact_search_up_to: int = 200  # rows; a factorisation is then as cheap as neighbours' blocks
+    screening: tuple[int, int, int] = (2000, 15, 3)  # rough, as every start gets it
+    refining: tuple[int, int, int] = (8000, 31, 2)  # closer, for the few that are left
+    fewest_starts: int = 2  # beside the usual one: a wigglier fit is the commonest other optimum
+    most_starts: int = 8
+    screening_work: float = 1.1e10  # a tenth of a second, so that only small tables try them all
+    glance: int = 8  # evaluations, after which a start or a change that shows no promise is dropped
+    long_subset: int = 10_000  # rows of a long table that the search sees first
+    long_sample: int = 4000  # and then, with their neighbours among all the rows
+    search_neighbours: int = 31  # for such samples, and for learning a warp
+
+    # --- The inputs ---
+    compression_margin: float = 3.0  # nats that compressing an input must gain: odds of 20 to 1
+    compression_work: float = 3e10  # after which the less relevant inputs are not tried
+    subset_compression_work: float = 1e11  # likewise under a variational bound, which costs more
+    most_shrunk_inputs: int = 20  # with more, a few that matter are found better by selection
+    wide_from: int = 5  # inputs; fewer lengthscales cannot fit much noise
+    wide_rows_per_input: tuple[int, int] = (10, 25)  # D inputs need D rows each, in these limits
+    least_input_gain: float = 3.0  # nats for a lengthscale of its own, if log D is less
+    wide_sample: int = 1000  # rows on which inputs are selected, by many exact evidences
+    wide_work: float = 2e12  # twenty seconds, as the selection is most of such a fit
+    # Inputs of equal weight each explain too little while the others are noise, so a few are freed
+    # on trial: so many, each gaining these nats, within this work.
+    most_on_trial: int = 4
+    least_trial_gain: float = 1.0
+    trial_work: float = 2e11
+    subset_selection_work: float = 2.5e11  # for selecting inputs under a variational bound
+    plenty_per_input: int = 100  # rows, with which every input gets its own lengthscale,
+    most_free_inputs: int = 100  # unless their curvature would cost too much
+
+    # --- The kernel's structure ---
+    structure_from: int = 20  # rows; fewer cannot pay for a further term
+    structure_exactly_up_to: int = 1200  # rows; beyond, only a season repays a sum's cost
+    structure_sample: int = 2000  # rows whose conditionals then stand in for the evidence
+    structure_inputs: int = 12  # the most for terms that bring a hyperparameter for each
+    most_seasons: int = 3  # as for a day, a week and a year
+    spectrum_inputs: int = 64  # each needs its own periodogram
+    # About the nats that a line in a spectrum offers: worth a trial, worth one whatever the work,
+    # and beyond any chance in the neighbours.
+    surprises: tuple[float, float, float] = (3.0, 12.0, 400.0)
+    structure_odds: float = 3.0  # against each further idea in a kernel, before any data
+    structure_work: float = 3e10  # small, as most tables have none
+    seasonal_work: float = 1e12  # once a season shows that this one has
+    pseudo_data_rows: int = 20_000  # of Gaussian stand-ins, on which other likelihoods search
+    # A structure has paid its penalty on the stand-ins, so the bound need only confirm this share.
+    confirming_share: float = 1 / 3
+
+    # --- Averaging over hyperparameters and kernels ---
+    # Rows over which the mixture gives way to the mode. By then it adds about 2% to a variance.
+    averaging_fades: tuple[int, int] = (500, 1500)
+    components: tuple[int, int] = (8, 48)  # each costs a prediction as much as the mode does
+    draws: tuple[int, int] = (64, 1536)  # the most give the integrated evidence to about 0.1 nats
+    averaging_work: float = 2.5e10  # for 100 rows, at which a whole fit should take under a second
+    averaging_rounds: int = 4  # in which the draws move from Laplace's guess to the posterior
+    batched_up_to: int = 200  # rows; beyond, one factorisation outweighs the cost of a call
+
+    # --- Warps and error bars ---
+    warp_rows: int = 20_000  # of a long table; a warp has only two parameters
+    warp_turns: int = 12  # between the warp and the GP, which mostly settle in a few
+    hessian_work: float = 3e11  # beyond which the average information stands in for the Hessian
+
+    # --- Invariances ---
+    # Shares of a range's limit that are tried at the start, as no gradient leads across a dip.
+    scanned_shares: tuple[float, ...] = (0.25, 0.5, 1.0)
+    minibatch_steps: tuple[int, int] = (120, 600)  # the fewest that settle, the most that pay
+    minibatch_draws: int = 8  # of each input; the bound is unbiased with any number
+
+    # --- Memory ---
+    library_bytes: float = 6.5e8  # that Python, PyTorch and the compiler take
+    least_room: float = 3e8  # bytes for the dense algebra of the searches
+    # Rows of a streamed table on which all is chosen: one batch at least, and at most what the
+    # effort can use.
+    streamed_sample: tuple[int, int] = (4096, 200_000)
+    block_cells: int = 2**20  # read at a time, which keeps a block's copies under 100 MB
+    leg_blocks: int = 32  # that each rank reads between two sums, so that it seldom waits

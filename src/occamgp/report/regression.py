@@ -1,0 +1,113 @@
+"""A numeric target's part of the report."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from occamgp.fitted.error_bars import ErrorBar, error_bars
+from occamgp.fitted.gp_model import GPModel
+from occamgp.fitted.summary import length_in_words, printable, units_of
+from occamgp.policy import Policy
+from occamgp.report import pictures, sections
+from occamgp.report.display import Html, table
+from occamgp.report.drawing import MOST_BARS
+from occamgp.report.findings import Findings
+from occamgp.report.sections import HALF, THIRD, WIDE, Drawn, names_of, picture, section
+from occamgp.tables.table import counted
+
+_MOST_TERMS, _MOST_LISTED = 9, 60
+
+
+def _sentences(found: Findings) -> Iterator[str]:
+    present, values = found.rows.present, found.rows.values
+    for column, period in found.periods(found.target.gp.kernel)[:3]:
+        length = length_in_words(period, units_of(found.layout, column))
+        yield f"It has a cycle of {length} in {names_of(found, [column])}. "
+    error = np.sqrt(np.mean((found.left_out.mean[present] - values) ** 2))
+    inside = np.mean(np.abs(found.left_out.residual[present]) < 1.959964)
+    yield f"Predicting each row from the others gives a typical error of {error:.3g}, where "
+    yield f"{printable(found.target.name)} itself has a standard deviation of {values.std():.3g}; "
+    yield f"{inside:.1%} of rows then lie inside their 95% interval."
+
+
+def _effects(found: Findings) -> Iterator[Html]:
+    words = {} if found.target.is_gaussian else {"whole": "the function's usual spread"}
+    words |= {"curve": "median observation"} if found.target.has_own_likelihood else {}
+    return sections.effects(found, partial(pictures.effect, found), **words)
+
+
+def _components(found: Findings) -> Html:
+    bars = 1 + min(len(found.terms), MOST_BARS)
+    shown = [picture(partial(pictures.components, found), WIDE, 0.7 + 0.28 * bars)]
+    note = "How much each term of the kernel varies over the training rows"
+    note += "." if np.isnan(found.target.noise_variance) else ", beside the noise."
+    if len(found.terms) > 1:
+        note += " The terms' curves add up to the most probable model's, less its mean."
+        for number, (term, _) in enumerate(found.terms[:_MOST_TERMS]):
+            if (column := found.main_input(term)) is not None:
+                width = HALF if len(found.terms) in (2, 4) else THIRD
+                shown.append(picture(partial(pictures.term, found, number, column), width, 2.5))
+    return section("The kernel's components", note, *shown)
+
+
+def _checks(found: Findings) -> Html:
+    others = "all the others" if found.left_out.exact else "its nearest others"
+    if not found.target.is_gaussian or found.target.components:
+        others = "the others, approximately"
+    note = (
+        f"Each row is predicted from {others}. A curve below the diagonal means intervals that are "
+        "too narrow. The errors should show no pattern, and 95% should lie in the grey band."
+    )
+    both = (
+        picture(partial(draw, found), HALF) for draw in (pictures.calibration, pictures.residuals)
+    )
+    return section("Calibration and residuals", note, *both)
+
+
+def _number(value: float, bar: ErrorBar) -> str:
+    """Three digits, or as many as its error bar needs."""
+    precise = bar.stderr < 0.02 * abs(bar.value)
+    digits = 2 + int(np.log10(abs(bar.value) / bar.stderr)) if precise else 3
+    rounded = f"{value:.{digits}g}"
+    return f"{float(rounded):,.10g}" if 1e-4 < abs(value) < 1e9 else rounded
+
+
+def _hyperparameters(found: Findings) -> Html:
+    bars = error_bars(found.rows, found.layout, 0.95)
+    names = found.target.features.input_names(found.layout)
+    tied = {names[column] for column in found.target.diagnostics.tied}
+    own = [bar for bar in bars if bar.input not in tied]
+    own = own[: _MOST_LISTED - 1] + own[_MOST_LISTED - 1 :][-1:]
+    note = "With 95% intervals from a Laplace approximation, which is no proof."
+    if any(units_of(found.layout, column) for column in found.varying):
+        note += " Dates are measured in days, and times in hours."
+    note += f" Not shown: {counted(len(bars) - len(own), 'other')}." * (len(own) < len(bars))
+    lines = [
+        [
+            bar.part,
+            bar.name,
+            "" if bar.input is None else printable(bar.input),
+            _number(bar.value, bar),
+            bar.note or f"{_number(bar.lower, bar)} to {_number(bar.upper, bar)}",
+        ]
+        for bar in own
+    ]
+    return section(
+        "Hyperparameters", note, table(lines, ["part", "name", "input", "value", "interval"])
+    )
+
+
+def drawn(model: GPModel, index: int, policy: Policy) -> Drawn:
+    found = Findings(model, index, policy)
+    # Unless a user's own log_prob sums to 1, only the function is known.
+    observable = not np.isnan(found.left_out.residual[found.rows.present]).any()
+    own = (
+        [*_effects(found), _components(found), _checks(found)]
+        if observable
+        else [_components(found)]
+    )
+    own.append(sections.bracket(found))
+    if found.target.is_gaussian:
+        own.append(_hyperparameters(found))
+    return Drawn(own, [*sections.dependence(found), *(_sentences(found) if observable else ())])

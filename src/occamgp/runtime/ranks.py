@@ -1,0 +1,202 @@
+"""Several processes on one fit. This is the only module that uses torch.distributed.
+
+Every rank runs the whole fit. The long passes are `divided` among them and summed, and whatever
+rounding or a clock could make differ is `agreed`: taken from rank 0. Outside `together`, and
+inside divided work, all of this does nothing.
+"""
+
+import os
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, distributed
+
+from occamgp.errors import InputError, NumericalError, RankError
+from occamgp.runtime.machine import launched
+
+_RESTART = "Start the job again; with a checkpoint it resumes."
+_LONGEST = 1000  # letters of an error's message
+
+
+@dataclass
+class Ranks:
+    """`exchanged` counts the bytes that this rank has summed or broadcast."""
+
+    rank: int
+    size: int
+    device: torch.device
+    exchanged: int = 0
+
+    def _exchange(self, operation: Callable[[Tensor], object], tensor: Tensor) -> None:
+        buffer = tensor.to(self.device).contiguous()
+        try:
+            operation(buffer)
+        except RuntimeError as error:
+            raise RankError(
+                f"Rank {self.rank} lost contact with another rank, which has failed or been "
+                f"killed. {_RESTART}"
+            ) from error
+        if buffer is not tensor:
+            tensor.copy_(buffer)
+        self.exchanged += tensor.nbytes
+
+    def largest(self, *numbers: int) -> list[int]:
+        found = torch.tensor(numbers)
+        self._exchange(partial(distributed.all_reduce, op=distributed.ReduceOp.MAX), found)
+        return found.tolist()
+
+    def meet(self, *step: object, failed: bool = False) -> int:
+        """The last rank that `failed`, or -1. Ranks at different steps would hang, or mix sums."""
+        label = zlib.crc32(repr(step).encode())
+        highest, lowest, culprit = self.largest(label, -label, self.rank if failed else -1)
+        if highest != -lowest:
+            raise RankError(
+                "The ranks have fallen out of step; give them all the same versions of occamgp "
+                f"and its libraries. {_RESTART}"
+            )
+        return culprit
+
+    def failure_of(self, culprit: int, own: Exception | None) -> Exception:
+        """That rank's error, on every rank."""
+        said = f"{int(isinstance(own, InputError))}{own}" if self.rank == culprit else ""
+        letters = torch.tensor([*map(ord, said[:_LONGEST].ljust(_LONGEST, "\0"))])
+        self.add_up(letters)
+        said = "".join(map(chr, letters.tolist())).rstrip("\0")
+        return (InputError if said[0] == "1" else NumericalError)(said[1:])
+
+    def add_up(self, tensor: Tensor) -> None:
+        self._exchange(distributed.all_reduce, tensor)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        self._exchange(partial(distributed.broadcast, src=0), tensor)
+
+
+_local = threading.local()
+
+
+def current() -> Ranks | None:
+    return getattr(_local, "ranks", None)
+
+
+def count() -> int:
+    """How many ranks share the work in hand."""
+    return 1 if (ranks := current()) is None else ranks.size
+
+
+def own_device(device: torch.device) -> torch.device:
+    """Each rank on a node takes a GPU of its own, unless one is named."""
+    if device.type != "cuda" or device.index is not None:
+        return device
+    # A GPU that the caller has set stands. Otherwise every rank would be on the first.
+    if not (index := torch.cuda.current_device()):
+        joined = distributed.is_available() and distributed.is_initialized()
+        local = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID")
+        index = int(local or (distributed.get_rank() if joined else launched()[0]))
+    return torch.device("cuda", index % torch.cuda.device_count())
+
+
+def _place_of_exchange(device: torch.device) -> torch.device:
+    """Where the group takes tensors. One with no backend named has only NCCL if there is a GPU."""
+    backends = dict(each.split(":") for each in distributed.get_backend_config().split(","))
+    if "cpu" in backends and not (device.type == "cuda" and backends.get("cuda") == "nccl"):
+        return torch.device("cpu")
+    return own_device(device if device.type == "cuda" else torch.device("cuda"))
+
+
+@contextmanager
+def _as(ranks: Ranks | None) -> Iterator[None]:
+    before, _local.ranks = current(), ranks
+    try:
+        yield
+    finally:
+        _local.ranks = before
+
+
+alone = partial(_as, None)
+
+
+@contextmanager
+def together(device: torch.device) -> Iterator[None]:
+    """Work with the default process group, which is started if a launcher has described one."""
+    if not (distributed.is_available() and distributed.is_initialized()):
+        if launched()[1] == 1:
+            yield
+            return
+        if not distributed.is_available():
+            raise InputError("This build of PyTorch lacks torch.distributed; run one process.")
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    ranks = Ranks(distributed.get_rank(), distributed.get_world_size(), _place_of_exchange(device))
+    with _as(ranks if ranks.size > 1 else None):
+        yield
+
+
+def part() -> None:
+    """Go on alone to the end of `together`, as after Ctrl-C, which finds each rank elsewhere."""
+    _local.ranks = None
+
+
+def disband() -> None:
+    if distributed.is_available() and distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
+@contextmanager
+def divided(*totals: Tensor) -> Iterator[slice]:
+    """Gives this rank's slice of any list of jobs, and afterwards sums the `totals` over the ranks.
+
+    So they must start at zero. Bad input or broken algebra on one rank is raised on all.
+    """
+    if (ranks := current()) is None:
+        yield slice(None)
+        return
+    failure: Exception | None = None
+    with alone():
+        try:
+            yield slice(ranks.rank, None, ranks.size)
+        except (InputError, NumericalError) as error:
+            failure = error
+    culprit = ranks.meet("sum", [each.shape for each in totals], failed=failure is not None)
+    if culprit >= 0:
+        raise ranks.failure_of(culprit, failure)
+    for total in totals:
+        ranks.add_up(total)
+
+
+def agreed(tensor: Tensor) -> Tensor:
+    """Overwritten by rank 0's."""
+    if (ranks := current()) is not None:
+        ranks.meet("broadcast", tensor.shape, tensor.dtype)
+        ranks.broadcast(tensor)
+    return tensor
+
+
+def agreed_number(number: int) -> int:
+    return number if current() is None else int(agreed(torch.tensor([int(number)])))
+
+
+def agreed_list(values: Tensor) -> Tensor:
+    """As `agreed`, for (n,) values whose number may differ too."""
+    size = agreed_number(len(values))
+    return agreed(values if size == len(values) else values.new_empty(size))
+
+
+def agreed_bytes(content: bytes) -> bytes:
+    if current() is None:
+        return content
+    # The leading byte is for torch, which makes no tensor of an empty buffer.
+    given = torch.frombuffer(bytearray(b"\0" + content), dtype=torch.uint8)
+    return agreed_list(given).numpy()[1:].tobytes()
+
+
+def all_say(text: str) -> bool:
+    """Whether every rank has this same text."""
+    if (ranks := current()) is None:
+        return True
+    return not ranks.largest(agreed_bytes(text.encode()) != text.encode())[0]

@@ -1,0 +1,230 @@
+"""Many starts for the hyperparameters, each optimised briefly on Vecchia's likelihood.
+
+That is of a sample of the rows. Each sampled row keeps its neighbours among all the rows, so the
+sample sees the same short-range structure as the whole table.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from occamgp.algebra import exact, vecchia
+from occamgp.errors import NumericalError
+from occamgp.inference import costs
+from occamgp.inference.candidate import Candidate
+from occamgp.model.dataset import Dataset
+from occamgp.model.scales import Scales
+from occamgp.runtime.run import Run
+from occamgp.selection.compression import CompressionSearch
+from occamgp.selection.starts import Starts
+from occamgp.selection.wide import WideSearch, needs_ties
+
+
+def search(
+    data: Dataset,
+    scales: Scales,
+    kernels: list[Starts],
+    run: Run,
+    on_leader: Callable[[Candidate], None],
+    *,
+    adapt: bool,
+) -> list[tuple[float, Candidate]]:
+    """Candidates worth training, most promising first, with a generous guess at their evidence.
+
+    With `adapt` the kernels are plain stationary ones, whose inputs may be compressed or tied.
+    """
+    if adapt and needs_ties(data, scales, kernels[0], run.policy):
+        return WideSearch(data, scales, run, on_leader).search(kernels)
+    return MultiStart(data, run, on_leader).search(kernels, scales if adapt else None)
+
+
+class MultiStart:
+    """`on_leader` is told of each candidate that is the best so far."""
+
+    def __init__(self, data: Dataset, run: Run, on_leader: Callable[[Candidate], None]) -> None:
+        self._data, self._budget, self._on_leader = data, run.budget, on_leader
+        self._policy, self._generator = run.policy, np.random.default_rng([run.seed, 2])
+        self._best, self._last_screening = -math.inf, run.budget.spent + run.policy.screening_work
+
+    def search(self, kernels: list[Starts], scales: Scales | None) -> list[tuple[float, Candidate]]:
+        """The first kernel gets many starts, and its best optimum seeds the other kernels.
+
+        With `scales`, it also chooses for them all which inputs to compress.
+        """
+        found = self._screen_widely(kernels[0]) if scales is None else self._shape(kernels, scales)
+        direct = self._optimise_exactly(kernels[0])
+        for starts in kernels[1:]:
+            screened = [starts.first, starts.near((direct + found)[0].point)]
+            found += self._distinct([self._screen(candidate) for candidate in screened])[:1]
+        self._best = math.inf if direct else -math.inf  # refined values are on another footing
+        for candidate in sorted(found, key=lambda candidate: -candidate.log_posterior):
+            self._optimise(candidate, "refining the starts", *self._policy.refining)
+        found = self._distinct(found, margin=math.inf, known=direct)
+        if (
+            len(self._data) > self._policy.infer_exactly_up_to
+        ):  # training is dear: one optimum for each kernel
+            found = list({type(c.template.kernel): c for c in reversed(found)}.values())
+        if len(direct + found) == 1:
+            return [(math.inf, candidate) for candidate in direct + found]
+        self._budget.report("comparing the starts")
+        ranked = [(candidate.value, candidate) for candidate in direct]
+        ranked += [(self._promise(candidate), candidate) for candidate in found]
+        return sorted(ranked, key=lambda pair: -pair[0])
+
+    def _optimise_exactly(self, starts: Starts) -> list[Candidate]:
+        """On small tables, also optimise the evidence itself: its optima are not all Vecchia's."""
+        data = self._data
+        if not self._policy.exact_search_up_to < len(data) <= self._policy.train_exactly_up_to:
+            return []
+        candidate = starts.first.moved_to(starts.first.point)
+        cost, stage = 3 * costs.cholesky(candidate.model(data)), "optimising from the first start"
+        candidate.optimise(data, exact.objective, self._budget, stage=stage, cost=cost, gain=0.05)
+        if not math.isfinite(candidate.value):
+            return []
+        self._offer(candidate)
+        return [candidate]
+
+    def _shape(self, kernels: list[Starts], scales: Scales) -> list[Candidate]:
+        """`_screen_widely` for the first kernel, compressing the inputs that gain by it."""
+        data, budget, starts = self._data, self._budget, kernels[0]
+        # Another metric means other neighbours, which alone moves each row's term by half a nat.
+        sample = min(len(data), self._policy.screening[0])
+        chance = 0.7 * math.sqrt(sample) if sample > self._policy.exact_search_up_to else 0.0
+        compression = CompressionSearch(
+            data,
+            scales,
+            self._screen,
+            max(self._policy.compression_margin, chance) * len(data) / sample,
+        )
+        starts.first = compression.all_or_none(starts.first)
+        found = self._screen_widely(starts, screened_first=True)
+        relevant_first = starts.columns[starts.is_length][
+            np.argsort((found[0].point - starts.usual)[starts.is_length])
+        ]
+        last_work = budget.spent + self._policy.compression_work
+        best = compression.one_by_one(
+            found[0], relevant_first.tolist(), lambda: budget.spent < last_work
+        )
+        for each in kernels:
+            each.first = each.first.moved_to(each.usual).compressing(best.compressed)
+        return found if best is found[0] else [best]
+
+    def _screen_widely(self, starts: Starts, *, screened_first: bool = False) -> list[Candidate]:
+        first = starts.first
+        screened = [first if screened_first else self._screen(first.moved_to(first.point))]
+        screened += map(self._screen, starts.other_periods())
+        for tried, candidate in enumerate(
+            starts.alternatives(self._generator, self._policy.most_starts)
+        ):
+            if tried >= self._policy.fewest_starts and self._budget.spent > self._last_screening:
+                break
+            screened.append(self._screen(candidate))
+        best = max(screened, key=lambda candidate: candidate.log_posterior)
+        # A kernel can mimic noise, and then the other starts all miss the mode that calls it so.
+        quiet, data = starts.mostly_noise(), self._data
+        if (
+            best.value
+            < 0.1 * len(data) - data.rows * (quiet.point[-1] + math.log(2 * math.pi) + 1) / 2
+        ):
+            screened.append(self._screen(quiet.compressing(best.compressed)))
+        revived = starts.near(best.point)
+        if np.abs(revived.point - best.point).max() > 1:
+            screened.append(self._screen(revived))
+        return self._distinct(screened)[:3]
+
+    def _screen(self, candidate: Candidate) -> Candidate:
+        self._optimise(candidate, "trying starts", *self._policy.screening)
+        return candidate
+
+    def _optimise(
+        self, candidate: Candidate, stage: str, sample: int, count: int, rounds: int
+    ) -> None:
+        data, budget = self._data, self._budget
+        if self._best == -math.inf:  # its every step is then the best so far
+            self._on_leader(candidate)
+        sample = min(sample, len(data))
+        gain = max(0.05, 0.3 * len(data) / sample, 1e-4 * len(data))
+        optimise = partial(candidate.optimise, data, budget=budget, stage=stage, gain=gain)
+        if len(data) <= self._policy.exact_search_up_to:
+            optimise(exact.objective, cost=3 * costs.cholesky(candidate.model(data)), gain=1e-3)
+            rounds = 0
+        for turn in range(rounds):
+            model, before = candidate.model(data), candidate.point
+            cost = costs.conditionals(model, sample, count)
+            if not budget.take(costs.product(model) * sample / len(data)):
+                break
+            index = vecchia.find_neighbours(model.tiles, model.points, count, sample)
+            # Early neighbours come from a poor metric; do not follow them far.
+            most = 12 if turn == 0 and rounds > 2 else 60
+            optimum = optimise(partial(vecchia.likelihood, index=index), cost=cost, most=most)
+            if optimum is None or not math.isfinite(optimum.value):
+                break
+            if optimum.converged and _separation(candidate, before) < 0.02 * len(data):
+                break
+        self._offer(candidate)
+
+    def _offer(self, candidate: Candidate) -> None:
+        if candidate.value > self._best:
+            self._best = candidate.value
+            self._on_leader(candidate)
+
+    def _distinct(
+        self, found: list[Candidate], margin: float | None = None, known: Sequence[Candidate] = ()
+    ) -> list[Candidate]:
+        """Best first, without those far behind and without repeats of one optimum."""
+        size = len(self._data)
+        margin = 5 + 0.02 * size if margin is None else margin
+        kept: list[Candidate] = []
+        for candidate in sorted(found, key=lambda candidate: -candidate.log_posterior):
+            if kept and not candidate.log_posterior > kept[0].log_posterior - margin:
+                break
+            if not any(_same_optimum(other, candidate, size) for other in [*known, *kept]):
+                kept.append(candidate)
+        return kept
+
+    def _promise(self, candidate: Candidate) -> float:
+        """A generous guess at the evidence that training the candidate would reach; no bound.
+
+        The more a better approximation changes the search's value, the more is still to be had.
+        """
+        budget, model, size = self._budget, candidate.model(self._data), len(self._data)
+        try:
+            if size <= self._policy.infer_exactly_up_to:
+                if not budget.take(costs.cholesky(model)):
+                    return candidate.value
+                better = exact.evidence(model)[0].estimate
+                return better + 1 + 0.002 * size + 0.25 * abs(better - candidate.value)
+            if not budget.take(2 * costs.product(model) + costs.conditionals(model, size, 80)):
+                return candidate.value
+            rough, better = (
+                vecchia.likelihood(
+                    model,
+                    vecchia.find_neighbours(model.tiles, model.points, count),
+                    gradient=False,
+                ).value
+                for count in (31, 63)
+            )
+        except NumericalError:
+            return -math.inf
+        return better + 0.003 * size + 2 * max(better - rough, 0.0)
+
+
+def _separation(candidate: Candidate, point: np.ndarray) -> float:
+    """Roughly the nats that the candidate would lose by moving to `point`."""
+    if candidate.curvature is None:
+        return math.inf
+    ties = candidate.ties
+    step = (
+        point - candidate.point
+        if ties is None
+        else ties.reduce(point) - ties.reduce(candidate.point)
+    )
+    return float(0.5 * step @ candidate.curvature @ step)
+
+
+def _same_optimum(a: Candidate, b: Candidate, size: int) -> bool:
+    if type(a.template.kernel) is not type(b.template.kernel):
+        return False
+    return min(_separation(a, b.point), _separation(b, a.point)) < 2 + 0.01 * size
