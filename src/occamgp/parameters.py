@@ -55,6 +55,10 @@ class ParameterRange:
             are the start and a quarter of the way between the limits. An infinite spread is for
             parameters whose prior is part of the objective.
         level: The standard deviation of a further shift that they all share.
+        power: If each is of an input, the power to which the kernel has it where that input is
+            idle: -2 for a lengthscale in a squared distance.
+        relevance: The standard deviation of a shift that an input's parameters share across the
+            kernel's parts, in the logarithm of that power.
     """
 
     role: str
@@ -67,6 +71,8 @@ class ParameterRange:
     centre: Vector | None = None
     spread: float | None = None
     level: float = 0.0
+    power: float = 0.0
+    relevance: float = 0.0
 
     def with_prior(self, factor: float, spread: float, level: float = 0.0) -> Self:
         """Log-normal, with its median at `factor` times the start."""

@@ -129,8 +129,30 @@ class Policy:
     averaging_rounds: int = 4  # in which the draws move from Laplace's guess to the posterior
     batched_up_to: int = 200  # rows; beyond, one factorisation outweighs the cost of a call
 
+    # --- Kernels of ranks ---
+    ranked_from: int = 40  # rows; fewer cannot show a step or an interaction
+    most_ranked_inputs: int = 200  # each brings three hyperparameters, whose curvature is dense
+    # Rows of a block whose exact evidence trains them. A row then costs about what 127 neighbours
+    # do, and unlike those a block shows each input's whole effect.
+    block_rows: int = 1000
+    most_blocks: int = 9  # of a longer table; more would hardly move the hyperparameters
+    ranked_handicap: float = 0.03  # nats per row: errors 3% larger on one block of several
+    # Past the dense sizes such a kernel is slow, and must promise these nats per row.
+    least_ranked_gain: float = 0.02
+
+    # --- How the target is observed ---
+    observed_from: int = 12  # rows; fewer say nothing of the errors' shape
+    observation_margin: float = 3.0  # nats: odds of 20 to 1 for plain Gaussian noise
+    pilot_exactly_up_to: int = 500  # rows, beyond which neighbours are quicker and do as well
+    pilot_sample: int = 2000  # rows whose conditionals then train the pilot
+    most_outliers: float = 0.15  # of the rows; more are a second kind of row, and no accident
+    outlier_rows_per_input: int = 10
+    outlier_turns: int = 6  # each frees the rows that only an outlier nearby had made look wrong
+    most_noise_inputs: int = 4  # that "auto" lets the noise vary with
+    least_curve_gain: float = 0.02  # nats per row, below which intervals change by under a sixth
+
     # --- Warps and error bars ---
-    warp_rows: int = 20_000  # of a long table; a warp has only two parameters
+    warp_rows: int = 8000  # of a long table; a warp has only two parameters
     warp_turns: int = 12  # between the warp and the GP, which mostly settle in a few
     hessian_work: float = 3e11  # beyond which the average information stands in for the Hessian
 

@@ -16,6 +16,7 @@ from occamgp.algebra import exact
 from occamgp.algebra.finite import FiniteGP, of_repeats
 from occamgp.errors import NumericalError
 from occamgp.kernels.base import Columns, Combination, Kernel, parts_of
+from occamgp.kernels.ranked import Effects, Ranked
 from occamgp.kernels.stationary import RationalQuadratic, Stationary
 from occamgp.kernels.text import NAME_OF
 from occamgp.model.dataset import Dataset
@@ -47,6 +48,18 @@ def _entries(kernel: Kernel, inputs: Tensor, pairs: Tensor, places: dict[int, sl
             for name, each in kernel.named_parameters()
         }
 
+    if isinstance(kernel, Ranked):
+        ranks_of = kernel.ranks(inputs)
+        steps = kernel.steps(ranks_of[pairs[0]], ranks_of[pairs[1]]).T.contiguous()
+
+        def ranked(settings: Tensor) -> Tensor:
+            own = {name: each.view(len(settings), -1) for name, each in values(settings).items()}
+            if isinstance(kernel, Effects):
+                return own["log_variance"].exp().expand(-1, len(steps)) @ (1 - steps)
+            weights = torch.exp(-own["log_lengthscale"]).expand(-1, len(steps))
+            return torch.exp(own["log_variance"] - weights @ steps)
+
+        return ranked
     if not isinstance(kernel, Stationary) or isinstance(kernel, RationalQuadratic):
         each = torch.vmap(lambda own: functional_call(kernel, own, (inputs, inputs)))
         return lambda settings: each(values(settings))[:, *pairs]

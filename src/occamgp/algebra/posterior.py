@@ -407,5 +407,5 @@ class Component:
 
     weight: float
     gp: GP
-    posterior: ScalarPosterior
+    posterior: Posterior
     evidence: float

@@ -1,7 +1,9 @@
 """Several targets with one covariance, as the contrasts of one-hot codes are."""
 
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from occamgp.algebra import exact
@@ -11,6 +13,7 @@ from occamgp.algebra.posterior import ExactPosterior, ScalarPosterior
 from occamgp.evidence import Evidence
 from occamgp.numerics import dense
 from occamgp.numerics.optimise import Evaluation
+from occamgp.parameters import Vector
 
 
 class SharedSolution(NamedTuple):
@@ -50,11 +53,21 @@ def _solve(model: FiniteGP, targets: Tensor) -> tuple[float, Tensor, Tensor]:
     return value, weights, dense.inverse_lower(factor, threaded=True)
 
 
-def objective(model: FiniteGP, targets: Tensor) -> Evaluation:
+def _information(model: FiniteGP, weights: Tensor, inverse: Tensor) -> Vector | None:
+    """The average information, judged by a few of the targets."""
+    whole, some = dense.mirrored(inverse.clone()), weights.T[:: 1 + weights.shape[1] // 4]
+    found = [model.derivatives(v, v, partial(dense.matmul, whole))[1] for v in some.contiguous()]
+    matrices = [each() for each in found if each is not None]
+    return weights.shape[1] * np.mean(matrices, axis=0) if matrices else None
+
+
+def objective(model: FiniteGP, targets: Tensor, *, curvature: bool = False) -> Evaluation:
     """The exact evidence of targets (N, R), and its gradient."""
     value, weights, inverse = _solve(model, targets)
+    matrix = _information(model, weights, inverse) if curvature else None
     by_covariance = inverse.mul_(targets.shape[1]).addmm_(weights, weights.T, alpha=-1)
-    return Evaluation(value, -0.5 * exact.covariance_gradient(model, by_covariance))
+    gradient = -0.5 * exact.covariance_gradient(model, by_covariance)
+    return Evaluation(value, gradient, None if matrix is None else matrix.copy)
 
 
 def solve_exactly(model: FiniteGP, targets: Tensor) -> SharedSolution:

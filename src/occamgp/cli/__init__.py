@@ -107,11 +107,15 @@ def fit(
     ] = None,
     noise_variance: NoiseVariance = None,
     heteroscedastic: Annotated[
-        bool, typer.Option("--heteroscedastic", help="Learn how the noise varies with the inputs.")
-    ] = False,
+        bool | None,
+        typer.Option(help="Whether the noise varies with the inputs; by default the fit decides."),
+    ] = None,
     warp: Annotated[
-        bool, typer.Option("--warp", help="Learn a warp of a positive or skewed target.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            help="Whether to warp a positive or skewed target; by default the fit decides."
+        ),
+    ] = None,
     kernel: Annotated[
         str,
         typer.Option(
@@ -186,8 +190,10 @@ def fit(
     )
     options: dict[str, Any] = {"kernel": kernel, "method": method, "device": device}
     options |= {"time_limit": time_limit, "random_state": seed, "verbose": not quiet}
-    options |= {"heteroscedastic": heteroscedastic, "warp": warp, "likelihood": likelihood}
+    switches = {"heteroscedastic": heteroscedastic, "warp": warp}
+    options |= {name: "auto" if given is None else given for name, given in switches.items()}
     options |= {"memory_limit": memory_limit, "mean": mean, "average": average}
+    options["likelihood"] = likelihood
     if tolerance is not None:
         options["tolerance"] = tolerance
     own = {"layers": layers, "inducing_points": inducing_points, "steps": steps}

@@ -92,7 +92,7 @@ def _classifies(cells: Cells, aims: list[int], roles: Roles, options: dict[str, 
             "target at a time; give one --target."
         )
     for name in [
-        *filter(options.get, ["heteroscedastic", "warp"]),
+        *(name for name in ("heteroscedastic", "warp") if options[name] is True),
         *["mean"] * (options["mean"] != "constant"),
         *["noise-variance"] * bool(roles.noise_variance),
     ]:
@@ -140,7 +140,9 @@ def _table_or_sample(
     """All of the file; or a sample of one that is to be streamed, and that file."""
     if (lazy := lazy_file(path, hints)) is None:
         return read_file(path, hints, possible_names(roles.target + roles.features), memory), None
-    held = columns_held(max(1, lazy.columns - len(roles.target)), curves=options["heteroscedastic"])
+    held = columns_held(
+        max(1, lazy.columns - len(roles.target)), curves=options["heteroscedastic"] is True
+    )
     shape, seed = (lazy.rows, held, len(roles.target)), options["random_state"]
     if memory.holds(*shape) and not lazy.is_over_the_limit:
         return without_totals(lazy.block(slice(0, lazy.rows))), None

@@ -205,7 +205,7 @@ def check_numbers(gp: GP, posterior: Posterior, data: Dataset, run: Run) -> Chec
     return Checked(warnings, coverage.get(0.95))
 
 
-def _class_warnings(found: Classes) -> Iterator[str]:
+def class_warnings(found: Classes) -> Iterator[str]:
     classes, counts, truth = found.labels, found.counts, found.left_out_labels
     if (rare := counts < _FEW_ROWS).any():
         yield (
@@ -242,4 +242,4 @@ def check_classes(
         gp, left_out = replace(gp, likelihood=likelihood), sharpened(left_out, likelihood.power)
     counts = np.bincount(codes, minlength=len(labels))
     found = Classes(labels=labels, counts=counts, left_out=left_out, left_out_labels=truth)
-    return gp, found, Checked(list(_class_warnings(found)))
+    return gp, found, Checked(list(class_warnings(found)))

@@ -11,6 +11,7 @@ from occamgp import checks
 from occamgp.errors import InputError
 from occamgp.estimators import options
 from occamgp.estimators.predicting import Classifying
+from occamgp.estimators.stacking import StackedFit
 from occamgp.estimators.training import TargetFit
 from occamgp.fitted.gp_model import GPModel
 from occamgp.fitted.model import KeptRows
@@ -111,7 +112,8 @@ class GPClassifier(Classifying[GPModel]):
             self.tolerance, self.time_limit, self.random_state, self.policy, device, shown.show
         )
         with threads.team():
-            fit = TargetFit(table, 0, space, run)
+            free = len(kernels) > 1 and method == AUTO and self.likelihood == AUTO
+            fit = StackedFit(table, space, run) if free else TargetFit(table, 0, space, run)
             table.accepted()
             with shown:
                 targets, interrupt = fit_all([fit], run)

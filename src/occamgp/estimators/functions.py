@@ -15,8 +15,10 @@ from occamgp.estimators.predicting import Regressing
 from occamgp.fitted.differentiable import gradients_of
 from occamgp.fitted.gp_model import GPModel
 from occamgp.fitted.paths import MixturePaths
+from occamgp.fitted.target import TargetModel
 from occamgp.fitted.training_rows import TrainingRows, training_rows
 from occamgp.inference.costs import affords_products
+from occamgp.likelihoods import warps
 from occamgp.runtime import threads
 from occamgp.selection.solvers import solver_for
 from occamgp.tables import inputs
@@ -53,6 +55,25 @@ class SampledFunctions:
         return found[0] if len(found) == 1 else torch.stack(found, dim=1)
 
 
+def _as_observed(found: Floats, target: TargetModel) -> Floats:
+    """(4, n) the fields of `Certified` in the target's units, from those for the Gaussian.
+
+    A warp is monotone, so each node of its quadrature lies between the images of its own limits.
+    """
+    mean, variance, error, variance_error = found
+    if (warp := target.warp) is not None:
+        (nodes, weights), signs = warps.quadrature(), np.array([-1.0, 1.0])[:, None]
+        deviation = np.sqrt(variance.clip(min=0))
+        widest = np.abs(np.sqrt((variance + signs * variance_error).clip(min=0)) - deviation).max(0)
+        centres = mean[:, None] + deviation[:, None] * nodes
+        reach, values = error[:, None] + widest[:, None] * np.abs(nodes), warp.inverse(centres)
+        moved = np.abs(warp.inverse(centres + signs[..., None] * reach) - values).max(axis=0)
+        mean, error, shifted = values @ weights, moved @ weights, np.sqrt(moved**2 @ weights)
+        variance = (values - mean[:, None]) ** 2 @ weights
+        variance_error = shifted * (2 * np.sqrt(variance) + shifted)  # a deviation is a norm
+    return np.array([np.maximum(mean, target.least), variance, error, variance_error])
+
+
 def _certified(rows: TrainingRows, encoded: Floats, tolerance: float) -> Floats:
     """(4, n) the fields of `Certified`. A mixture's follow from those of its components."""
     if not affords_products(rows.model, rows.policy):
@@ -67,6 +88,7 @@ def _certified(rows: TrainingRows, encoded: Floats, tolerance: float) -> Floats:
         found.append(certify(solver, points, tolerance).cpu().numpy())
         found[-1][0] += each.target.gp.mean.at(seen)
         found[-1][2] += np.spacing(np.abs(found[-1][0]))
+        found[-1] = _as_observed(found[-1], each.target)
         weights.append(weight)
     means, variances, errors, variance_errors = np.stack(found, axis=1)
     if len(found) == 1:
@@ -136,11 +158,6 @@ class OfFunctions(Regressing[GPModel]):
         It solves until the limits are `tolerance` times the std, and times the variance.
         """
         model, tolerance = self.model_, checks.share("tolerance", tolerance)
-        if any(target.warp is not None for target in model.targets):
-            raise InputError(
-                "Limits are proven for a Gaussian, which a warp bends; fit warp_(y) without a "
-                "warp, and certify that."
-            )
         encoded = self._encoded(X)
         with threads.team():
             found = [

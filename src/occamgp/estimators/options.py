@@ -62,6 +62,15 @@ def likelihood_from(given: Any, names: Collection[str]) -> Likelihood | None:
     return None if name == AUTO else named.BY_NAME[name]()
 
 
+def switch_or_auto(name: str, given: Any) -> bool | None:
+    """None stands for "auto"."""
+    if isinstance(given, str) and given == AUTO:
+        return None
+    if isinstance(given, str):
+        raise InputError(f"{name} must be True, False or 'auto'; got {given!r}.")
+    return checks.switch(name, given)
+
+
 def method_from(given: Any) -> str:
     return checks.one_of("method", given, [AUTO, *METHODS])
 

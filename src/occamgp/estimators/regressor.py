@@ -20,9 +20,11 @@ from occamgp.estimators.experiments import Experimenting
 from occamgp.estimators.explaining import Explaining
 from occamgp.estimators.functions import OfFunctions
 from occamgp.estimators.training import TargetFit
-from occamgp.estimators.updating import updated
+from occamgp.estimators.updating import is_outside_warp, updated
 from occamgp.fitted.gp_model import GPModel
 from occamgp.fitted.model import KeptRows, one_or_all
+from occamgp.fitted.target import TargetModel
+from occamgp.fitted.training_rows import training_of
 from occamgp.inference.inverse_free import InverseFree
 from occamgp.inference.methods import AUTO, METHODS
 from occamgp.kernels import Kernel
@@ -90,11 +92,11 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting):
         *,
         kernel: str | Kernel = "auto",
         mean: str | Callable[[Any], Any] = "constant",
-        likelihood: str | Likelihood = "gaussian",
+        likelihood: str | Likelihood = "auto",
         method: str = "auto",
         categorical: str | int | Iterable[str | int] | None = None,
-        heteroscedastic: bool = False,
-        warp: bool = False,
+        heteroscedastic: bool | str = "auto",
+        warp: bool | str = "auto",
         average: bool = True,
         tolerance: float = 0.05,
         time_limit: float | None = None,
@@ -167,7 +169,7 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting):
         """All the rows; or, of a table on disk that memory cannot hold, a sample and a source."""
         memory, lazy = Memory.of(self.memory_limit, self.policy), None
         if Lazy.serves(X):
-            lazy = streaming.LazyRows(X, y, self.policy, heteroscedastic=bool(self.heteroscedastic))
+            lazy = streaming.LazyRows(X, y, self.policy, heteroscedastic=self._varies)
             lazy = None if lazy.fits_in(memory) else lazy
         if lazy is None:
             targets, names = as_targets(y, len(given := as_inputs(X)))
@@ -197,14 +199,22 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting):
             self.tolerance, self.time_limit, self.random_state, self.policy, device, shown.show
         )
         gappy = int(np.isnan(like).any(axis=0).sum())
-        held = columns_held(like.shape[1], gappy, curves=bool(self.heteroscedastic))
+        held = columns_held(like.shape[1], gappy, curves=self._varies)
         memory = Memory.of(self.memory_limit, self.policy)
         return replace(run, room=memory.room_beside(count, held, targets))
 
     def _likelihood(self) -> Likelihood:
-        return (
-            options.likelihood_from(self.likelihood, named.names(for_classes=False)) or Gaussian()
-        )
+        names = [AUTO, *named.names(for_classes=False)]
+        return options.likelihood_from(self.likelihood, names) or Gaussian()
+
+    @property
+    def _warps(self) -> bool:
+        """Whether a warp is demanded."""
+        return bool(options.switch_or_auto("warp", self.warp))
+
+    @property
+    def _varies(self) -> bool:
+        return bool(options.switch_or_auto("heteroscedastic", self.heteroscedastic))
 
     def _space(self, table: TrainingTable, run: Run) -> SearchSpace:
         """The options, checked."""
@@ -212,21 +222,30 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting):
             self._check_streamed(known_noise=table.known_noise is not None)
         self._check_options(likelihood := self._likelihood(), table.known_noise, run)
         mean = mean_from(self.mean, len(table.layout.columns))
-        if self.warp and not mean.has_constant:
+        if self._warps and not mean.has_constant:
             raise InputError(
                 "A warp changes the target's units, and this mean is in the old ones; use the mean "
                 "'constant' or 'linear', or no warp."
             )
         kernels, adapt = options.candidate_kernels(self.kernel, table.layout)
+        method, average = options.method_from(self.method), checks.switch("average", self.average)
+        # Whoever names a kernel, a method or the noise gets that model, and no further choices.
+        named_any = len(kernels) == 1 or method != AUTO or table.known_noise is not None
+        free = average and likelihood.is_conjugate and table.source is None and not named_any
+        warp, varies = (
+            options.switch_or_auto(name, getattr(self, name))
+            for name in ("warp", "heteroscedastic")
+        )
         return SearchSpace(
             kernels=kernels,
             adapt=adapt,
             mean=mean,
             likelihood=likelihood,
-            method=options.method_from(self.method),
-            warp=checks.switch("warp", self.warp),
-            average=checks.switch("average", self.average),
-            heteroscedastic=checks.switch("heteroscedastic", self.heteroscedastic),
+            method=method,
+            average=average,
+            warp=warp if free and mean.has_constant else bool(warp),
+            heteroscedastic=varies if free else bool(varies),
+            outliers=free and isinstance(self.likelihood, str) and self.likelihood == AUTO,
         )
 
     def _fits(
@@ -255,7 +274,7 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting):
         return fits, run.agree_on(lambda: [identity, checksums, *centred])
 
     def _check_options(self, likelihood: Likelihood, known: Floats | None, run: Run) -> None:
-        if known is not None and (self.warp or self.heteroscedastic):
+        if known is not None and (self._warps or self._varies):
             raise InputError(
                 "A known noise variance goes with neither a warp, which changes its units, nor "
                 "heteroscedastic, which learns it; choose one."
@@ -276,8 +295,8 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting):
             return
         for given, what in (
             *of_scale,
-            (self.warp, "A warp"),
-            (self.heteroscedastic, "Noise that varies (heteroscedastic)"),
+            (self._warps, "A warp"),
+            (self._varies, "Noise that varies (heteroscedastic)"),
             (known is not None, "A known noise variance"),
             (
                 method != AUTO and not METHODS[method].supports(GP(Mean(), Kernel(), likelihood)),
@@ -295,7 +314,7 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting):
         for given, what in (
             (method not in streaming.STREAMED, f"method {method!r}"),
             (not self._likelihood().is_conjugate, "that likelihood"),
-            (self.warp, "a warp"),
+            (self._warps, "a warp"),
             (known_noise, "a known noise variance"),
         ):
             if given:
@@ -322,11 +341,31 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting):
         run = self._run(shown, device, model.rows + len(encoded), encoded, len(names))
         self._check_options(model.targets[0].gp.likelihood, known, run)
         warn(*missing_target_notices(targets, names))
+        outside = any(map(is_outside_warp, model.targets, targets.T))
+        if outside and not self._warps:  # the fit chose that warp, so it chooses again
+            return self._fitted_again(KeptRows(encoded, targets))
         with threads.team(), shown:
             self.model_ = updated(
                 model, KeptRows(encoded, targets), known, method, run, refit=refit
             )
         return self
+
+    def _fitted_again(self, new: KeptRows) -> Self:
+        model, kept = self.model_, training_of(self.model_).followed_by(new)
+        table = TrainingTable(
+            layout=model.layout,
+            encoded=kept.encoded,
+            targets=kept.targets,
+            names=model.target_names,
+        )
+        self.model_ = copy.copy(self).fit(table, None).model_
+        return self
+
+    def _noise_of(self, target: TargetModel) -> float | Floats:
+        """Its shape follows from the call, and not from what the fit has chosen."""
+        if (each := target.row_noises) is None:
+            return target.noise_variance
+        return each.copy() if self._varies or target.gp.noise.known else float(np.nanmean(each))
 
     def _set_attributes(self, model: GPModel) -> None:
         """Copies, as they are the user's to change."""
@@ -336,9 +375,7 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting):
             [None if each.is_gaussian else copy.deepcopy(each.gp.likelihood) for each in targets]
         )
         self.warp_ = one_or_all([each.warp for each in targets])
-        noises = [
-            t.noise_variance if t.row_noises is None else t.row_noises.copy() for t in targets
-        ]
+        noises = list(map(self._noise_of, targets))
         self.noise_variance_ = by_target(np.broadcast_arrays(*noises) if noises[1:] else noises)
         means = [each.gp.mean.fitted_value for each in targets]
         self.mean_ = one_or_all(means) if callable(means[0]) else by_target(means)

@@ -1,6 +1,7 @@
 """From a table's rows to one target's model: features, task, driver and checks."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,7 +15,7 @@ from occamgp.estimators.diagnosis import diagnose
 from occamgp.fitted.target import TargetModel
 from occamgp.fitted.training_rows import counted_rows
 from occamgp.likelihoods.base import Likelihood
-from occamgp.likelihoods.gaussian import Gaussian
+from occamgp.likelihoods.gaussian import Gaussian, NoiseForm
 from occamgp.model.gp import GP
 from occamgp.model.repeats import copies_in, resolution_of
 from occamgp.runtime.run import Run
@@ -22,8 +23,8 @@ from occamgp.selection.automatic import check_feasible
 from occamgp.selection.driver import Driver, Selection
 from occamgp.selection.proposals import SearchSpace
 from occamgp.selection.tasks import TargetRows, Task, task_for
-from occamgp.selection.warping import check_ties
-from occamgp.tables.features import Features, learn_features
+from occamgp.selection.warping import check_values
+from occamgp.tables.features import MOST_NOISE_INPUTS, Features, learn_features
 from occamgp.tables.layout import LARGEST
 from occamgp.tables.table import Floats, quoted
 from occamgp.tables.training import TrainingTable
@@ -57,6 +58,7 @@ class TargetColumn:
     index: int
     features: Features
     copies: NDArray[np.intp]
+    outliers: dict[int, float] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -84,7 +86,31 @@ class TargetColumn:
             classes=self.table.classes is not None,
             noise_features=features.noise_features(self.encoded),
             known_noise=None if known is None else known[self.present, self.index],
+            curves=self,
         )
+
+    def curve_terms(self, rows: NDArray[np.intp]) -> Iterator[tuple[int, Floats]]:
+        some, features = self.encoded[rows], self.features
+        gaps = len(features.noise_form.gaps)
+        for column in range(min(len(features.curves), MOST_NOISE_INPUTS)):
+            if (own := features.with_curves(self.encoded, [column])).curves.any():
+                yield column, own.noise_features(some)[:, gaps:]
+
+    def noise_with_curves(self, columns: list[int]) -> tuple[NoiseForm, Floats]:
+        features = self.features.with_curves(self.encoded, columns)
+        return features.noise_form, features.noise_features(self.encoded)
+
+    def _as_observed(self, task: Task) -> "TargetColumn":
+        """With the noise curves and the outliers that a fit has found."""
+        if task.merged is None:
+            return self
+        rows, features, outliers = task.merged.given, self.features, {}
+        if rows.varied:
+            features = features.with_curves(self.encoded, list(rows.varied))
+        if (relative := rows.relative_noise) is not None:
+            places = np.flatnonzero(self.present)[relative > 1]
+            outliers = dict(zip(places.tolist(), relative[relative > 1].tolist(), strict=True))
+        return replace(self, features=features, outliers=outliers)
 
     def _with_row_noises(self, noise: Gaussian, task: Task) -> Gaussian:
         per_row = np.full(len(self.present), np.nan)
@@ -109,6 +135,9 @@ class TargetColumn:
 
     def model(self, selection: Selection, run: Run, checked: Checked | None = None) -> TargetModel:
         """What the driver selected, with the checks on it unless they are given."""
+        return self._as_observed(selection.task)._model(selection, run, checked)
+
+    def _model(self, selection: Selection, run: Run, checked: Checked | None) -> TargetModel:
         task, inferred, classes = selection.task, selection.best.inferred, None
         gp, log_jacobian = replace(inferred.gp, likelihood=inferred.gp.likelihood.cpu()), 0.0
         if self.table.classes is not None:
@@ -123,20 +152,23 @@ class TargetColumn:
         found = replace(inferred.evidence, measure=gp.likelihood.evidence_measure)
         found = evidence.of_targets(found, self.values, log_jacobian, inputs=self.encoded)
         names, average = self.features.input_names(self.table.layout), selection.average
-        return TargetModel(
+        target = TargetModel(
             name=self.name,
             features=self.features,
             gp=gp,
             posterior=inferred.posterior,
             evidence=found,
             components=[self._with_noise_of(gp, each) for each in average.components],
-            integrated=evidence.integrated(found, average.gain, average.stderr)
-            if task.priors
-            else None,
+            outliers=self.outliers,
+            never_negative=selection.never_negative,
             copies=self.copies,
             diagnostics=diagnose(selection, run, names, checked),
             classes=classes,
         )
+        if not task.priors:
+            return target
+        gain = average.gain - target.observation_price
+        return replace(target, integrated=evidence.integrated(found, gain, average.stderr))
 
 
 class TargetFit:
@@ -149,18 +181,17 @@ class TargetFit:
         values = table.targets[present, index]
         check_targets(space.likelihood, values, name)
         if space.warp:
-            check_ties(values, name)
+            check_values(values, name)
         # A user's kernel counts on its columns, so it gets no flags.
         encoded = table.encoded if present.all() else table.encoded[present]
         features = learn_features(
-            encoded, table.layout, flags=space.adapt, curves=space.heteroscedastic
+            encoded, table.layout, flags=space.adapt, curves=bool(space.heteroscedastic)
         )
         self.column = TargetColumn(table, index, features, copies)
         rows, likelihood = self.column.rows(), space.likelihood
         if type(likelihood) is Gaussian:
-            rounded = learned and not space.warp
             likelihood = Gaussian(
-                form=features.noise_form, resolution=rounded * resolution_of(values)
+                form=features.noise_form, resolution=learned * resolution_of(values)
             )
         mean = space.mean.learned_from(rows.inputs, values, likelihood)
         self.task = task_for(

@@ -15,7 +15,7 @@ from occamgp.fitted.model import KeptRows
 from occamgp.fitted.target import TargetModel
 from occamgp.fitted.training_rows import TrainingRows, training_of
 from occamgp.likelihoods.warps import PositiveWarp
-from occamgp.model.scales import moments, trust_in
+from occamgp.model.scales import moments
 from occamgp.runtime.run import Run
 from occamgp.selection.automatic import check_feasible
 from occamgp.selection.driver import Driver
@@ -73,7 +73,7 @@ def _gaussian_task(rows: TrainingRows, method: str, run: Run, *, refit: bool) ->
     gp, scales, centred = rows.target.gp, rows.scales(), rows.centred
     if refit:
         seen = centred + gp.mean.constant[0]
-        level, variance = moments(seen, trust_in(seen, rows.known_noise))
+        level, variance = moments(seen, rows.trust(seen))
         gp = replace(gp, mean=replace(gp.mean, covariance=None).centred_on(np.array([level])))
         scales = replace(scales, target=variance_about(gp.mean, level, variance))
         centred = seen - gp.mean.constant[0]
@@ -118,16 +118,20 @@ def _resumed(
     return replace(found, diagnostics=after_update(old, found.diagnostics, added))
 
 
+def is_outside_warp(target: TargetModel, values: Floats) -> bool:
+    warp = target.warp
+    return isinstance(warp, PositiveWarp) and bool(np.any(values + warp.shift <= 0))
+
+
 def updated(
     model: GPModel, new: KeptRows, known: Floats | None, method: str, run: Run, *, refit: bool
 ) -> GPModel:
     """`model` itself is left as it was. `known` (n, T) is the new rows' noise."""
-    old, targets = training_of(model), []
-    kept = KeptRows(np.vstack([old.encoded, new.encoded]), np.vstack([old.targets, new.targets]))
+    kept, targets = training_of(model).followed_by(new), []
     for i, target in enumerate(model.targets):
-        if isinstance(target.warp, PositiveWarp) and np.any(new.targets[:, i] <= 0):
+        if is_outside_warp(target, new.targets[:, i]):
             raise InputError(
-                f"The warp of {quoted(target.name)} takes only positive targets; correct the new "
+                f"The warp of {quoted(target.name)} does not reach so low; correct the new "
                 "rows, or fit again on all of them."
             )
         given, was = column_of(known, i), target.diagnostics
@@ -145,8 +149,10 @@ def updated(
         ):
             target = replace(target, copies=copies_of(table, i, target.gp.likelihood))
         column, rows = (
-            TargetColumn(table, i, target.features, target.copies),
+            TargetColumn(table, i, target.features, target.copies, target.outliers),
             TrainingRows(kept, i, target, run.policy),
         )
-        targets[i] = _resumed(column, rows, method, run.share(len(targets) - i), refit=refit)
+        found = _resumed(column, rows, method, run.share(len(targets) - i), refit=refit)
+        still = target.never_negative and not np.any(new.targets[:, i] < 0)
+        targets[i] = replace(found, never_negative=still)
     return replace(model, targets=targets, training=kept, rows=len(kept.encoded))

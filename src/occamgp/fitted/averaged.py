@@ -66,7 +66,7 @@ class MixturePredictive:
             found = Mixture(means, np.sqrt(variances + 1e-300), self.weights).quantiles(
                 probabilities
             )
-            return found if parts[0].warp is None else parts[0].warp.inverse(found)
+            return parts[0].unwarped(found)
 
         return self._joined(of_span)
 
@@ -74,7 +74,8 @@ class MixturePredictive:
         if self.joint or self._in_span(0)[0].warp is None:
             return np.zeros(self.rows, dtype=bool)
         low, high = self.quantiles(np.array([0.1, 0.9])).T
-        return np.asarray(np.maximum(low - mean, mean - high) > 1e-9 * np.abs(mean))
+        outside = np.maximum(low - mean, mean - high) > 1e-9 * np.abs(mean)
+        return np.asarray(outside & (high > self._in_span(0)[0].least))
 
     def samples(self, generator: np.random.Generator, count: int) -> Floats:
         chosen, found = (

@@ -96,7 +96,7 @@ class Differentiable:
         inputs = self.inputs(x)
         mean = self.mean(inputs)
         if not std and self.target.link is None:
-            return [mean]
+            return [mean.clamp(min=self.target.least)]
         variance = self.covariance(inputs[:, None])[:, 0, 0].clamp(min=0)
         deviation = (variance + (0 if latent else self.noise(x, mean))).clamp(min=1e-300).sqrt()
         if self.target.link is not None:
@@ -104,6 +104,7 @@ class Differentiable:
             values = self.unwarped(mean[:, None] + deviation[:, None] * nodes)
             mean = values @ weights
             deviation = ((values - mean[:, None]).square() @ weights).clamp(min=1e-300).sqrt()
+        mean = mean.clamp(min=self.target.least)
         return [mean, deviation] if std else [mean]
 
     def gradients(self, encoded: Floats, *, std: bool, latent: bool) -> Floats:

@@ -96,7 +96,8 @@ class GPModel(TableModel):
         return None if row is None else self.predictors[0].one_row(row, std=std, latent=latent)
 
     def probabilities(self, encoded: Floats) -> Floats:
-        return self.predictors[0].mode.probabilities(encoded)
+        parts = self.predictors[0].parts
+        return np.asarray(sum(weight * each.probabilities(encoded) for weight, each in parts))
 
     def constant_columns(self, target: TargetModel) -> NDArray[np.bool_]:
         """(D,) those of the first fit, less any in which added rows differ."""

@@ -32,6 +32,7 @@ from occamgp.fitted.target import Classes, TargetModel
 from occamgp.kernels import text
 from occamgp.kernels.base import Kernel
 from occamgp.kernels.parametrised import Parametrised, written
+from occamgp.kernels.ranked import Ranked, has_ranks
 from occamgp.kernels.stationary import BY_NAME, Stationary
 from occamgp.likelihoods.base import Likelihood
 from occamgp.likelihoods.classes import Softmax
@@ -125,12 +126,16 @@ def _kernel_lines(model: GPModel, target: TargetModel) -> Lines:
         yield from in_lines("Lengthscales", pairs)
     else:
         yield "Kernel", name
+        is_category = target.features.categorical_inputs
         for label, part, columns in parts:
-            yield from in_lines(f"  {label}", list(_part_values(model, target, part, columns)))
+            values = list(_part_values(model, target, part, columns))
+            if isinstance(part, Ranked) and part.is_category.sum() > is_category[columns].sum():
+                values.insert(0, "of whole numbers as categories")
+            yield from in_lines(f"  {label}", values)
     compressed = {
         columns[each.column]
         for _, part, columns in parts
-        if isinstance(part, Stationary)
+        if isinstance(part, Stationary) and not has_ranks(kernel)  # there, all numbers are
         for each in part.geometry.compressed
     }
     yield from in_lines("Compressed", [printable(names[column]) for column in sorted(compressed)])
@@ -179,6 +184,15 @@ def _slopes(layout: Layout, target: TargetModel) -> dict[str, float]:
     return {names[column]: slope for column, slope in found.items()}
 
 
+def _outlier_lines(model: GPModel, target: TargetModel) -> Lines:
+    if not (sizes := target.outliers) or model.training is None:
+        return
+    values = model.training.targets[:, model.targets.index(target)]
+    count, rows = counted(len(sizes), "row"), sorted(sizes, key=lambda row: -sizes[row])
+    yield "Outliers", f"{count} set apart, the farthest first; rows are counted from 0"
+    yield from in_lines("", [f"row {row} ({values[row]:.6g})" for row in rows])
+
+
 def _regression_lines(layout: Layout, target: TargetModel) -> Lines:
     mean = target.gp.mean
     words = f"{mean.constant[0]:.6g}" if type(mean) is Mean else mean.name
@@ -222,6 +236,8 @@ def _inference_lines(target: TargetModel) -> Lines:
             (each for each in diagnostics.kernels if each[1] >= 0.01), key=lambda each: -each[1]
         )
         settings = f"{counted(len(target.components), 'setting')} of the hyperparameters"
+        if target.classes is not None:
+            settings = "the GP above and a regression on the codes, weighed by left-out rows"
         yield from in_lines(
             "Averaged", [settings, *(f"{name} {share:.0%}" for name, share in likely)]
         )
@@ -245,9 +261,12 @@ def _lines(model: GPModel, target: TargetModel) -> Lines:
         yield from column_lines(model.layout)
     if target.warp is not None:
         yield "Warp", str(target.warp)
+    if target.never_negative:
+        yield "Range", "no target is negative, so predictions stop at zero"
     yield from _kernel_lines(model, target)
     if target.classes is None:
         yield from _regression_lines(model.layout, target)
+        yield from _outlier_lines(model, target)
     else:
         yield from _class_lines(target.classes, target.gp.likelihood)
     yield from _inference_lines(target)

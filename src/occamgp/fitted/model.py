@@ -127,6 +127,11 @@ class KeptRows:
     encoded: Floats
     targets: Floats
 
+    def followed_by(self, new: "KeptRows") -> "KeptRows":
+        return KeptRows(
+            np.vstack([self.encoded, new.encoded]), np.vstack([self.targets, new.targets])
+        )
+
     def sample(self, *, with_extremes: bool = False) -> "KeptRows":
         """Some that have a target, and if asked those that hold each column's extremes."""
         present = np.flatnonzero(~np.isnan(self.targets[:, 0]))

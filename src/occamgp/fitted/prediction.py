@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -34,30 +34,33 @@ class Predictive:
     """Attributes:
     centre, spread: The mean (n,), and (n,) variances or an (n, n) covariance, before unwarping.
     ignorance: (n,) the share of the function's prior variance that is left, with variances only.
+    least: What the mean, the quantiles and the samples stop at.
     """
 
     centre: Floats
     spread: Floats
     warp: Warp | None
     ignorance: Floats
+    least: float = field(default=-math.inf, kw_only=True)
 
     @property
     def _deviation(self) -> Floats:
         return np.sqrt(self.spread.diagonal() if self.spread.ndim == 2 else self.spread)
 
-    def _unwarped(self, values: Floats) -> Floats:
-        return values if self.warp is None else self.warp.inverse(values)
+    def unwarped(self, values: Floats) -> Floats:
+        return np.maximum(values if self.warp is None else self.warp.inverse(values), self.least)
 
     def moments(self) -> tuple[Floats, Floats]:
         """The mean, and the standard deviations or the covariance."""
         joint, deviation = self.spread.ndim == 2, self._deviation
         if self.warp is None:
-            return self.centre, self.spread if joint else deviation
+            return self.unwarped(self.centre), self.spread if joint else deviation
         found = Unwarped.of(self.warp, self.centre, deviation, joint=joint)
+        mean = np.maximum(found.mean, self.least)
         if not joint:
-            return found.mean, np.sqrt(found.variance)
+            return mean, np.sqrt(found.variance)
         scale = np.where(deviation > 0, deviation, 1.0)
-        return found.mean, found.covariance((self.spread / np.outer(scale, scale)).clip(-1, 1))
+        return mean, found.covariance((self.spread / np.outer(scale, scale)).clip(-1, 1))
 
     def tail_driven(self, mean: Floats) -> NDArray[np.bool_]:
         """(n,) where a warp's long tail has pulled the `mean` out of the central 80%."""
@@ -66,22 +69,18 @@ class Predictive:
         return np.asarray(
             np.abs(self.warp(mean) - self.centre)
             > ndtri(0.9) * self._deviation + 1e-9 * np.abs(self.centre)
-        )
+        ) & (mean > self.least)
 
     def quantiles(self, probabilities: Floats) -> Floats:
         """(n, Q)."""
-        return self._unwarped(
-            self.centre[:, None] + np.outer(self._deviation, ndtri(probabilities))
-        )
+        return self.unwarped(self.centre[:, None] + np.outer(self._deviation, ndtri(probabilities)))
 
     def samples(self, generator: np.random.Generator, count: int) -> Floats:
         """(n, count) joint draws."""
         # Eigenvalues, unlike a Cholesky factor, need no jitter when the covariance is singular.
         values, vectors = np.linalg.eigh(self.spread)
         draws = generator.standard_normal((len(values), count))
-        return self._unwarped(
-            self.centre[:, None] + (vectors * np.sqrt(values.clip(min=0))) @ draws
-        )
+        return self.unwarped(self.centre[:, None] + (vectors * np.sqrt(values.clip(min=0))) @ draws)
 
 
 @dataclass(frozen=True)
@@ -149,7 +148,7 @@ class Predictor:
         if not self._is_plain or self._single is None:
             return None
         mean, variance, _ = self._single(row, spread=std)
-        found = np.array(mean + self._mean.at(row), ndmin=1)
+        found = np.array(mean + self._mean.at(row), ndmin=1).clip(min=self.target.least)
         noise = 0.0 if latent else self.target.gp.likelihood.added_variance
         return (found, np.array([math.sqrt(variance + noise)])) if std else found
 
@@ -206,10 +205,6 @@ class Predictor:
         warp, gaussian, joint = self.target.link, self.target.is_gaussian, spread == "covariance"
         if known is not None and not gaussian:
             raise InputError("Only Gaussian noise can be known; leave out the noise variance.")
-        if known is not None and warp is not None:
-            raise InputError(
-                "A warp changes the noise's units; leave out the known noise variance."
-            )
         # A mean that is seen through a warp or a likelihood depends on it.
         wants_spread = spread is not None or warp is not None or not gaussian
         mean, found, ignorance = np.zeros((3, len(encoded)))
@@ -221,6 +216,8 @@ class Predictor:
                 found[span], ignorance[span] = variance, variance / (prior + 1e-300)
             if wants_spread and not latent:
                 given = None if known is None else known[span]
+                if given is not None and warp is not None:  # by the warp's slope at the median
+                    given = given * np.exp(2 * warp.log_slope(warp.inverse(mean[span])))
                 found[span] += self.noise(encoded[span], mean[span], given)
         if joint:
             with threads.team():
@@ -228,7 +225,7 @@ class Predictor:
                 found = self._posterior.covariance(self.tiles, points).cpu().numpy()
             np.fill_diagonal(found, found.diagonal().clip(min=0) + noise)
         if gaussian or latent:
-            return Predictive(mean, found, warp, ignorance)
+            return Predictive(mean, found, warp, ignorance, least=self.target.least)
         return ThroughLikelihood(mean, found, warp, ignorance, self.target)
 
     @torch.no_grad()

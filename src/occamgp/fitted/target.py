@@ -11,6 +11,7 @@ from occamgp.evidence import Evidence
 from occamgp.likelihoods.warps import Warp
 from occamgp.model.gp import GP
 from occamgp.parameters import Vector
+from occamgp.selection.observation import price_of
 from occamgp.tables.features import Features
 
 
@@ -84,6 +85,8 @@ class TargetModel:
         components: The mixture that predicts; empty where the mode does.
         integrated: The evidence with the hyperparameters integrated out, if they have priors.
         copies: (K, 2) each training row that was left out as a copy, and the row that it copies.
+        outliers: By training row, its noise variance over an ordinary row's.
+        never_negative: Whether predictions stop at zero.
     """
 
     name: str
@@ -96,6 +99,8 @@ class TargetModel:
     components: list[Component] = field(default_factory=list)
     integrated: Evidence | None = None
     copies: NDArray[np.intp] = field(default_factory=lambda: np.empty((0, 2), np.intp))
+    outliers: dict[int, float] = field(default_factory=dict)
+    never_negative: bool = False
 
     def parts(self) -> list[tuple[float, "TargetModel"]]:
         """Each component as a model of its own, with its weight."""
@@ -134,6 +139,17 @@ class TargetModel:
     def row_noises(self) -> Vector | None:
         """(N,) the training rows' noise variances, where one number will not do."""
         return self.gp.noise.per_row if self.is_gaussian else None
+
+    @property
+    def least(self) -> float:
+        return 0.0 if self.never_negative else -np.inf
+
+    @property
+    def observation_price(self) -> float:
+        """The nats that the integrated evidence pays for a warp, noise curves and outliers."""
+        if not self.is_gaussian:
+            return 0.0
+        return price_of(self.gp.noise, list(self.outliers.values()), self.evidence.rows)
 
     @property
     def has_own_likelihood(self) -> bool:

@@ -16,7 +16,7 @@ from occamgp.fitted.model import KeptRows
 from occamgp.fitted.target import TargetModel
 from occamgp.likelihoods.gaussian import NOISE_FLOOR
 from occamgp.model.dataset import Groups
-from occamgp.model.scales import Scales, scales_of
+from occamgp.model.scales import Scales, scales_of, trust_in
 from occamgp.policy import Policy
 from occamgp.selection.averaging import Average
 from occamgp.selection.resumption import Earlier
@@ -65,7 +65,9 @@ class TrainingRows:
         self.centred = (values if warp is None else warp(values)) - self.prior_means
         self.log_slopes = np.zeros(len(values)) if warp is None else warp.log_slope(values)
         self.noise_features = target.features.noise_features(self.encoded)
-        self._relative_noise = np.ones(len(values))
+        relative = np.ones(len(self.present))
+        relative[list(target.outliers)] = list(target.outliers.values())
+        self._relative_noise = relative[self.present]
         if target.row_noises is not None and target.gp.noise.known:
             self._relative_noise = target.row_noises[self.present] / target.noise_variance
 
@@ -82,6 +84,11 @@ class TrainingRows:
     def known_noise(self) -> Floats | None:
         noise = self.target.gp.noise
         return noise.variance * self._relative_noise if noise.known else None
+
+    def trust(self, targets: Floats) -> Floats:
+        """(n,) each row's weight in the level and the scale of these targets."""
+        known = self.known_noise
+        return 1 / self._relative_noise if known is None else trust_in(targets, known)
 
     def groups(self, which: slice | np.ndarray = slice(None), seed: int = 0) -> Groups:
         return Groups(
@@ -121,7 +128,9 @@ class TrainingRows:
             evidence=(value := best_known(target.evidence)),
             average=Average(
                 components=target.components,
-                gain=0.0 if target.integrated is None else best_known(target.integrated) - value,
+                gain=0.0
+                if target.integrated is None
+                else best_known(target.integrated) - value + target.observation_price,
                 stderr=0.0
                 if target.integrated is None
                 else added_error(target.integrated, target.evidence),

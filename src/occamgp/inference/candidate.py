@@ -33,9 +33,10 @@ def _agreed(found: Evaluation) -> Evaluation:
 
 def _with_prior(found: Evaluation, prior: Hyperprior, free: Vector) -> Evaluation:
     curvature, pull = found.curvature, prior.gradient(free)
-    # The evidence is nearly linear in 1 / lengthscale^2 for an idle input. An information matrix
-    # misses the curvature that this gives the logarithm: twice the slope, which the prior balances.
-    missed = np.diag(2 * (-pull).clip(min=0) * prior.levels.any(axis=1))
+    # The evidence is nearly linear in a power of an idle input's parameter. An information matrix
+    # misses the curvature that this gives the logarithm: the power times the slope, which the prior
+    # balances.
+    missed = np.diag((prior.powers * pull).clip(min=0))
     return Evaluation(
         found.value + float(prior.log_ratio(free)),
         found.gradient + pull,

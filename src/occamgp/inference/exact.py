@@ -45,6 +45,8 @@ class Exact(Inference):
         leading, self._leading, factor = self._leading, None, None
         if leading is not None:
             factor = exact.extend(leading, model.tiles, model.points, model.noise)
+        elif gp.noise.output_warp is not None:  # even a mean will need it
+            factor = exact.factorise(model.tiles, model.points, model.noise)
         evidence, weights = exact.evidence(model, factor)
         posterior = ExactPosterior(
             centre=data.centre, inputs=data.inputs, weights=weights, noise=model.noise

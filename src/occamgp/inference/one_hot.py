@@ -12,8 +12,10 @@ from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.posterior import MeansOnly
 from occamgp.inference import costs
 from occamgp.inference.base import Inference, Inferred
+from occamgp.inference.blockwise import Blockwise
 from occamgp.inference.candidate import Candidate
 from occamgp.inference.sizes import DoublingGains
+from occamgp.kernels.ranked import has_ranks
 from occamgp.likelihoods.calibration import calibrate
 from occamgp.likelihoods.one_hot import Codes, OneHot
 from occamgp.model.dataset import Dataset
@@ -57,6 +59,10 @@ class CodeRegression(Inference):
         return found is not None and found.converged
 
     def optimise(self, candidate: Candidate) -> None:
+        if has_ranks(candidate.template.kernel):
+            (blocks := Blockwise(self.data, self.run, self.targets)).optimise(candidate)
+            self.cut_short = blocks.cut_short
+            return
         rows = self.policy.codes_training_rows
         self.cut_short = not self.optimise_on(candidate, rows, "optimising the exact evidence", 25)
         if rows < len(self.data):
@@ -65,7 +71,8 @@ class CodeRegression(Inference):
     def _solves_exactly(self, model: FiniteGP) -> bool:
         if len(model) <= 2 * self.policy.codes_first_inducing:
             return True
-        small = len(model) <= self.policy.infer_exactly_up_to
+        policy, rough = self.policy, has_ranks(model.gp.kernel)  # which few points cannot carry
+        small = len(model) <= (policy.dense_up_to if rough else policy.infer_exactly_up_to)
         first = len(self._rows) == self.policy.codes_first_inducing
         return small and first and self.budget.take(3 * costs.cholesky(model), final=True)
 

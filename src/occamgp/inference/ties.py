@@ -54,10 +54,12 @@ class Ties:
         if self._group.max() + 1 == len(self.labels):
             order, steps = np.argsort(self._group), self.steps * np.ones(len(self.labels))
             levels = (prior.levels / steps[:, None])[order]
-            return Hyperprior(self.reduce(prior.centre), (prior.spread / steps)[order], levels)
+            spread = (prior.spread / steps)[order]
+            return Hyperprior(self.reduce(prior.centre), spread, levels, prior.powers[order])
         spread = np.where(prior.levels.any(axis=1), _UNLIKE, 1.0) * prior.deviations / self.steps
         spread = np.bincount(self._group, spread) / np.bincount(self._group)
-        return Hyperprior(self.reduce(prior.centre), spread, np.empty((len(spread), 0)))
+        none = np.zeros((len(spread), 0))
+        return Hyperprior(self.reduce(prior.centre), spread, none, np.zeros(len(spread)))
 
     def reduce_evaluation(self, whole: Evaluation) -> Evaluation:
         count, curvature = len(self.labels), whole.curvature
@@ -67,6 +69,14 @@ class Ties:
         return Evaluation(
             whole.value, summing @ whole.gradient, lambda: summing @ (summing @ curvature()).T
         )
+
+
+def curve_penalty(curves: Vector, counts: tuple[int, ...], rows: int) -> tuple[float, Vector]:
+    """For noise curves with so many coefficients each: the nats, and their slopes over them."""
+    owner, information = np.repeat(np.arange(len(counts)), counts), rows / 2
+    squared = information * np.bincount(owner, curves**2)
+    stiffness = 2 * _CURVE_PENALTY * information / (1 + squared[owner])
+    return _CURVE_PENALTY * float(np.log1p(squared).sum()), stiffness
 
 
 def penalised(evaluation: Evaluation, point: Vector, model: FiniteGP, rows: int = 0) -> Evaluation:
@@ -79,12 +89,9 @@ def penalised(evaluation: Evaluation, point: Vector, model: FiniteGP, rows: int 
     data, form = model.data, model.gp.noise.form
     if not any(counts := form.curves):
         return evaluation
-    span, owner = slice(-1 - sum(counts), -1), np.repeat(np.arange(len(counts)), counts)
-    information = (rows or data.rows) / 2
-    squared = information * np.bincount(owner, point[span] ** 2)
-    stiffness = np.zeros(len(point))
-    stiffness[span] = 2 * _CURVE_PENALTY * information / (1 + squared[owner])
-    value = evaluation.value - _CURVE_PENALTY * float(np.log1p(squared).sum())
+    span, stiffness = slice(-1 - sum(counts), -1), np.zeros(len(point))
+    penalty, stiffness[span] = curve_penalty(point[span], counts, rows or data.rows)
+    value = evaluation.value - penalty
     gradient, curvature = evaluation.gradient - stiffness * point, evaluation.curvature
 
     copies = 0.5 * (data.counts - 1) * (data.scatter == 0)

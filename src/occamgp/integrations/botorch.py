@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from occamgp.errors import InputError, needing_extra
 from occamgp.estimators.regressor import GPRegressor
 from occamgp.fitted.differentiable import Differentiable
+from occamgp.likelihoods import warps
 from occamgp.tables import inputs
 
 with needing_extra("botorch"):
@@ -112,7 +114,14 @@ class BoTorchModel(Model):
 
         posterior: Any = _Posterior(joint)
         if any(each.target.warp is not None for each in chosen):
-            posterior = TransformedPosterior(posterior, sample_transform=unwarp)
+            nodes, weights = (X.new_tensor(each) for each in warps.quadrature())
+
+            def moment(mean: Tensor, variance: Tensor, power: int = 1) -> Tensor:
+                values = unwarp(mean + variance.sqrt() * nodes.view(-1, *[1] * mean.ndim))
+                centre = torch.tensordot(weights, values, 1)
+                return centre if power == 1 else torch.tensordot(weights, (values - centre) ** 2, 1)
+
+            posterior = TransformedPosterior(posterior, unwarp, moment, partial(moment, power=2))
         if posterior_transform is not None:
             posterior = posterior_transform(posterior, X)
         plain = type(posterior) is GPyTorchPosterior

@@ -2,6 +2,7 @@
 
 from occamgp.kernels.base import Kernel
 from occamgp.kernels.patterns import Linear, Periodic
+from occamgp.kernels.ranked import Effects, Trees
 from occamgp.kernels.stationary import (
     Matern12,
     Matern32,
@@ -12,6 +13,7 @@ from occamgp.kernels.stationary import (
 )
 
 __all__ = [
+    "Effects",
     "Kernel",
     "Linear",
     "Matern12",
@@ -21,4 +23,5 @@ __all__ = [
     "RationalQuadratic",
     "SquaredExponential",
     "Stationary",
+    "Trees",
 ]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -75,6 +75,7 @@ class Linear(Parametrised):
     """
 
     _origin: Tensor
+    limits: Tensor | None  # (2, D) see `levelling_off`
 
     def __init__(
         self,
@@ -88,6 +89,7 @@ class Linear(Parametrised):
         if point.ndim > 1 or not np.isfinite(point).all():
             raise InputError(f"origin must be a finite number, or a list of them; got {origin!r}.")
         self.register_buffer("_origin", torch.from_numpy(point))
+        self.register_buffer("limits", None)
         self.left_out |= {"origin"} if origin is None else set()
 
     @property
@@ -107,9 +109,22 @@ class Linear(Parametrised):
         if self._origin.numel() not in (1, columns):
             raise InputError(f"Give Linear one origin for each of its {columns} input columns.")
 
+    def levelling_off(self, inputs: Tensor, ranges: float) -> Self:
+        """From so many ranges beyond these rows (N, D) it stays level, and grows less certain."""
+        low, high = inputs.aminmax(dim=0)
+        self.limits = torch.stack([low - ranges * (high - low), high + ranges * (high - low)])
+        return self
+
     def features(self, a: Tensor) -> Tensor:
+        """(..., D), or with limits (..., 2 D): the second half is zero within them."""
         self.check_columns(a.shape[-1])
-        return (a - self._origin) * torch.exp(0.5 * self.log_of("variance"))
+        slopes = torch.exp(0.5 * self.log_of("variance"))
+        if self.limits is None:
+            return (a - self._origin) * slopes
+        low, high = self.limits
+        inside = torch.minimum(torch.maximum(a, low), high)
+        beyond = (high - low) * torch.asinh((a - inside) / (high - low))
+        return torch.cat([(inside - self._origin) * slopes, beyond * slopes], dim=-1)
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         return self.features(a) @ self.features(b).mT

@@ -19,13 +19,16 @@ from occamgp.errors import InputError
 from occamgp.kernels.base import Columns, Combination, Kernel, Sum, parts_of
 from occamgp.kernels.parametrised import Parametrised
 from occamgp.kernels.patterns import Linear, Periodic
-from occamgp.kernels.stationary import BY_NAME, Matern52, RationalQuadratic, Stationary
+from occamgp.kernels.ranked import Effects, Trees
+from occamgp.kernels.stationary import BY_NAME, Matern52, RationalQuadratic
 
 KINDS: dict[str, type[Parametrised]] = {
     **BY_NAME,
     "rq": RationalQuadratic,
     "periodic": Periodic,
     "linear": Linear,
+    "trees": Trees,
+    "effects": Effects,
 }
 NAME_OF: dict[type, str] = {kind: name for name, kind in KINDS.items()}
 _ADDITIVE = "additive"
@@ -90,7 +93,7 @@ class _Parser:
                 f"Unknown kernel {name!r}; use 'auto' by itself, or combine {', '.join(choices)}."
                 + (f" Did you mean {close[0]!r}?" if close else "")
             )
-        ordered = name != _ADDITIVE and not issubclass(KINDS[name], Stationary)
+        ordered = KINDS.get(name) in (Periodic, Linear)
         allowed = self._inputs.numeric if ordered else self._inputs.usable
         columns = self._columns(name, allowed) if self._take(r"\(") else list(allowed)
         if not columns:

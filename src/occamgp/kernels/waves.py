@@ -19,6 +19,7 @@ from torch import Tensor
 from occamgp.errors import InputError
 from occamgp.kernels.base import Columns, Combination, Kernel, Product, Sum
 from occamgp.kernels.patterns import Linear, Periodic
+from occamgp.kernels.ranked import CATEGORY_STEP, Effects, Trees
 from occamgp.kernels.stationary import (
     Matern12,
     Matern32,
@@ -79,6 +80,15 @@ def _cosines(generator: np.random.Generator, variances: Vector, angles: Features
     return lambda x: torch.cos(angles(x) + x.new_tensor(phases)) * x.new_tensor(heights)
 
 
+def _by_code(
+    x: Tensor, column: int, seed: int, draw: Callable[[np.random.Generator], Vector]
+) -> tuple[Vector, Tensor]:
+    """A lasting draw for each category in a column, seen before or not; and which each row has."""
+    codes, which = x[:, column].detach().unique(return_inverse=True)
+    seeds = ([seed, column, int(code) % 2**63] for code in codes.tolist())
+    return np.array([draw(np.random.default_rng(each)) for each in seeds]), which
+
+
 def _stationary(kernel: Stationary, centre: Tensor, generator: np.random.Generator) -> Features:
     geometry, inverse = kernel.geometry, np.ones(len(centre)) / kernel.lengthscale
     numeric = [column for column in range(len(centre)) if column not in geometry.categorical]
@@ -89,12 +99,8 @@ def _stationary(kernel: Stationary, centre: Tensor, generator: np.random.Generat
     def angles(x: Tensor) -> Tensor:
         found = (geometry.compress(x) - origin)[:, numeric] @ speeds
         for column in geometry.categorical:
-            # Each category, seen before or not, is a corner of a simplex with its own frequency.
-            codes, which = x[:, column].detach().unique(return_inverse=True)
-            seeds = ([seed, column, int(code) % 2**63] for code in codes.tolist())
-            corners = np.array(
-                [np.random.default_rng(each).standard_normal(COUNT) for each in seeds]
-            )
+            # Each category is a corner of a simplex with its own frequency.
+            corners, which = _by_code(x, column, seed, lambda own: own.standard_normal(COUNT))
             found = found + x.new_tensor(corners * scale * inverse[column] / math.sqrt(2))[which]
         return found
 
@@ -114,6 +120,37 @@ def _periodic(kernel: Periodic, centre: Tensor, generator: np.random.Generator) 
     return _cosines(generator, kernel.variance * weights, angles)
 
 
+def _ranked(kernel: Trees | Effects, centre: Tensor, generator: np.random.Generator) -> Features:
+    """Trees have a Cauchy spectrum in each rank, and an effect that of a triangular wave.
+
+    Two categories have independent phases with the chance that makes their covariance right.
+    """
+    dims, seed = len(centre), int(generator.integers(2**62))
+    if isinstance(kernel, Trees):
+        weights = np.ones((dims, 1)) / kernel.lengthscale.reshape(-1, 1)
+        speeds, variance = weights * generator.standard_cauchy((dims, COUNT)), kernel.variance
+        unrelated = generator.random((dims, COUNT)) > np.exp(-CATEGORY_STEP * weights)
+    else:
+        shares = np.ones(dims) * kernel.variance
+        variance, odd = float(shares.sum()), np.arange(1.0, 2**16, 2)
+        own = np.arange(dims)[:, None] == generator.choice(dims, COUNT, p=shares / variance)
+        speeds = own * generator.choice(odd, COUNT, p=odd**-2 / np.sum(odd**-2)) * math.pi / 2
+        unrelated = own & (generator.random(COUNT) < CATEGORY_STEP)
+    is_category = kernel.is_category.cpu().numpy() > 0
+    speeds[is_category] = 0.0
+
+    def angles(x: Tensor) -> Tensor:
+        found = kernel.ranks(x) @ x.new_tensor(speeds)
+        for column in np.flatnonzero(is_category).tolist():
+            phases, which = _by_code(
+                x, column, seed, lambda own: own.uniform(0, 2 * math.pi, COUNT)
+            )
+            found = found + x.new_tensor(phases * unrelated[column])[which]
+        return found
+
+    return _cosines(generator, np.full(COUNT, variance), angles)
+
+
 def features(kernel: Kernel, centre: Tensor, generator: np.random.Generator) -> Features:
     """`centre` (D,) is a point amid the inputs. The exact types only: a subclass may differ."""
     if type(kernel) is Columns:
@@ -124,8 +161,10 @@ def features(kernel: Kernel, centre: Tensor, generator: np.random.Generator) -> 
         join = type(kernel).join
         return lambda x: reduce(join, (part(x) for part in parts))
     if type(kernel) is Linear:
-        slopes = centre.new_tensor(generator.standard_normal((len(centre), COUNT)))
+        slopes = centre.new_tensor(generator.standard_normal((len(kernel.features(centre)), COUNT)))
         return lambda x: kernel.features(x) @ slopes
+    if type(kernel) is Trees or type(kernel) is Effects:
+        return _ranked(kernel, centre, generator)
     if type(kernel) is Periodic:
         return _periodic(kernel, centre, generator)
     if isinstance(kernel, Stationary) and type(kernel) in (

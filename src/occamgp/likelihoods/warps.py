@@ -24,9 +24,15 @@ _LARGEST_EXPONENT = 100.0  # keeps the square of any quantile finite
 
 @dataclass(frozen=True, kw_only=True)
 class Warp(ABC):
-    """z = gain * g(y). Call it on targets; `inverse` undoes it."""
+    """z = gain * g(y). Call it on targets; `inverse` undoes it.
+
+    Outside `low` to `high` it goes straight on. No target has shown its shape there, and an
+    exponential would turn a wide interval into an enormous mean.
+    """
 
     gain: float = 1.0
+    low: float = -math.inf
+    high: float = math.inf
 
     @abstractmethod
     def _forward(self, y: Vector) -> Vector: ...
@@ -38,13 +44,23 @@ class Warp(ABC):
     def _log_slope(self, y: Vector) -> Vector: ...
 
     def __call__(self, y: ArrayLike) -> Vector:
-        return self.gain * self._forward(np.asarray(y, dtype=np.float64))
+        y = np.asarray(y, dtype=np.float64)
+        found = self._forward(inside := np.clip(y, self.low, self.high))
+        if np.any(beyond := y - inside):
+            found = found + np.where(beyond != 0, beyond * np.exp(self._log_slope(inside)), 0.0)
+        return self.gain * found
 
     def inverse(self, z: ArrayLike) -> Vector:
-        return self._backward(np.asarray(z, dtype=np.float64) / self.gain)
+        z = np.asarray(z, dtype=np.float64) / self.gain
+        found = self._backward(z)
+        for end, side in ((self.low, -1), (self.high, 1)):
+            if math.isfinite(end):
+                beyond = (z - self._forward(np.array(end))) / np.exp(self._log_slope(np.array(end)))
+                found = np.where(side * beyond > 0, end + beyond, found)
+        return found
 
     def log_slope(self, y: Vector) -> Vector:
-        return math.log(self.gain) + self._log_slope(y)
+        return math.log(self.gain) + self._log_slope(np.clip(y, self.low, self.high))
 
 
 def with_unit_jacobian(warp: Warp, targets: Vector) -> Warp:
@@ -54,26 +70,33 @@ def with_unit_jacobian(warp: Warp, targets: Vector) -> Warp:
 
 @dataclass(frozen=True, kw_only=True)
 class PositiveWarp(Warp):
-    """g = log u + u^power / power with u = y / knee: a logarithm below the knee, a power above."""
+    """g = log u + u^power / power: a logarithm below the knee, and a power above.
+
+    u is (y + shift) / knee, and the shift makes room for zeros.
+    """
 
     knee: float
     power: float
+    shift: float = 0.0
 
     def _forward(self, y: Vector) -> Vector:
-        logarithm: Vector = np.log(y / self.knee)
+        logarithm: Vector = np.log((y + self.shift) / self.knee)
         return logarithm + np.exp(self.power * logarithm) / self.power
 
     def _backward(self, z: Vector) -> Vector:
         # w = u^power solves w + log w = power * z.
         powered: Vector = wrightomega(self.power * z)
-        return self.knee * np.maximum(powered ** (1 / self.power), math.exp(-_LARGEST_EXPONENT))
+        least = max(math.exp(-_LARGEST_EXPONENT), 1e-12 * self.shift / self.knee)
+        return self.knee * np.maximum(powered ** (1 / self.power), least) - self.shift
 
     def _log_slope(self, y: Vector) -> Vector:
+        y = y + self.shift
         slope: Vector = np.logaddexp(0.0, self.power * np.log(y / self.knee)) - np.log(y)
         return slope
 
     def __str__(self) -> str:
-        return f"logarithmic below {self.knee:.4g}, and like the power {self.power:.2f} above"
+        words = f"logarithmic below {self.knee:.4g}, and like the power {self.power:.2f} above"
+        return words + f", after adding {self.shift:.4g}" * (self.shift > 0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,11 +21,13 @@ class Hyperprior:
     Attributes:
         centre, spread: (P,). An infinite spread leaves that parameter out.
         levels: (P, G) the standard deviations of shifts that groups of them share.
+        powers: (P,) as in `ParameterRange`.
     """
 
     centre: Vector
     spread: Vector
     levels: Vector
+    powers: Vector
 
     @classmethod
     def of(cls, ranges: Sequence[ParameterRange]) -> Self:
@@ -42,11 +44,20 @@ class Hyperprior:
         owners = np.repeat(np.arange(len(ranges)), [len(each.usual) for each in ranges])
         shared = [i for i, each in enumerate(ranges) if each.level]
         levels = (owners[:, None] == shared) * [ranges[i].level for i in shared]
+        if related := [i for i, each in enumerate(ranges) if each.relevance]:
+            columns = np.concatenate([np.asarray(ranges[i].columns) for i in related])
+            by_input = np.zeros((len(spreads), columns.max() + 1))
+            rows = np.flatnonzero(np.isin(owners, related))
+            by_input[rows, columns] = [ranges[i].relevance / ranges[i].power for i in owners[rows]]
+            levels = np.hstack([levels, by_input])
         centres = [each.usual if each.centre is None else each.centre for each in ranges]
-        return cls(np.concatenate(centres), spreads, levels * np.isfinite(spreads)[:, None])
+        levels, powers = levels * np.isfinite(spreads)[:, None], [each.power for each in ranges]
+        return cls(np.concatenate(centres), spreads, levels, np.array(powers)[owners])
 
     def of_some(self, which: NDArray[np.bool_]) -> "Hyperprior":
-        return Hyperprior(self.centre[which], self.spread[which], self.levels[which])
+        return Hyperprior(
+            self.centre[which], self.spread[which], self.levels[which], self.powers[which]
+        )
 
     @property
     def deviations(self) -> Vector:
@@ -57,7 +68,8 @@ class Hyperprior:
     def _shrinkage(self) -> Vector:
         """(P, G) S for which the precision is diag(1 / spread^2) - S S', by Woodbury's identity."""
         weighted = self.levels / self.spread[:, None] ** 2
-        return np.asarray(weighted / np.sqrt(1 + np.sum(weighted * self.levels, axis=0)))
+        inner = np.linalg.cholesky(np.eye(weighted.shape[1]) + self.levels.T @ weighted)
+        return np.linalg.solve(inner, weighted.T).T
 
     def gradient(self, points: Vector) -> Vector:
         """Of the log density, at points (..., P)."""

@@ -159,6 +159,11 @@ def sqrt(typing: Any, x: Any) -> Any:
 
 
 @intrinsic
+def absolute(typing: Any, x: Any) -> Any:
+    return x(x), _lanewise(lambda builder, x: _call(builder, "llvm.fabs", x))
+
+
+@intrinsic
 def at_most(typing: Any, x: Any, limit: Any) -> Any:
     def emit(builder: Any, x: Any, limit: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", x, limit), x, limit)

@@ -7,6 +7,7 @@ from occamgp.algebra.finite import FiniteGP
 from occamgp.errors import NumericalError
 from occamgp.inference import costs, memory, sizes
 from occamgp.inference.base import Inference, Inferred
+from occamgp.inference.blockwise import Blockwise
 from occamgp.inference.exact import Exact
 from occamgp.inference.inducing import CGLB
 from occamgp.inference.local import LocalVecchia
@@ -14,6 +15,7 @@ from occamgp.inference.methods import AUTO, METHODS, is_variational
 from occamgp.inference.one_hot import CodeRegression
 from occamgp.inference.svgp import SVGP
 from occamgp.inference.vecchia import Vecchia
+from occamgp.kernels.ranked import has_ranks
 from occamgp.model.dataset import Dataset
 from occamgp.model.gp import GP
 from occamgp.policy import Policy
@@ -39,6 +41,10 @@ def is_exact(name: str, data: Dataset, policy: Policy, *, to_train: bool) -> boo
     return name == Exact.name or (name == AUTO and len(data) <= up_to)
 
 
+def may_be_dense(data: Dataset, policy: Policy) -> bool:
+    return len(data) <= policy.dense_up_to and 1.5 * memory.of_dense(data) <= data.room
+
+
 def check_feasible(name: str, gp: GP, data: Dataset, run: Run) -> None:
     if name in METHODS:
         METHODS[name].check(gp, data, run)
@@ -49,6 +55,8 @@ def pick(name: str, gp: GP, data: Dataset, run: Run, *, to_train: bool) -> Infer
     policy, budget = run.policy, run.budget
     if name == CodeRegression.name:
         return CodeRegression(data, run)
+    if name == AUTO and has_ranks(gp.kernel) and may_be_dense(data, policy):
+        return Blockwise(data, run)
     if is_exact(name, data, policy, to_train=to_train):
         return Exact(data, run)
     if needs_svgp(name, gp, data, policy):
@@ -81,11 +89,10 @@ def refinements(name: str, inference: Inference, gp: GP) -> Iterator[Inferred]:
     if is_exact(name, data, run.policy, to_train=False) and not isinstance(inference, Exact):
         inference = Exact(data, run)
     yield (inferred := inference.infer(gp))
-    may_be_dense = name == AUTO and len(data) <= run.policy.dense_up_to
-    may_be_dense &= 1.5 * memory.of_dense(data) <= data.room
+    affordable = name == AUTO and may_be_dense(data, run.policy)
     while not inference.is_enough(inferred):
         cost = inference.refinement_cost(gp)
-        dense = costs.cholesky(inference.model(gp)) if may_be_dense else math.inf
+        dense = costs.cholesky(inference.model(gp)) if affordable else math.inf
         if math.isinf(min(cost, dense)) or not budget.allows(min(cost, dense), final=True):
             return
         budget.report("tightening the bound")

@@ -29,12 +29,11 @@ from occamgp.numerics.importance import ImportanceSampler, resampled, tempered
 from occamgp.parameters import Vector
 from occamgp.policy import Policy
 from occamgp.runtime.run import Run
-from occamgp.selection.occam import Mode, log_prior_of, measure_curvature, occam_penalty
+from occamgp.selection.occam import NEGLIGIBLE, Mode, log_prior_of, measure_curvature, occam_penalty
 from occamgp.selection.proposals import Proposal, Trained
 from occamgp.selection.tasks import Task
 
 _CALL = 8e7  # the work of setting up one evaluation that is not batched
-_NEGLIGIBLE = 7.0  # nats behind the best kernel by Laplace's guess, which may err by a few
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -146,9 +145,7 @@ def _families(
         ):
             found[key].modes.append(mode)
     top = max((each.guess for each in found.values()), default=0.0)
-    return [
-        each for i, each in enumerate(found.values()) if not i or each.guess > top - _NEGLIGIBLE
-    ]
+    return [each for i, each in enumerate(found.values()) if not i or each.guess > top - NEGLIGIBLE]
 
 
 def _sampled(families: list[_Family], task: Task, run: Run) -> list[_Family]:

@@ -1,23 +1,28 @@
 """The one fit of a GP to a table, under any likelihood. Read it from the top."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from occamgp.errors import InputError, NumericalError
-from occamgp.inference.methods import is_variational
+from occamgp.inference.methods import AUTO, is_variational
 from occamgp.inference.svgp import SVGP
 from occamgp.kernels.base import Kernel
 from occamgp.runtime.run import Run
 from occamgp.selection import automatic
 from occamgp.selection.averaging import Average, at_the_mode, average, share_of_draws
 from occamgp.selection.initialisation import initialise
+from occamgp.selection.multistart import MultiStart
+from occamgp.selection.observation import ObservationSearch
 from occamgp.selection.occam import log_prior_of, occam_penalty
+from occamgp.selection.pilot import Pilot, carried
 from occamgp.selection.proposals import Proposal, SearchSpace, Trained
+from occamgp.selection.ranked import RankedSearch, repays_its_cost, smooth_part, suits_ranks
 from occamgp.selection.resumption import Earlier
+from occamgp.selection.structure import StructureSearch
 from occamgp.selection.structure_proposal import propose_structure
 from occamgp.selection.tasks import Task
-from occamgp.selection.warping import WarpSearch
+from occamgp.selection.wide import is_wide
 
 INVALID_KERNEL = (
     "The kernel gives no valid covariance matrix on these inputs; check that it is finite and "
@@ -35,6 +40,7 @@ class Selection:
     searched: bool
     tried: list[tuple[Kernel, float]]
     stop_reason: str
+    never_negative: bool
 
 
 class Driver:
@@ -43,7 +49,8 @@ class Driver:
     def __init__(self, task: Task, space: SearchSpace, run: Run) -> None:
         self._task, self._space, self._run = task, space, run
         self._method = automatic.resolved(space.method, task.gp)
-        self._warps: WarpSearch | None = None
+        self._observing: ObservationSearch | None = None
+        self._never_negative = False
         self._leader: Proposal | None = None  # the best so far, or the one in training
         self._trained: dict[Proposal, Trained] = {}
         self._compared: list[tuple[Kernel, float]] = []
@@ -51,25 +58,24 @@ class Driver:
         self._last_cost, self._searched, self._plain_price = 0.0, len(space.kernels) > 1, 0.0
 
     def fit(self) -> Selection:
-        """Learn any warp. Then train each proposal, keep the most probable, and average."""
-        if self._space.warp:
-            self._warps = WarpSearch(self._task, self._run)
-            self._warps.search(self._space, self._run.share(2))
-            self._task = self._warps.task()
+        """Find how the target is observed. Then train each proposal, keep the best, and average."""
         for proposal in self._proposals():
-            self._train(proposal)
+            self._train(proposal, optimise=not proposal.optimised)
         return self._selection(self._average())
 
     def _proposals(self) -> Iterator[Proposal]:
         """Each is trained before the next is made, so a later one can build on it."""
-        task, run = self._task, self._run
-        starts = [task.starts(kernel) for kernel in self._space.kernels]
-        self._lead(Proposal(starts[0].first, starts[0]))
-        if automatic.needs_svgp(self._method, starts[0].first.gp, task.data, run.policy):
-            self._method = SVGP.name
-        plain, self._compared = initialise(
-            task, starts, self._method, run, self._lead, adapt=self._space.adapt
-        )
+        plain, ranked = None, None
+        if self._space.observes or self._offers_ranks:
+            pilot, plain = self._pilot()
+            task, (ranked, leads) = self._task, self._ranked(pilot, plain is not None)
+            plain = plain if self._task is task else None
+            if ranked is not None and automatic.may_be_dense(task.data, self._run.policy):
+                yield ranked
+                if leads and self._is_settled(pilot):
+                    return
+                ranked = None
+        plain = plain or self._plain(self._method)
         if is_variational(self._method):  # the structure then builds on the trained plain kernel
             yield plain[0]
             yield from self._structured(plain[0])
@@ -79,9 +85,82 @@ class Driver:
             each for each in structured[:1] if each.structure and operator.gt(*each.structure)
         ]
         self._proposed = [*structured, *plain]
-        for proposal in [*leading, *plain][: run.policy.most_trained]:
+        if ranked is not None and repays_its_cost(
+            ranked, plain[0].candidate, self._task, self._run
+        ):
+            plain = [ranked]
+        for proposal in [*leading, *plain][: self._run.policy.most_trained]:
             if not self._trained or self._is_worth(proposal):
                 yield proposal
+
+    @property
+    def _offers_ranks(self) -> bool:
+        chooses = len(self._space.kernels) > 1 and self._method == AUTO
+        return chooses and suits_ranks(self._task, self._run)
+
+    def _ranked(self, pilot: Pilot, searched: bool) -> tuple[Proposal | None, bool]:
+        """A kernel of ranks that may win, and whether it leads. The leader sets the noise's form."""
+        found, lead = None, 0.0
+        if self._offers_ranks:
+            search = RankedSearch(self._task, self._run)
+            found, lead = search.against(pilot.candidate) or (None, 0.0)
+        dense = automatic.may_be_dense(self._task.data, self._run.policy)
+        if found is not None and lead > 0 and dense and not searched:
+            ranked = Pilot(self._task, found, self._run)
+            found = self._observe(ranked, ObservationSearch.of_noise).candidate
+        else:
+            self._observe(pilot, ObservationSearch.of_noise)
+        if found is None:
+            return None, False
+        starts = self._task.starts(found.gp.kernel)
+        return Proposal(carried(found, starts), starts), lead > 0
+
+    def _pilot(self) -> tuple[Pilot, list[Proposal] | None]:
+        """On the task as it is then observed; and any plain proposals that still stand."""
+        task, run, plain = self._task, self._run, None
+        few = len(task.data) <= run.policy.exact_search_up_to
+        if few or not self._space.adapt or is_wide(task.data, task.scales, run.policy):
+            plain = self._plain(AUTO)  # cheap, or else the only way to a fair pilot
+            pilot = Pilot(task, plain[0].candidate, run)
+        else:
+            starts = task.starts(smooth_part(task))
+            self._lead(Proposal(starts.first, starts))
+            pilot = Pilot(task, MultiStart(task.data, run, lambda _: None).glance(starts), run)
+        pilot = self._observe(pilot, ObservationSearch.of_targets)
+        return pilot, plain if pilot.task is task and not is_variational(self._method) else None
+
+    def _observe(self, pilot: Pilot, step: Callable[[ObservationSearch], Pilot]) -> Pilot:
+        self._observing = search = ObservationSearch(pilot, self._space)
+        pilot = step(search)
+        if pilot.task is not self._task:
+            self._run.budget.trace.clear()  # those values were of other targets
+            self._task, self._leader = pilot.task, None
+        self._observing = None
+        self._never_negative |= search.never_negative
+        return pilot
+
+    def _is_settled(self, pilot: Pilot) -> bool:
+        """Whether a long table's trained kernel of ranks leaves nothing to look for.
+
+        Its blocks are blind to what lies between their rows, which the pilot's neighbours see.
+        """
+        if not self._trained or len(self._task.data) <= 1.5 * self._run.policy.block_rows:
+            return False
+        inferred = self._best.inferred
+        weights = inferred.posterior.functions[0].weights
+        seasonal = StructureSearch(self._task, self._run).sees_a_season(weights)
+        return not seasonal and inferred.score > pilot.evidence()
+
+    def _plain(self, method: str) -> list[Proposal]:
+        task, run = self._task, self._run
+        starts = [task.starts(kernel) for kernel in self._space.kernels]
+        self._lead(Proposal(starts[0].first, starts[0]))
+        if automatic.needs_svgp(self._method, starts[0].first.gp, task.data, run.policy):
+            self._method = method = SVGP.name
+        plain, self._compared = initialise(
+            task, starts, method, run, self._lead, adapt=self._space.adapt
+        )
+        return plain
 
     def _structured(self, plain: Proposal) -> list[Proposal]:
         """A kernel with seasons, a trend or sums, if one is wanted and beats the plain one."""
@@ -102,7 +181,8 @@ class Driver:
         if not task.priors or is_variational(self._method):
             return 0.0
         form = log_prior_of(candidate.template.kernel, len(task.scales.inputs), policy)
-        if len(task.data) > policy.train_exactly_up_to:  # curvatures are rough there, and alike
+        # On many rows curvatures are rough, and alike among the plain kernels.
+        if len(task.data) > policy.train_exactly_up_to and not self._offers_ranks:
             return -candidate.log_prior - form
         return occam_penalty(candidate, task.data.rows) - form
 
@@ -168,6 +248,7 @@ class Driver:
             searched=self._searched,
             tried=[*tried, *self._compared],
             stop_reason=self._run.budget.stop_reason(finished=finished),
+            never_negative=self._never_negative,
         )
 
     def resume(self, earlier: Earlier, *, optimise: bool) -> Selection:
@@ -189,8 +270,9 @@ class Driver:
     def best_so_far(self) -> Selection:
         """After an interrupt: the best that is trained, or else the leader as it stands."""
         self._run.budget.interrupt()
+        if self._observing is not None and self._observing.task is not self._task:
+            self._task, self._leader = self._observing.task, None
         if self._leader is None:
-            self._task = self._task if self._warps is None else self._warps.task()
             starts = self._task.starts(self._space.kernels[0])
             self._leader = Proposal(starts.first, starts)
         if not self._trained:

@@ -19,6 +19,7 @@ from occamgp.inference.one_hot import CodeRegression
 from occamgp.inference.schedule import Schedule, first_count
 from occamgp.inference.variational import Variational
 from occamgp.kernels.base import Kernel
+from occamgp.kernels.ranked import has_ranks
 from occamgp.runtime.run import Run
 from occamgp.selection.long_tables import search_any_length
 from occamgp.selection.proposals import Proposal
@@ -38,6 +39,8 @@ def initialise(
     `lead` is told of each that is the best so far.
     """
     first = kernels[0]
+    if task.priors and has_ranks(first.first.template.kernel) and method == CodeRegression.name:
+        return [Proposal(first.likeliest(noise=1.5), first)], []
     if method == CodeRegression.name:
         return _by_codes(task, kernels, run, lead, adapt)
     if issubclass(kind := METHODS.get(method, Exact), Variational):

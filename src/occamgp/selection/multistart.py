@@ -73,6 +73,11 @@ class MultiStart:
         ranked += [(self._promise(candidate), candidate) for candidate in found]
         return sorted(ranked, key=lambda pair: -pair[0])
 
+    def glance(self, starts: Starts) -> Candidate:
+        """The better of the usual start and a wigglier one, each roughly optimised."""
+        tried = [starts.stretched(0.0, 0.0), starts.stretched(math.log(0.05), math.log(0.1))]
+        return max(map(self._screen, tried), key=lambda candidate: candidate.log_posterior)
+
     def _optimise_exactly(self, starts: Starts) -> list[Candidate]:
         """On small tables, also optimise the evidence itself: its optima are not all Vecchia's."""
         data = self._data

@@ -15,6 +15,7 @@ from occamgp.inference import costs
 from occamgp.inference.candidate import Candidate
 from occamgp.kernels.base import Kernel, parts_of
 from occamgp.kernels.patterns import Periodic
+from occamgp.kernels.ranked import has_ranks
 from occamgp.kernels.stationary import Stationary
 from occamgp.kernels.text import NAME_OF
 from occamgp.model.dataset import Dataset
@@ -26,6 +27,7 @@ from occamgp.policy import Policy
 
 # The prior probability of each plain kernel. Most functions that people measure are smooth.
 _SMOOTHNESS = {"se": 0.35, "matern52": 0.35, "matern32": 0.2, "matern12": 0.1}
+NEGLIGIBLE = 7.0  # nats behind the best kernel by Laplace's guess, which may err by a few
 _STEP = 1e-4  # of a finite difference
 
 
@@ -105,6 +107,8 @@ def occam_penalty(candidate: Candidate, rows: int) -> float:
 def log_prior_of(kernel: Kernel, inputs: int, policy: Policy) -> float:
     """Of the form that a search has given a kernel of so many `inputs`."""
     parts = list(parts_of(kernel, list(range(inputs))))
+    if has_ranks(kernel):  # as likely as all the plain kernels together
+        return 0.0
     first = next((part for part, _ in parts if isinstance(part, Stationary)), None)
     # One effect for each input is one idea, and so is a second scale, a trend or each season.
     seasons = sum(isinstance(part, Periodic) for part, _ in parts)

@@ -22,7 +22,8 @@ class SearchSpace:
         adapt: Whether they are plain stationary ones, whose inputs may be compressed or tied.
         method: The name of one, or "auto".
         average: Whether the hyperparameters have priors, and are averaged over.
-        warp, heteroscedastic: Whether Gaussian noise is to learn those.
+        warp, heteroscedastic: Whether Gaussian noise is to learn those; None leaves it to the fit.
+        outliers: Whether rows may get a noise of their own.
     """
 
     kernels: list[Kernel]
@@ -30,9 +31,15 @@ class SearchSpace:
     mean: Mean = field(default_factory=Mean)
     method: str = AUTO
     adapt: bool = False
-    warp: bool = False
-    heteroscedastic: bool = False
+    warp: bool | None = False
+    heteroscedastic: bool | None = False
+    outliers: bool = False
     average: bool = True
+
+    @property
+    def observes(self) -> bool:
+        """Whether anything is to be found of how the target is observed."""
+        return self.warp is not False or self.heteroscedastic is None or self.outliers
 
     def identity(self) -> list[object]:
         """All in it that a fit's answer depends on, for a checkpoint's digest."""
@@ -45,6 +52,7 @@ class SearchSpace:
             self.method,
             self.warp,
             self.heteroscedastic,
+            self.outliers,
             self.average,
         ]
 
@@ -57,6 +65,7 @@ class Proposal:
         inference: The one that has begun to train it, if any has.
         promise: A generous guess at the evidence that it would reach.
         structure: The nats that its structure gains on a plain kernel, and the penalty for it.
+        optimised: Whether it is only to be inferred.
     """
 
     candidate: Candidate
@@ -64,6 +73,7 @@ class Proposal:
     inference: Inference | None = None
     promise: float = math.inf
     structure: tuple[float, float] | None = None
+    optimised: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from torch import nn
 
 from occamgp.errors import InputError
-from occamgp.kernels import Kernel, Linear, Periodic, RationalQuadratic, Stationary
+from occamgp.kernels import Kernel, Linear, Periodic, RationalQuadratic, Stationary, Trees
 from occamgp.kernels.base import Columns, Combination, Product
 from occamgp.kernels.parametrised import Parametrised
+from occamgp.kernels.ranked import Ranked, has_ranks
 from occamgp.model.dataset import Dataset
 from occamgp.model.scales import Scales
 from occamgp.parameters import LENGTHSCALE, OTHER, VARIANCE, ParameterRange
@@ -34,6 +35,11 @@ _VARIANCE_PRIOR = 4.0, 3.5
 # third number is for a level that they share, so that each input learns from the others.
 _LENGTHSCALE_PRIOR = 2.5, 1.2, 1.0
 _PERIOD_PRIOR, _UNITLESS_PRIOR = (0.3, 2.0), (1.0, 1.5)
+# In a kernel that has ranks, several parts share the variance. An input's weight in a part varies
+# by a shift of its own, one for the whole part, and the input's relevance, which all parts share.
+_PART_PRIOR, _EFFECT = (0.4, 2.0), 0.5
+_OWN, _LEVEL, _RELEVANCE = 0.8, 1.5, 1.5
+_CODE_PRIOR = 0.01, 2.5  # of whole numbers as categories, which few of them are
 PROPOSALS = 4  # of periods
 
 
@@ -78,6 +84,7 @@ def _lengthscales(
     found = ParameterRange(
         LENGTHSCALE, np.log(usual), np.log(low), np.log(high), None if shared else columns
     ).with_prior(*_LENGTHSCALE_PRIOR)
+    found = replace(found, power=-2.0)
     if "lengthscale" not in part.left_out:  # hold only what an earlier fit held
         constant = constant & (part.lengthscale > 1e-10 * _NO_EFFECT * usual)
     return _held(found, constant, _NO_EFFECT)
@@ -126,14 +133,41 @@ def _ranges_of(
     if isinstance(part, Linear):
         squares = scales.widest[columns] ** 2 * len(columns)
         squares = squares if part.variance.size > 1 else squares.mean(keepdims=True)
-        found["variance"] = ParameterRange.around(OTHER, variance / squares, 1.0, _VARIANCE)
+        own = ParameterRange.around(OTHER, variance / squares, 1.0, _VARIANCE)
+        found["variance"] = replace(own, power=1.0)
         if "variance" in part.left_out:
             found["variance"] = _held(found["variance"], constant, _NO_EFFECT**-2)
+    if isinstance(part, Ranked):
+        (name,) = part.per_input
+        count, is_trees = max(1, int(np.sum(~constant))), isinstance(part, Trees)
+        usual = np.full(part.log_of(name).numel(), count if is_trees else variance / (3 * count))
+        own = ParameterRange.around(OTHER, usual, 1.0, _LENGTHSCALE if is_trees else _VARIANCE)
+        found[name] = replace(own, power=-1.0 if is_trees else 1.0)
+        if name in part.left_out:
+            found[name] = _held(found[name], constant, _NO_EFFECT ** -found[name].power)
     priors = {"variance": _VARIANCE_PRIOR}
     return {
         name: each if each.spread else each.with_prior(*priors.get(name, _UNITLESS_PRIOR))
         for name, each in found.items()
     }
+
+
+def _related(
+    found: ParameterRange, part: Parametrised, columns: Positions, scales: Scales
+) -> ParameterRange:
+    """In a kernel that has ranks, an input that matters to one part tends to matter to all."""
+    if found.role == VARIANCE:
+        return found.with_prior(*_PART_PRIOR)
+    if not found.power or len(found.usual) < len(columns):
+        return found
+    own, size = _OWN, abs(found.power)
+    if found.power > 0:
+        found = found.with_prior(_EFFECT, own)
+    if isinstance(part, Ranked) and part.is_category.sum() > scales.categorical[columns].sum():
+        found, own = found.with_prior(*_CODE_PRIOR), _CODE_PRIOR[1]
+    return replace(
+        found, columns=columns, spread=own / size, level=_LEVEL / size, relevance=_RELEVANCE
+    )
 
 
 def _shape(part: Parametrised, columns: Positions, scales: Scales, data: Dataset) -> None:
@@ -143,6 +177,9 @@ def _shape(part: Parametrised, columns: Positions, scales: Scales, data: Dataset
     categorical = tuple(np.flatnonzero(scales.categorical[columns]).tolist())
     if isinstance(part, Stationary):
         part.geometry = replace(part.geometry, categorical=categorical)
+    elif isinstance(part, Ranked):
+        if not len(part.knots):
+            part.rank_among(data.inputs[:, columns], scales.categorical[columns])
     elif categorical:
         raise InputError(
             f"{type(part).__name__} cannot use column {columns[categorical[0]]}, a category; give "
@@ -157,12 +194,15 @@ def fit_to_data(kernel: Kernel, scales: Scales, data: Dataset) -> dict[int, Para
     """Give a kernel the values left out of it. Returns the ranges, by each parameter's id."""
     known: dict[int, ParameterRange] = {}
     seen = Counter[tuple[bool, bool, bytes]]()
+    related = has_ranks(kernel)
     for part, columns, variance in _parts(kernel, np.arange(len(scales.inputs)), scales.target):
         _shape(part, columns, scales, data)
         family = isinstance(part, Stationary), isinstance(part, Periodic), columns.tobytes()
         for name, found in _ranges_of(part, columns, variance, scales, data, seen[family]).items():
             parameter = part.log_of(name)
-            known.setdefault(id(parameter), found)
+            known.setdefault(
+                id(parameter), _related(found, part, columns, scales) if related else found
+            )
             if name in part.left_out:
                 parameter.detach().copy_(torch.tensor(found.usual).view_as(parameter))
         seen[family] += 1

@@ -78,6 +78,11 @@ class Starts:
         point[-1] += noise
         return self.first.moved_to(point)
 
+    def likeliest(self, noise: float) -> Candidate:
+        """The prior's centre, but for the usual noise with this logarithm added."""
+        assert self.first.prior is not None
+        return self.first.moved_to(np.append(self.first.prior.centre[:-1], self.usual[-1] + noise))
+
     def mostly_noise(self) -> Candidate:
         """The usual start, with nine tenths of the kernel's variance given to the noise."""
         point = self.usual - math.log(10) * (self.roles == VARIANCE)

@@ -7,7 +7,7 @@ if it raises the posterior probability, by Laplace's approximation.
 import copy
 import math
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from torch import Tensor
@@ -34,6 +34,7 @@ from occamgp.selection.starts import Starts
 from occamgp.selection.tasks import Task
 
 STAGE = "searching for structure"
+_TREND_RANGES = 3.0  # beyond the rows; a forecast seldom looks further, and a mistyped input does
 _SMOOTHER = (Matern12, Matern32, Matern52, SquaredExponential)
 
 
@@ -89,13 +90,6 @@ class StructureSearch:
             return []
         self._budget.report(STAGE)
         self._best = self._plain = Structure(starts, plain.moved_to(plain.point))
-        inputs = self._data.inputs.cpu().numpy()
-        spectra = {c: Spectrum(inputs[:, c]) for c in self._numeric[: self._policy.spectrum_inputs]}
-        self._spectra = {
-            column: each
-            for column, each in spectra.items()
-            if each.distinct >= self._policy.structure_from
-        }
         lines = self._lines()
         if not (lines or self._exactly):  # a sum is dear to train, and only a season repays it
             return []
@@ -116,6 +110,22 @@ class StructureSearch:
             self._change_smoothness()
         worths = {each.worth: each for each in self._seen if each.worth > self._best.worth - 3}
         return [worths[worth] for worth in sorted(worths, reverse=True)[:2]]
+
+    @cached_property
+    def _spectra(self) -> dict[int, Spectrum]:
+        inputs, policy = self._data.inputs.cpu().numpy(), self._policy
+        found = {c: Spectrum(inputs[:, c]) for c in self._numeric[: policy.spectrum_inputs]}
+        return {c: each for c, each in found.items() if each.distinct >= policy.structure_from}
+
+    def _least_surprise(self, *, first: bool) -> float:
+        """Surprise is about the nats to be gained, which for a `first` season must beat chance."""
+        chance = min(self._chance, self._vast_surprise) * first
+        return self._some_surprise + math.log(len(self._spectra)) + chance
+
+    def sees_a_season(self, weights: Tensor) -> bool:
+        """In Kh^-1 y under some other kernel."""
+        lines = (each.sharpest(weights.cpu().numpy(), [], []) for each in self._spectra.values())
+        return any(line and line.surprise > self._least_surprise(first=True) for line in lines)
 
     @property
     def _found(self) -> bool:
@@ -207,9 +217,7 @@ class StructureSearch:
             series = [self._data.targets.cpu().numpy(), self._weights().cpu().numpy()]
         except NumericalError:
             return []
-        least = self._some_surprise + math.log(len(self._spectra))
-        if not self._found:  # surprise is about the nats to be gained, which must beat chance
-            least += min(self._chance, self._vast_surprise)
+        least = self._least_surprise(first=not self._found)
         seasons, found = self._seasons(self._best.candidate.gp.kernel), []
         for column, spectrum in self._spectra.items():
             known = [season.period.item() for c, season in seasons if c == column]
@@ -282,7 +290,8 @@ class StructureSearch:
         first, *others = self._terms()
         if not self._numeric or not isinstance(first, Stationary):
             return
-        trend = Linear().on(self._numeric)
+        inputs = self._data.inputs[:, self._numeric]
+        trend = Linear().levelling_off(inputs, _TREND_RANGES).on(self._numeric)
         if np.all(first.lengthscale > 2 * self._scales.inputs) and self._try([trend, *others]):
             return
         self._try([first, *others, trend])

@@ -1,7 +1,9 @@
 """From one target's rows to what a fit works on: a `Dataset`, and a GP that is suited to it."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,7 +15,7 @@ from occamgp.inference.base import Inferred
 from occamgp.inference.batches import shuffled
 from occamgp.inference.elbo import Remembered
 from occamgp.kernels.base import Kernel
-from occamgp.likelihoods.gaussian import NOISE_FLOOR, Gaussian
+from occamgp.likelihoods.gaussian import NOISE_FLOOR, Gaussian, NoiseForm
 from occamgp.likelihoods.one_hot import Codes, OneHot
 from occamgp.likelihoods.warps import Warp
 from occamgp.model.dataset import Dataset, Groups, unmerged
@@ -29,6 +31,16 @@ from occamgp.selection.starts import Starts
 _OF_LEVEL = 0.01
 
 
+class NoiseCurves(Protocol):
+    """The smooth functions of single inputs with which a table's log noise may vary."""
+
+    def curve_terms(self, rows: NDArray[np.intp]) -> Iterator[tuple[int, Vector]]:
+        """Each input that has any, and their values (n, Q) at these rows."""
+
+    def noise_with_curves(self, columns: list[int]) -> tuple[NoiseForm, Vector]:
+        """The form of a noise that varies with these inputs, and all the rows' features for it."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TargetRows:
     """Inputs (N, D) and targets (N,), all finite.
@@ -38,6 +50,8 @@ class TargetRows:
         flags: How many of the last inputs only mark gaps.
         classes: Whether the targets are the numbers of classes.
         noise_features, known_noise: For Gaussian noise, (N, Q) and any variances (N,).
+        relative_noise: (N,) if there are outliers, each row's noise over an ordinary row's.
+        curves, varied: What the noise may vary with, and the inputs that a fit has chosen of those.
     """
 
     inputs: Vector
@@ -47,6 +61,9 @@ class TargetRows:
     classes: bool = False
     noise_features: Vector | None = None
     known_noise: Vector | None = None
+    relative_noise: Vector | None = None
+    curves: NoiseCurves | None = None
+    varied: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -119,13 +136,15 @@ class MergedRows:
     Attributes:
         targets: (N,) less the mean's offsets.
         known_noise: (N,) the noise variances given, raised to the floor; or None.
+        relative_noise, group: (N,) each one's noise over the common level, and its merged row.
     """
 
     def __init__(self, gp: GP, rows: TargetRows, run: Run, *, priors: bool) -> None:
-        self._priors = priors
-        offsets, noise, relative = gp.mean.offsets(rows.inputs), gp.noise, None
+        self._priors, self.given = priors, rows
+        offsets, noise, relative = gp.mean.offsets(rows.inputs), gp.noise, rows.relative_noise
         self.targets = targets = rows.targets if offsets is None else rows.targets - offsets
         self.known_noise, self._trust = None, trust_in(targets, rows.known_noise)
+        self._trust = self._trust if relative is None else self._trust / relative
         variance = variance_about(gp.mean, *moments(targets, self._trust))
         if rows.known_noise is not None:
             self.known_noise = np.maximum(rows.known_noise, NOISE_FLOOR * variance)
@@ -141,9 +160,30 @@ class MergedRows:
             noise_features=rows.noise_features,
             gaps=len(noise.form.gaps),
         )
+        self.group = self._groups.group
+        self.relative_noise = np.ones(len(targets)) if relative is None else relative
+
+    def with_outliers(self, relative_noise: Vector) -> "MergedRows":
+        rows = replace(self.given, relative_noise=relative_noise)
+        return MergedRows(self._gp, rows, self._run, priors=self._priors)
+
+    def curve_terms(self, rows: NDArray[np.intp]) -> Iterator[tuple[int, Vector]]:
+        return iter(()) if self.given.curves is None else self.given.curves.curve_terms(rows)
+
+    def with_curves(self, columns: list[int]) -> "MergedRows":
+        assert self.given.curves is not None
+        form, features = self.given.curves.noise_with_curves(columns)
+        rows = replace(self.given, noise_features=features, varied=tuple(columns))
+        gp = replace(
+            self._gp, likelihood=self._gp.noise.replace(form=form, shape=np.zeros(form.size))
+        )
+        return MergedRows(gp, rows, self._run, priors=self._priors)
+
+    def warped(self, warp: Warp | None) -> Vector:
+        return self.targets if warp is None else warp(self.targets)
 
     def _centred(self, warp: Warp | None) -> tuple[Dataset, Mean, float]:
-        targets = self.targets if warp is None else warp(self.targets)
+        targets = self.warped(warp)
         level, variance = moments(targets, self._trust)
         mean = self._gp.mean.centred_on(np.array([level]))
         data = replace(self._groups.merge(targets - mean.constant[0]), room=self._run.room)
@@ -158,6 +198,7 @@ class MergedRows:
         scales = replace(self._scales, target=variance)
         form = replace(noise.form, floor=NOISE_FLOOR * variance * any(noise.form.curves))
         noise = noise.replace(form=form, output_warp=warp)
+        noise = noise if warp is None else noise.replace(resolution=0.0)
         gp = GP(mean.scaled_to(data, scales), self._gp.kernel, noise)
         return Task(
             gp=gp,
@@ -179,6 +220,7 @@ class MergedRows:
             targets=self.targets[chosen],
             categorical=self._scales.categorical,
             noise_features=some.noise_features.cpu().numpy(),
+            relative_noise=self.relative_noise[chosen],
         )
         return MergedRows(self._gp, rows, self._run, priors=self._priors)
 

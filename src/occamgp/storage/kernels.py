@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from occamgp.kernels import Kernel, Stationary
+from occamgp.kernels import Kernel, Linear, Stationary
 from occamgp.kernels.base import Columns, Combination, Product, Sum
 from occamgp.kernels.parametrised import Parametrised
 from occamgp.kernels.text import KINDS, NAME_OF
@@ -45,6 +45,8 @@ def restore(tree: dict[str, Any], template: Any) -> Kernel:
     kernel = _own(tree["class"], template) if kind == "custom" else _built_in(tree)
     if isinstance(kernel, Stationary):
         kernel.geometry = tree["geometry"]
+    if type(kernel) is Linear:
+        kernel.limits = tree["values"].get("limits")
     slots = {_key(name): slot for name, slot in kernel.state_dict(keep_vars=True).items()}
     if slots.keys() != tree["values"].keys():
         raise differs("kernel")

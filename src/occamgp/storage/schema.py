@@ -144,7 +144,8 @@ _OF_TABLES = [
         record(
             "target",
             TargetModel,
-            "name features gp posterior evidence diagnostics classes components integrated copies",
+            "name features gp posterior evidence diagnostics classes components integrated copies "
+            "outliers never_negative",
         ),
         validation.covariances,
         validation.check_target,
@@ -178,8 +179,8 @@ _OF_TABLES = [
         warp="output_warp",
     ),
     record("noise_form", NoiseForm, "gaps curves floor"),
-    record("positive_warp", PositiveWarp, "gain knee power"),
-    record("asinh_warp", AsinhWarp, "gain anchor width"),
+    record("positive_warp", PositiveWarp, "gain low high knee power shift"),
+    record("asinh_warp", AsinhWarp, "gain low high anchor width"),
     record("one_hot", OneHot, "variance calibration"),
     Record(
         "softmax",

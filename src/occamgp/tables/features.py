@@ -1,7 +1,7 @@
 """From encoded columns with gaps to what one target's kernel and noise see."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,6 +82,24 @@ class Features:
             inputs[cells] = imputation.impute(encoded[cells], self.knots[numeric], self.precision)
         return inputs
 
+    def with_curves(self, encoded: Floats, columns: list[int]) -> "Features":
+        """With a noise that varies with these columns of the training rows (N, D)."""
+        terms = np.zeros_like(self.curves)
+        terms[columns] = np.count_nonzero(np.diff(self.knots[columns], axis=1), axis=1)
+        for column in (each for each in columns if self.categorical[each]):
+            values = encoded[:, column]
+            counts = np.unique(values[~np.isnan(values)], return_counts=True)[1]
+            terms[column] = max(
+                0, min(int(np.sum(counts >= _FEWEST_ROWS)), _KNOTS, len(counts) - 1)
+            )
+        if (varying := np.count_nonzero(terms)) > MOST_NOISE_INPUTS:
+            raise InputError(
+                f"Input-dependent noise is limited to {MOST_NOISE_INPUTS} inputs, and there are "
+                f"{varying:,}; keep fewer, or fit without it."
+            )
+        most = np.clip(_NOISE_TERMS // max(1, varying), 1, _MOST_PER_INPUT)
+        return replace(self, curves=np.where(self.categorical, terms, np.minimum(terms, most)))
+
     def noise_features(self, encoded: Floats) -> Floats:
         """(N, Q) for `noise_form`."""
         parts = [np.isnan(encoded[:, self.gaps > 0]).astype(np.float64)]
@@ -150,7 +168,7 @@ def _varying_numbers(knots: Floats, categorical: NDArray[np.bool_]) -> NDArray[n
 def learn_features(encoded: Floats, layout: Layout, *, flags: bool, curves: bool) -> Features:
     """From the training rows (N, D). `curves` lets the noise vary with the inputs."""
     categorical = np.array([column.kind == CATEGORY for column in layout.columns])
-    knots, terms = np.zeros((len(categorical), _KNOTS)), np.zeros(len(categorical), np.int64)
+    knots = np.zeros((len(categorical), _KNOTS))
     gaps, levels = np.isnan(encoded).sum(axis=0), np.linspace(0, 1, _KNOTS)
     ranges = np.fmax.reduce(encoded) - np.fmin.reduce(encoded)
     for index in np.flatnonzero((ranges > 0) & (ranges < 1 / LARGEST))[:1]:
@@ -163,26 +181,18 @@ def learn_features(encoded: Floats, layout: Layout, *, flags: bool, curves: bool
             values = encoded.T[alike[span]]
             present = values[~np.isnan(values)].reshape(len(values), -1)
             knots[alike[span]] = np.quantile(present, levels, axis=1).T
-        terms[alike] = np.count_nonzero(np.diff(knots[alike], axis=1), axis=1)
     for index in np.flatnonzero(categorical & (gaps < len(encoded))):
         codes, counts = np.unique(encoded[~np.isnan(encoded[:, index]), index], return_counts=True)
         knots[index] = np.resize(codes[np.argsort(-counts, kind="stable")], _KNOTS)
-        terms[index] = min(int(np.sum(counts >= _FEWEST_ROWS)), _KNOTS, len(codes) - 1)
-    varying = int(np.sum(terms > 0))
-    if curves and varying > MOST_NOISE_INPUTS:
-        raise InputError(
-            f"Input-dependent noise is limited to {MOST_NOISE_INPUTS} inputs, and there are "
-            f"{varying:,}; keep fewer, or fit without it."
-        )
-    most = np.clip(_NOISE_TERMS // max(1, varying), 1, _MOST_PER_INPUT)
     numeric, precision = _varying_numbers(knots, categorical), np.empty((0, 0))
     if gaps[numeric].any() and 1 < numeric.sum() <= imputation.MOST_COLUMNS:
         precision = imputation.learn_precision(encoded[:, numeric], knots[numeric])
-    return Features(
+    found = Features(
         precision=precision,
         knots=knots,
         categorical=categorical,
         gaps=gaps,
         flagged=flags & ~categorical & (gaps >= _FEWEST_ROWS),
-        curves=curves * np.where(categorical, terms, np.minimum(terms, most)),
+        curves=np.zeros(len(categorical), np.int64),
     )
+    return found.with_curves(encoded, list(range(len(categorical)))) if curves else found

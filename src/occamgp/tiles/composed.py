@@ -98,7 +98,9 @@ class ComposedTiles(TorchTiles):
         terms = [self._grow(term, everything, centre) for term in terms_of(kernel)]
         self._root = _Branch(np.add, terms)
         self._leaves = list(_leaves(self._root))
-        self.slowdown, self.has_trees = 1.5 * len(self._leaves), bool(self._metrics())
+        # An entry costs as much as ten inputs do, in each part.
+        self.slowdown = 1.5 * sum(10 + x.part.width for x in self._leaves) / (10 + self._width)
+        self.has_trees = bool(self._metrics())
 
     def _grow(self, kernel: Kernel, columns: list[int], centre: Tensor) -> _Leaf | _Branch:
         if isinstance(kernel, Columns):

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from occamgp.kernels import Linear, Periodic, Stationary
+from occamgp.kernels import Effects, Linear, Periodic, Stationary, Trees
+from occamgp.kernels.ranked import CATEGORY_STEP
 from occamgp.parameters import Vector
 from occamgp.tiles.compiled import PROFILES, CompiledTiles
-from occamgp.tiles.loops import blocks, profiles, single
+from occamgp.tiles.loops import blocks, profiles, ranks, single
 
 NO_CAPS = np.empty(0)
 
@@ -139,16 +141,18 @@ class _Periodic(_Radial):
 class _Linear(Part):
     def __init__(self, kernel: Linear, columns: list[int], centre: Tensor) -> None:
         super().__init__(kernel, columns)
-        self.width, self._origin, self._slopes = len(columns), kernel.origin, kernel.variance**0.5
+        self._kernel, self._halves = kernel, 1 if kernel.limits is None else 2
+        self.width = self._halves * len(columns)
 
+    @torch.no_grad()
     def scaled(self, inputs: Vector) -> Vector:
-        return (inputs - self._origin) * self._slopes
+        return self._kernel.features(torch.from_numpy(inputs)).numpy()
 
     def block(self, a: Vector, b: Vector) -> Vector:
         return a * b.mT if self.width == 1 else a @ b.mT
 
     def gradients(self, a: Vector, b: Vector, weights: Vector) -> dict[str, Vector]:
-        return {"variance": a * (weights @ b)}
+        return {"variance": _pieces(a * (weights @ b), self._halves).sum(axis=0)}
 
     def row(self, point: Vector, laid_out: Vector) -> Vector:
         return (point @ laid_out).ravel()
@@ -157,8 +161,58 @@ class _Linear(Part):
         return np.array([point @ point])
 
 
+class _Ranked(Part):
+    """A point holds each input's weight times its rank, and the categories last."""
+
+    def __init__(self, kernel: Trees | Effects, columns: list[int], centre: Tensor) -> None:
+        super().__init__(kernel, columns)
+        self._kernel, self.width, self._decays = kernel, len(columns), isinstance(kernel, Trees)
+        is_category, ones = kernel.is_category.numpy() > 0, np.ones(len(columns))
+        self._order = np.argsort(is_category, kind="stable")
+        if isinstance(kernel, Trees):
+            self._weights, self._variance = ones / kernel.lengthscale, kernel.variance
+            self.metric = self.width
+        else:
+            self._weights = ones * kernel.variance
+            self._variance = float(self._weights.sum())
+        self._steps = CATEGORY_STEP * self._weights[is_category]
+        self.caps = self._steps**2
+
+    def scaled(self, inputs: Vector) -> Vector:
+        found = self._kernel.ranks(torch.from_numpy(inputs)).numpy() * self._weights
+        return found.take(self._order, axis=1)
+
+    def block(self, a: Vector, b: Vector) -> Vector:
+        out = np.empty((len(a), a.shape[1], b.shape[1]))
+        a, b = map(np.ascontiguousarray, (a, b))
+        ranks.group_blocks(self._decays, self._steps, a, b, self._variance, out)
+        return out
+
+    def gradients(self, a: Vector, b: Vector, weights: Vector) -> dict[str, Vector]:
+        out = np.zeros((*a.shape[:2], self.width + 1))
+        given = map(np.ascontiguousarray, (a, b, weights))
+        ranks.row_gradients(self._decays, self._steps, *given, out)
+        steps, summed = out[..., np.argsort(self._order)], out[..., -1:]
+        if self._decays:
+            return {"lengthscale": self._variance * steps, "variance": self._variance * summed}
+        return {"variance": summed * self._weights - steps}
+
+    def row(self, point: Vector, laid_out: Vector) -> Vector:
+        points = laid_out.transpose(0, 2, 1).reshape(1, -1, self.width)
+        return self.block(points, point[None, None]).ravel()
+
+    def prior(self, point: Vector) -> Vector:
+        return np.array([self._variance])
+
+    def reach(self, points: Tensor) -> Tensor:
+        numbers = points[:, : self.width - len(self._steps)].abs().sum(dim=1)
+        return numbers * self._decays
+
+
 BY_TYPE: dict[type, Callable[[Any, list[int], Tensor], Part]] = {
     **dict.fromkeys(PROFILES, _Stationary),
     Periodic: _Periodic,
     Linear: _Linear,
+    Trees: _Ranked,
+    Effects: _Ranked,
 }

@@ -15,7 +15,7 @@ DISTANCE_FACTOR = {
 }
 
 # exp(-150) is nothing beside 1, and its products stay clear of the slow subnormal numbers.
-_FARTHEST, _FARTHEST_IN_FLOAT32 = 150.0, 50.0
+FARTHEST, _FARTHEST_IN_FLOAT32 = 150.0, 50.0
 
 
 @inlined
@@ -31,7 +31,7 @@ def profile(kind: int, squared: Any) -> tuple[Any, Any]:
     The derivative of k by a log lengthscale is the slope times that input's squared difference.
     LLVM drops the slope's work where a caller ignores it.
     """
-    farthest = by_precision(squared, _FARTHEST, _FARTHEST_IN_FLOAT32)
+    farthest = by_precision(squared, FARTHEST, _FARTHEST_IN_FLOAT32)
     if kind == SQUARED_EXPONENTIAL:
         decay = exp_negative(at_most(squared, farthest))
         return decay, decay + decay

@@ -1,0 +1,227 @@
+"""How a target is observed under Gaussian noise: its outliers, its warp, and how the noise varies.
+
+Each is taken if it raises the evidence of a `Pilot` by more than its price.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import log_ndtr
+from torch import Tensor
+
+from occamgp.errors import NumericalError
+from occamgp.inference.ties import curve_penalty
+from occamgp.likelihoods.gaussian import Gaussian
+from occamgp.likelihoods.warps import Unwarped, Warp
+from occamgp.parameters import Vector
+from occamgp.selection.outliers import log_prior_of_outliers, outliers_among, robust_scale
+from occamgp.selection.pilot import Pilot
+from occamgp.selection.proposals import SearchSpace
+from occamgp.selection.tasks import Task
+from occamgp.selection.warping import FEWEST_VALUES, Warps
+
+_IGNORED = 1e12  # a row's noise, as a multiple of the others'
+# Shares by which a change may raise the left-out rows' squared errors. Without a warp the pilot is
+# tuned to the few largest targets, which flatters it.
+_WARP_LOSS, _CURVE_LOSS = 0.4, 0.02
+_LARGEST_SQUARE = 9.0  # of a score, so that a few long errors do not pass for a trend in the noise
+
+
+class ObservationSearch:
+    """`task` is the best so far, at any moment."""
+
+    def __init__(self, pilot: Pilot, space: SearchSpace) -> None:
+        self._pilot, self._space = pilot, space
+        self._budget, self._policy = pilot.run.budget, pilot.run.policy
+        self.never_negative = False
+
+    @property
+    def task(self) -> Task:
+        return self._pilot.task
+
+    def of_targets(self) -> Pilot:
+        """Outliers go first, or a warp would bend to take them in. A warp may then free some."""
+        space = self._space
+        with suppress(NumericalError):
+            self._settle_outliers()
+            if space.warp is not False and self._add_warp(forced=bool(space.warp)):
+                self._settle_outliers()
+            self.never_negative = space.warp is not False and self._is_never_negative()
+        return self._pilot
+
+    def of_noise(self) -> Pilot:
+        """This wants the best pilot, as a noise that varies can stand in for a poor kernel."""
+        if self._space.heteroscedastic is None:
+            with suppress(NumericalError):
+                self._add_curves()
+        return self._pilot
+
+    @property
+    def _warp(self) -> Warp | None:
+        return self.task.gp.noise.output_warp
+
+    @property
+    def _may_choose(self) -> bool:
+        enough = len(self.task.data) >= self._policy.observed_from and self._pilot.is_trained
+        return enough and self._budget.allows(4 * self._pilot.errors_cost)
+
+    def _settle_outliers(self) -> None:
+        """True outliers say nothing of each other, so ignoring them helps to predict the rows."""
+        before = self._pilot
+        self._find_outliers()
+        if self._pilot.rows.relative_noise.max() > 1 and self._pilot is not before:
+            old, new = (np.abs(each.errors[0]) for each in (before, self._pilot))
+            if new.sum() > 1.01 * old.sum() or new @ new > 1.05 * old @ old:
+                self._pilot = before
+
+    def _find_outliers(self) -> None:
+        varying = int(np.sum(~self.task.scales.constant))
+        # Where rows are sparse, none can contradict another, and a lone peak is the finding.
+        needed = self._policy.outlier_rows_per_input * min(varying + 1, 10)
+        for _ in range(self._policy.outlier_turns):
+            if not (self._space.outliers and self._may_choose and self.task.data.rows >= needed):
+                return
+            pilot = self._pilot
+            (errors, deviations, levels), old = pilot.errors, pilot.rows.relative_noise
+            sizes = outliers_among(errors / deviations, self._policy)
+            new = np.maximum(1.0, (sizes * deviations) ** 2 / levels).clip(max=_IGNORED)
+            same = np.array_equal(new > 1, old > 1)
+            if same and np.abs(np.log(new / old)).max() < 1:
+                return
+            task = pilot.rows.with_outliers(new).task(self._warp)
+            self._pilot = pilot.moved(task, afresh=not same)
+
+    def _add_warp(self, *, forced: bool) -> bool:
+        plain = pilot = self._pilot
+        every, policy = pilot.rows, self._policy
+        if not (forced or self._may_choose) or len(np.unique(every.targets)) < FEWEST_VALUES:
+            return False
+        if len(self.task.data) > policy.warp_rows:
+            pilot = pilot.moved(every.by_rank(policy.warp_rows).task(None))
+        rows, unwarped = pilot.rows, pilot
+        counted = rows.relative_noise == 1
+        warps = Warps(every.targets, rows.targets[counted])
+        ignoring = rows if counted.all() else rows.with_outliers(np.where(counted, 1, _IGNORED))
+        price, reached = math.log(len(rows.targets)) + policy.observation_margin, -math.inf
+        enough = max(0.5, 1e-3 * len(rows.targets))
+
+        def quadratic(
+            whiten: Callable[[Tensor], Tensor], levels: Tensor, warp: Warp | None
+        ) -> float:
+            data = ignoring.data(warp)
+            return float(whiten(data.targets).square().sum() + (data.scatter / levels).sum())
+
+        for turn in range(policy.warp_turns):
+            blind = Pilot(
+                ignoring.task(pilot.task.gp.noise.output_warp), pilot.candidate, pilot.run
+            )
+            warp, gain = warps.best(partial(quadratic, blind.whitener(), blind.model.levels))
+            if not (turn or forced or gain > price / 3):
+                return False
+            trial = pilot.moved(rows.task(warp), afresh=not turn and gain > 0.1 * len(counted))
+            gained = trial.candidate.log_posterior - reached
+            if gained > 0 or not turn:
+                pilot, reached = trial, trial.candidate.log_posterior
+            if not gained > enough:
+                break
+        if not (forced or reached > unwarped.moved(unwarped.task).candidate.log_posterior + price):
+            return False
+        if rows is not every:
+            pilot = pilot.moved(every.task(pilot.task.gp.noise.output_warp))
+        if not forced and _spoils_the_mean(plain, pilot, _WARP_LOSS):
+            return False
+        self._pilot = pilot
+        return True
+
+    def _add_curves(self) -> None:
+        pilot, policy = self._pilot, self._policy
+        if not self._may_choose or pilot.candidate.ties is not None:
+            return
+        if float(pilot.model.levels.median()) < 1e-4 * self.task.scales.target:
+            return  # the errors are the function's, and not of noise
+        if not (columns := self._telling_inputs()):
+            return
+        base = pilot.moved(self.task)
+        trial = pilot.moved(pilot.rows.with_curves(columns).task(self._warp))
+        gain = trial.candidate.log_posterior - base.candidate.log_posterior
+        if not gain > policy.observation_margin + policy.least_curve_gain * pilot.trained_rows:
+            return
+        if not _spoils_the_mean(base, trial, _CURVE_LOSS):
+            self._pilot = trial
+
+    def _telling_inputs(self) -> list[int]:
+        """Those on which the squared errors depend, by forward selection (Koenker 1981)."""
+        rows, policy = self._pilot.rows, self._policy
+        errors, deviations, _ = self._pilot.errors
+        some = np.flatnonzero(rows.relative_noise == 1)[:: 1 + len(errors) // policy.warp_rows]
+        scores = (errors / deviations)[some]
+        sizes = np.sqrt(np.minimum((scores / robust_scale(scores)) ** 2, _LARGEST_SQUARE))
+        sizes, bases = sizes - sizes.mean(), {}
+        for column, terms in rows.curve_terms(some):
+            bases[column] = np.linalg.qr(terms - terms.mean(axis=0))[0]
+        chosen: list[int] = []
+        while bases and len(chosen) < policy.most_noise_inputs:
+            variance, chance = sizes.var() + 1e-300, math.log(len(bases))
+            gains = {
+                column: np.sum((sizes @ basis) ** 2) / variance / 2 - basis.shape[1] - chance
+                for column, basis in bases.items()
+            }
+            best = max(gains, key=gains.__getitem__)
+            if gains[best] < policy.observation_margin + policy.least_curve_gain * len(some) / 2:
+                break
+            basis = bases.pop(best)
+            chosen, sizes = [*chosen, best], sizes - basis @ (sizes @ basis)
+        return sorted(chosen)
+
+    def _is_never_negative(self) -> bool:
+        """Whether no target is, though the model would expect some to be."""
+        rows, warp = self._pilot.rows, self._warp
+        if rows.targets.min() < 0 or not rows.targets.any():
+            return False
+        if warp is not None:
+            return True
+        if not self._pilot.is_trained or not self._budget.allows(self._pilot.errors_cost):
+            return False
+        errors, deviations, _ = self._pilot.errors
+        surprise = -log_ndtr((rows.targets - errors) / deviations).sum()
+        return bool(surprise > self._policy.observation_margin)
+
+
+def price_of(noise: Gaussian, outliers: list[float], rows: int) -> float:
+    """Minus the log Occam factor of a warp, of noise curves, and of outliers with such noises.
+
+    A warp's two parameters pay half of log N each (Schwarz 1978), and an outlier's one about 1.5.
+    """
+    found = math.log(rows) * (noise.output_warp is not None)
+    found += curve_penalty(noise.shape[len(noise.form.gaps) :], noise.form.curves, rows)[0]
+    if outliers:
+        found += 1.5 * len(outliers) - log_prior_of_outliers(len(outliers), rows)
+    return found
+
+
+def _squared_errors(pilot: Pilot, rows: NDArray[np.intp]) -> Vector:
+    """Of these rows' means when each is left out, in the target's own units."""
+    errors, deviations, _ = (each[rows] for each in pilot.errors)
+    if (warp := pilot.task.gp.noise.output_warp) is not None:
+        targets = pilot.rows.targets[rows]
+        errors = targets - Unwarped.of(warp, warp(targets) - errors, deviations).mean
+    return errors**2
+
+
+def _spoils_the_mean(plain: Pilot, changed: Pilot, share: float) -> bool:
+    """Whether the left-out rows' squared errors are clearly worse, by this share, after a change.
+
+    A density can gain by a change under which the errors are far from normal, as with many zeros.
+    Its mean, which rests on the tails, may then be far off.
+    """
+    relative = plain.rows.relative_noise
+    some = np.flatnonzero(relative == 1)[:: 1 + len(relative) // 4000]
+    before, after = _squared_errors(plain, some), _squared_errors(changed, some)
+    # A pilot extrapolates worse than the final model, so its few wildest rows do not count.
+    losses = np.sort(after - before)[len(some) // 100 : len(some) - len(some) // 100]
+    chance = 2 * losses.std() / len(some) ** 0.5
+    return bool(losses.mean() > max(chance, share * before.mean()))
