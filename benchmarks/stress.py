@@ -17,11 +17,10 @@ _BOUNDED = ("sgpr", "cglb", "neighbours")
 FAULTS = ("exception", "not finite", "negative variance", "bracket missed")
 
 
-def _dense_evidence(gp: Any, X: Array, y: Array) -> float:
+def _dense_evidence(covariance: Array, y: Array) -> float:
     """Of every row, unmerged, by SciPy."""
-    covariance = gp.kernel_(X) + gp.noise_variance_ * np.eye(len(y))
     factor = cholesky(covariance, lower=True)
-    whitened = solve_triangular(factor, y - gp.mean_, lower=True)
+    whitened = solve_triangular(factor, y, lower=True)
     terms = whitened @ whitened + 2 * np.log(factor.diagonal()).sum()
     return -0.5 * float(len(whitened) * np.log(2 * np.pi) + terms)
 
@@ -30,13 +29,18 @@ def _brackets_hold(gp: Any, problem: Problem, seed: int) -> bool:
     """The fit's own bracket, which is mostly exact at these sizes, and a bounding method's."""
     from occamgp import log_evidence
 
-    copies = gp.model_.targets[0].copies[:, 0]  # which the evidence leaves out
-    X, y = (np.delete(each, copies, axis=0) for each in (problem.X, problem.y))
-    values = {"kernel": gp.kernel_, "noise_variance": gp.noise_variance_}
-    other = log_evidence(X, y - gp.mean_, method=_BOUNDED[seed % 3], **values)
-    truth = _dense_evidence(gp, X, y)
-    rounding = 1e-6 * (abs(truth) + len(problem.y))
-    return all(e.lower - rounding <= truth <= e.upper + rounding for e in (gp.evidence_, other))
+    (target,), noise = gp.model_.targets, np.full(len(problem.y), gp.noise_variance_)
+    noise = noise if target.row_noises is None else target.row_noises.copy()
+    noise[list(target.outliers)] *= list(target.outliers.values())
+    copies = target.copies[:, 0]  # which the evidence leaves out
+    X, y, noise = (np.delete(each, copies, axis=0) for each in (problem.X, problem.y, noise))
+    jacobian = 0.0 if gp.warp_ is None else gp.warp_.log_slope(y).sum()
+    z, K = (y if gp.warp_ is None else gp.warp_(y)) - gp.mean_, gp.kernel_(X)
+    usual, method = float(np.median(noise)), _BOUNDED[seed % 3]
+    other = log_evidence(X, z, kernel=gp.kernel_, noise_variance=usual, method=method)
+    own = _dense_evidence(K + np.diag(noise), z) + jacobian
+    pairs = (gp.evidence_, own), (other, _dense_evidence(K + usual * np.eye(len(y)), z))
+    return all(max(e.lower - x, x - e.upper) <= 1e-6 * (abs(x) + len(y)) for e, x in pairs)
 
 
 def _ours(problem: Problem) -> tuple[Array, Array, Any]:

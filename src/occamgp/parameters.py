@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 Vector = NDArray[np.float64]
 Module = TypeVar("Module", bound=nn.Module)
+_OWN = ("occamgp.kernels", nn.ModuleList.__module__)
 
 # The roles by which a warning names a parameter that is at its limit.
 LENGTHSCALE, VARIANCE, NOISE, OTHER = "lengthscale", "kernel variance", "noise variance", ""
@@ -25,21 +26,32 @@ def flatten(tensors: Iterable[Tensor]) -> Vector:
     return np.concatenate([np.empty(0), *pieces])
 
 
+def _copied(module: Module, copies: dict[int, Any]) -> Module:
+    """As `copy.deepcopy`, and ten times quicker, for a module whose attributes never change."""
+    if id(module) not in copies:
+        copies[id(module)] = other = object.__new__(type(module))
+        for name, value in vars(module).items():
+            if name == "_modules":
+                value = {key: _copied(each, copies) for key, each in value.items()}
+            elif name == "_parameters":
+                value = {key: copies.get(id(each), each) for key, each in value.items()}
+            vars(other)[name] = value.copy() if isinstance(value, dict | set) else value
+    found: Module = copies[id(module)]
+    return found
+
+
 def with_values(module: Module, values: Vector) -> Module:
     """A copy whose trainable parameters are the leading `values`. It shares the other tensors."""
-    copies: dict[int, object] = {}
-    for each in module.modules():
-        for tensor in (*each.parameters(recurse=False), *each.buffers(recurse=False)):
-            copies[id(tensor)] = tensor
-        # A module has a dozen empty tables of hooks, which would take most of the time.
-        for table in vars(each).values():
-            if isinstance(table, dict | set) and not table:
-                copies[id(table)] = table.copy()
-    start = 0
+    copies: dict[int, Any] = {}
+    start, parts = 0, list(module.modules())
     for parameter in trainable(module):
         piece = parameter.new_tensor(values[start : start + parameter.numel()])
         copies[id(parameter)] = nn.Parameter(piece.view(parameter.shape))
         start += parameter.numel()
+    if all(type(each).__module__.startswith(_OWN) for each in parts):
+        return _copied(module, copies)
+    for tensor in (*module.parameters(), *module.buffers()):
+        copies.setdefault(id(tensor), tensor)
     return copy.deepcopy(module, copies)
 
 

@@ -89,9 +89,9 @@ def test_quantiles_respect_the_warp(rows, side, tmp_path):
 
 
 def test_a_mean_that_the_tail_has_taken_over_is_flagged():
-    X, y = lognormal(150)
+    X, y = lognormal(150)[0], np.exp(7 * np.random.default_rng(0).normal(size=150))
     with pytest.warns(UserWarning, match="In 1 row the mean is driven by a long tail"):
-        GPRegressor(kernel="se", warp=True).fit(X, y**2 - 1).predict([[0, 0], [50, 50]])
+        GPRegressor(kernel="se", warp=True).fit(X, y).predict([[0, 0]])
 
 
 def test_a_target_that_needs_no_warp_loses_nothing():
@@ -100,11 +100,18 @@ def test_a_target_that_needs_no_warp_loses_nothing():
     assert warped.evidence_.lower > plain.evidence_.lower - 0.5
 
 
-@pytest.mark.parametrize("tie", [np.round, lambda y: np.maximum(y, 0.3), np.ones_like])
-def test_a_warp_of_tied_targets_is_refused(tie):
+@pytest.mark.parametrize("tie", [np.round, lambda y: np.maximum(y, 0.3)])
+def test_a_warp_does_not_steepen_at_tied_targets(tie):
     X, y = lognormal(200)
-    with pytest.raises(ValueError, match="too heavily tied"):
-        GPRegressor(warp=True).fit(X, tie(y))
+    warp, values = GPRegressor(kernel="se", warp=True).fit(X, tie(y)).warp_, np.unique(tie(y))
+    least, gap = values[0], np.median(values[:20]) - values[0]
+    assert warp(least + gap / 100) - warp(least) < 0.2 * (warp(least + gap) - warp(least))
+
+
+def test_a_warp_of_two_values_is_refused():
+    X, y = lognormal(200)
+    with pytest.raises(ValueError, match="under 3 distinct values"):
+        GPRegressor(warp=True).fit(X, 1.0 * (y > 1))
 
 
 def fanning(rows, seed=0):
@@ -147,7 +154,7 @@ def test_even_noise_is_not_made_uneven():
         ({}, [0.1, 0.2], "one for each of the 30 rows"),
         ({}, -np.ones(30), "holds -1 at row 0"),
         ({}, np.nan, "holds nan"),
-        ({"warp": "log"}, None, "True or False"),
+        ({"warp": "log"}, None, "True, False or 'auto'"),
     ],
 )
 def test_bad_noise_and_warp_options(options, noise, words):

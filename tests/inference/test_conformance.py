@@ -11,6 +11,7 @@ from occamgp import kernels
 from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.nystrom import select_points
 from occamgp.inference.base import Inference
+from occamgp.inference.blockwise import Blockwise
 from occamgp.inference.local import LocalVecchia
 from occamgp.inference.methods import METHODS
 from occamgp.inference.one_hot import CodeRegression
@@ -30,7 +31,7 @@ X[230:] = X[:30]
 NEW = wavy(9, 2, seed=1)[0]
 LABELS = np.digitize(y, [-0.5, 0.5]).astype(float)
 NOISES = np.linspace(0.02, 0.2, len(y))
-KINDS = [*METHODS.values(), LocalVecchia, StreamedSGPR, CodeRegression]
+KINDS = [*METHODS.values(), Blockwise, LocalVecchia, StreamedSGPR, CodeRegression]
 # Each has a closed form. The normal likelihood of a user's own is not known to have one.
 MODELS = {
     "noise": (Mean(), Gaussian(0.05), y, None),

@@ -139,7 +139,7 @@ def test_a_constant_target(method, size):
 def test_repeated_inputs_are_merged_exactly():
     X, y = wavy(900, 2)
     X = X.round()
-    gp = GPRegressor().fit(X, y)
+    gp = GPRegressor(heteroscedastic=False).fit(X, y)
     assert gp.evidence_.estimate == pytest.approx(truth_of(gp, X, y))
     assert f"({len(np.unique(X, axis=0))} distinct)" in gp.summary()
 

@@ -41,8 +41,8 @@ _FEW_ROWS = 5  # of a class
 _CONSTANT = "The target is constant, so the standard deviations mean little."
 _POOR_FIT = "The targets may vary more, or less, than this likelihood allows; try another."
 _OTHER_NOISE = (
-    "The noise may vary with the inputs, or have outliers; see the options heteroscedastic, warp "
-    "and likelihood."
+    "The errors may be far from normal, or vary in a way that this model lacks; look at the "
+    "report's residuals, and see the options heteroscedastic, warp and likelihood."
 )
 
 

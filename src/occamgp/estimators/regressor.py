@@ -54,17 +54,19 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting):
 
     Args:
         kernel: "se", "matern12", "matern32" or "matern52", each with one lengthscale per input;
-            "auto" to choose among them and look for seasons, a trend and sums; a text such as
-            "se(t) * periodic(t) + linear"; or a `Kernel`, which is a starting point in the data's
-            own units and is not changed.
+            "auto" to choose among them, a sum with tree-like and additive parts, and seasons and
+            trends; a text such as "se(t) * periodic(t) + linear"; or a `Kernel`, which is a
+            starting point in the data's own units and is not changed.
         mean: "constant", "zero", "linear" for a plane whose coefficients are integrated out, a
             function from an array (n, D) to (n,), or a torch module, whose copy is trained first.
-        likelihood: "gaussian"; "student_t" for outliers, "poisson" for counts, or a `Likelihood`.
+        likelihood: "auto" for Gaussian noise with any outliers set apart; "gaussian", "student_t",
+            "poisson" for counts, or a `Likelihood`.
         method: "auto", "svgp" or "inverse_free"; for Gaussian noise also "exact", "sgpr", "cglb"
             or "neighbours".
         categorical: Names or positions of columns that are categories, whatever they hold.
-        heteroscedastic: Whether to learn how the noise varies with the inputs.
-        warp: Whether to learn a warp of a positive or skewed target.
+        heteroscedastic: Whether the noise varies with the inputs; "auto" asks the evidence.
+        warp: Whether to warp a positive or skewed target; "auto" asks the evidence. Naming a
+            kernel, a method or the noise, or `average=False`, turns these three "auto"s off.
         average: Whether the hyperparameters have priors, and predictions average over them and
             over kernels. Without, the fit is the plain maximum of the evidence.
         tolerance: The nats per row by which the proven lower bound may sit below the estimate.

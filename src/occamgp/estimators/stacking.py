@@ -78,19 +78,14 @@ class StackedFit:
     def _stacked(self, smooth: TargetModel, ranked: TargetModel, data: Dataset) -> TargetModel:
         assert smooth.classes is not None and ranked.classes is not None
         first = _left_out(smooth, data.sample(len(ranked.classes.left_out)))
-        second, labels = (
-            each[: len(first)] for each in (ranked.classes.left_out, ranked.classes.left_out_labels)
-        )
+        second = ranked.classes.left_out[: len(first)]
+        labels = ranked.classes.left_out_labels[: len(first)]
         true = np.arange(len(labels)), labels
         flattery = (_occam_nats(ranked) - _occam_nats(smooth)) / 2 / smooth.evidence.rows
-        share, names = (
-            share_of(second[true] * np.exp(-flattery), first[true]),
-            smooth.features.input_names(self._table.layout),
-        )
-        left_out, parts = (
-            share * second + (1 - share) * first,
-            [(1 - share, smooth), (share, ranked)],
-        )
+        share = share_of(second[true] * np.exp(-flattery), first[true])
+        left_out = share * second + (1 - share) * first
+        parts = [(1 - share, smooth), (share, ranked)]
+        names = smooth.features.input_names(self._table.layout)
         classes = replace(smooth.classes, left_out=left_out, left_out_labels=labels)
         outdated = set(class_warnings(smooth.classes))
         warnings = [each for each in smooth.diagnostics.warnings if each not in outdated]

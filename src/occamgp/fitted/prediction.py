@@ -66,10 +66,8 @@ class Predictive:
         """(n,) where a warp's long tail has pulled the `mean` out of the central 80%."""
         if self.warp is None:
             return np.zeros(len(mean), dtype=bool)
-        return np.asarray(
-            np.abs(self.warp(mean) - self.centre)
-            > ndtri(0.9) * self._deviation + 1e-9 * np.abs(self.centre)
-        ) & (mean > self.least)
+        reach = ndtri(0.9) * self._deviation + 1e-9 * np.abs(self.centre)
+        return np.asarray((np.abs(self.warp(mean) - self.centre) > reach) & (mean > self.least))
 
     def quantiles(self, probabilities: Floats) -> Floats:
         """(n, Q)."""

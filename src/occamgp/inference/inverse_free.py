@@ -112,6 +112,7 @@ class RelaxedElbo(Elbo):
                 np.append(prior.centre, extra),
                 np.append(prior.spread, np.full(2 * size, np.inf)),
                 np.pad(prior.levels, [(0, 2 * size), (0, 0)]),
+                np.append(prior.powers, np.ones(2 * size)),
             ),
         )
 

@@ -118,8 +118,8 @@ class BoTorchModel(Model):
 
             def moment(mean: Tensor, variance: Tensor, power: int = 1) -> Tensor:
                 values = unwarp(mean + variance.sqrt() * nodes.view(-1, *[1] * mean.ndim))
-                centre = torch.tensordot(weights, values, 1)
-                return centre if power == 1 else torch.tensordot(weights, (values - centre) ** 2, 1)
+                centre = values.movedim(0, -1) @ weights
+                return centre if power == 1 else (values - centre).square().movedim(0, -1) @ weights
 
             posterior = TransformedPosterior(posterior, unwarp, moment, partial(moment, power=2))
         if posterior_transform is not None:

@@ -68,8 +68,10 @@ class Hyperprior:
     def _shrinkage(self) -> Vector:
         """(P, G) S for which the precision is diag(1 / spread^2) - S S', by Woodbury's identity."""
         weighted = self.levels / self.spread[:, None] ** 2
-        inner = np.linalg.cholesky(np.eye(weighted.shape[1]) + self.levels.T @ weighted)
-        return np.linalg.solve(inner, weighted.T).T
+        inner = np.eye(weighted.shape[1]) + self.levels.T @ weighted
+        if np.count_nonzero(inner) == len(inner):  # the inverse-free method must not factorise
+            return np.asarray(weighted / np.sqrt(inner.diagonal()))
+        return np.linalg.solve(np.linalg.cholesky(inner), weighted.T).T
 
     def gradient(self, points: Vector) -> Vector:
         """Of the log density, at points (..., P)."""

@@ -99,7 +99,7 @@ class Driver:
         return chooses and suits_ranks(self._task, self._run)
 
     def _ranked(self, pilot: Pilot, searched: bool) -> tuple[Proposal | None, bool]:
-        """A kernel of ranks that may win, and whether it leads. The leader sets the noise's form."""
+        """A kernel of ranks that may win, and whether it leads. The leader shapes the noise."""
         found, lead = None, 0.0
         if self._offers_ranks:
             search = RankedSearch(self._task, self._run)
@@ -149,7 +149,12 @@ class Driver:
         inferred = self._best.inferred
         weights = inferred.posterior.functions[0].weights
         seasonal = StructureSearch(self._task, self._run).sees_a_season(weights)
-        return not seasonal and inferred.score > pilot.evidence()
+        if seasonal or not inferred.score > pilot.evidence():
+            return False
+        # Where most of an error is noise, a rougher function could gain nothing.
+        errors, _, noise = pilot.errors
+        is_noisy = inferred.gp.noise.variance > 0.5 * min(noise.mean(), errors.var())
+        return is_noisy or inferred.score > pilot.roughened().evidence()
 
     def _plain(self, method: str) -> list[Proposal]:
         task, run = self._task, self._run

@@ -6,22 +6,21 @@ Each is taken if it raises the evidence of a `Pilot` by more than its price.
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import log_ndtr
-from torch import Tensor
 
 from occamgp.errors import NumericalError
 from occamgp.inference.ties import curve_penalty
+from occamgp.kernels.ranked import has_ranks
 from occamgp.likelihoods.gaussian import Gaussian
-from occamgp.likelihoods.warps import Unwarped, Warp
+from occamgp.likelihoods.warps import Unwarped, Warp, with_unit_jacobian
 from occamgp.parameters import Vector
-from occamgp.selection.outliers import log_prior_of_outliers, outliers_among, robust_scale
+from occamgp.selection.outliers import log_prior_of_outliers, outliers_among, recur, robust_scale
 from occamgp.selection.pilot import Pilot
 from occamgp.selection.proposals import SearchSpace
-from occamgp.selection.tasks import Task
+from occamgp.selection.tasks import MergedRows, Task
 from occamgp.selection.warping import FEWEST_VALUES, Warps
 
 _IGNORED = 1e12  # a row's noise, as a multiple of the others'
@@ -54,9 +53,11 @@ class ObservationSearch:
         return self._pilot
 
     def of_noise(self) -> Pilot:
-        """This wants the best pilot, as a noise that varies can stand in for a poor kernel."""
-        if self._space.heteroscedastic is None:
-            with suppress(NumericalError):
+        """This wants the best pilot, as a warp or a varying noise can hide a poor kernel."""
+        with suppress(NumericalError):
+            if self._space.warp is None and has_ranks(self._pilot.candidate.template.kernel):
+                self._review_warp()
+            if self._space.heteroscedastic is None:
                 self._add_curves()
         return self._pilot
 
@@ -73,9 +74,10 @@ class ObservationSearch:
         """True outliers say nothing of each other, so ignoring them helps to predict the rows."""
         before = self._pilot
         self._find_outliers()
-        if self._pilot.rows.relative_noise.max() > 1 and self._pilot is not before:
+        if (apart := self._pilot.rows.relative_noise > 1).any() and self._pilot is not before:
             old, new = (np.abs(each.errors[0]) for each in (before, self._pilot))
-            if new.sum() > 1.01 * old.sum() or new @ new > 1.05 * old @ old:
+            worse = new.sum() > 1.01 * old.sum() or new @ new > 1.05 * old @ old
+            if worse or recur(before.rows.given.inputs, apart):
                 self._pilot = before
 
     def _find_outliers(self) -> None:
@@ -105,21 +107,11 @@ class ObservationSearch:
         rows, unwarped = pilot.rows, pilot
         counted = rows.relative_noise == 1
         warps = Warps(every.targets, rows.targets[counted])
-        ignoring = rows if counted.all() else rows.with_outliers(np.where(counted, 1, _IGNORED))
         price, reached = math.log(len(rows.targets)) + policy.observation_margin, -math.inf
         enough = max(0.5, 1e-3 * len(rows.targets))
 
-        def quadratic(
-            whiten: Callable[[Tensor], Tensor], levels: Tensor, warp: Warp | None
-        ) -> float:
-            data = ignoring.data(warp)
-            return float(whiten(data.targets).square().sum() + (data.scatter / levels).sum())
-
         for turn in range(policy.warp_turns):
-            blind = Pilot(
-                ignoring.task(pilot.task.gp.noise.output_warp), pilot.candidate, pilot.run
-            )
-            warp, gain = warps.best(partial(quadratic, blind.whitener(), blind.model.levels))
+            warp, gain = warps.best(_quadratic(pilot, rows))
             if not (turn or forced or gain > price / 3):
                 return False
             trial = pilot.moved(rows.task(warp), afresh=not turn and gain > 0.1 * len(counted))
@@ -136,6 +128,17 @@ class ObservationSearch:
             return False
         self._pilot = pilot
         return True
+
+    def _review_warp(self) -> None:
+        """Drop one that does not pay, though the kernel has been trained with it."""
+        pilot, every, most = self._pilot, self._pilot.rows, self._policy.block_rows
+        if (warp := self._warp) is None:
+            return
+        rows = every.by_rank(most) if len(self.task.data) > most else every
+        quadratic, counted = _quadratic(pilot, rows), rows.targets[rows.relative_noise == 1]
+        ratio = quadratic(None) / quadratic(with_unit_jacobian(warp, counted))
+        if len(every.targets) / 2 * math.log(ratio) < math.log(len(every.targets)):
+            self._pilot = pilot.moved(every.task(None))
 
     def _add_curves(self) -> None:
         pilot, policy = self._pilot, self._policy
@@ -201,6 +204,20 @@ def price_of(noise: Gaussian, outliers: list[float], rows: int) -> float:
     if outliers:
         found += 1.5 * len(outliers) - log_prior_of_outliers(len(outliers), rows)
     return found
+
+
+def _quadratic(pilot: Pilot, rows: MergedRows) -> Callable[[Warp | None], float]:
+    """z'Kh^-1 z of these rows under any warp, with the pilot's covariance and no outliers."""
+    if not (counted := rows.relative_noise == 1).all():
+        rows = rows.with_outliers(np.where(counted, 1, _IGNORED))
+    blind = Pilot(rows.task(pilot.task.gp.noise.output_warp), pilot.candidate, pilot.run)
+    whiten, levels = blind.whitener(), blind.model.levels
+
+    def quadratic(warp: Warp | None) -> float:
+        data = rows.data(warp)
+        return float(whiten(data.targets).square().sum() + (data.scatter / levels).sum())
+
+    return quadratic
 
 
 def _squared_errors(pilot: Pilot, rows: NDArray[np.intp]) -> Vector:

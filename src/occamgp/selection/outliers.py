@@ -7,6 +7,7 @@ Student's t, and a row is set apart only if it lies beyond what even that explai
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import betaln, gammaln
 
 from occamgp.parameters import Vector
@@ -33,6 +34,17 @@ def _student(sizes: Vector, weights: Vector) -> float:
     constant -= np.log(math.pi * _FREEDOMS * variances) / 2
     tails = (_FREEDOMS + 1) / 2 * np.log1p(squares / (_FREEDOMS * variances))
     return float(np.max(rows * constant[:, 0] - tails @ weights))
+
+
+def recur(inputs: Vector, apart: NDArray[np.bool_]) -> bool:
+    """Whether the rows set `apart` (n,) come at even steps of an input (n, D), as a season does."""
+    for column in inputs.T:
+        places = np.unique(column[apart])
+        if 3 < len(places) < len(np.unique(column)) / 3:
+            gaps = np.diff(places)
+            if np.mean(np.abs(gaps / np.median(gaps) - 1) < 0.05) > 0.7:
+                return True
+    return False
 
 
 def log_prior_of_outliers(count: int, rows: int) -> float:

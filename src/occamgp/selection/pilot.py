@@ -15,6 +15,7 @@ from occamgp.errors import NumericalError
 from occamgp.inference import costs
 from occamgp.inference.blockwise import Blockwise, blocks_of
 from occamgp.inference.candidate import Candidate
+from occamgp.kernels import Matern12, Stationary
 from occamgp.kernels.ranked import has_ranks
 from occamgp.numerics import dense
 from occamgp.parameters import Vector
@@ -73,6 +74,16 @@ class Pilot:
         index = None if self._exactly or not same else self._neighbours()
         pilots = [Pilot(task, each, self.run, index)._trained() for each in found]
         return max(pilots, key=lambda each: each.candidate.log_posterior)
+
+    def roughened(self) -> "Pilot":
+        """Of a stationary kernel: trained again as a Matern 1/2."""
+        own = self.candidate.gp.kernel
+        assert isinstance(own, Stationary)
+        (rough := Matern12()).geometry = own.geometry
+        start = replace(self.task.starts(rough).first, ties=self.candidate.ties)
+        return Pilot(
+            self.task, start.moved_to(self.candidate.point), self.run, self._index
+        )._trained()
 
     def _trained(self) -> "Pilot":
         data, model = self.task.data, self.model

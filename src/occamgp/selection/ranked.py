@@ -53,7 +53,7 @@ def ranked_kernel(task: Task) -> Kernel:
     if codes := _possible_codes(task):
         (intercepts := Effects()).rank_among(inputs[:, codes], np.ones(len(codes), dtype=bool))
         found += intercepts.on(codes)
-    if numeric := _numeric(task):
+    if (numeric := _numeric(task)) and task.gp.mean.covariance is None:
         found += Linear().levelling_off(inputs[:, numeric], _STRAIGHT_RANGES).on(numeric)
     return found
 

@@ -288,7 +288,8 @@ class StructureSearch:
 
     def _add_trend(self) -> None:
         first, *others = self._terms()
-        if not self._numeric or not isinstance(first, Stationary):
+        has_one = self._task.gp.mean.covariance is not None
+        if has_one or not self._numeric or not isinstance(first, Stationary):
             return
         inputs = self._data.inputs[:, self._numeric]
         trend = Linear().levelling_off(inputs, _TREND_RANGES).on(self._numeric)

@@ -97,7 +97,7 @@ class Features:
                 f"Input-dependent noise is limited to {MOST_NOISE_INPUTS} inputs, and there are "
                 f"{varying:,}; keep fewer, or fit without it."
             )
-        most = np.clip(_NOISE_TERMS // max(1, varying), 1, _MOST_PER_INPUT)
+        most = np.clip(_NOISE_TERMS // max(1, int(varying)), 1, _MOST_PER_INPUT)
         return replace(self, curves=np.where(self.categorical, terms, np.minimum(terms, most)))
 
     def noise_features(self, encoded: Floats) -> Floats:

@@ -179,8 +179,8 @@ class _Ranked(Part):
         self.caps = self._steps**2
 
     def scaled(self, inputs: Vector) -> Vector:
-        found = self._kernel.ranks(torch.from_numpy(inputs)).numpy() * self._weights
-        return found.take(self._order, axis=1)
+        found: Vector = self._kernel.ranks(torch.from_numpy(inputs)).numpy() * self._weights
+        return np.take(found, self._order, axis=1)
 
     def block(self, a: Vector, b: Vector) -> Vector:
         out = np.empty((len(a), a.shape[1], b.shape[1]))
