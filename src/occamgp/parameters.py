@@ -21,6 +21,12 @@ def trainable(module: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
+def places_of(parameters: list[nn.Parameter]) -> dict[int, slice]:
+    """Where each lies in their flat vector, by its id."""
+    ends = np.cumsum([0, *(each.numel() for each in parameters)]).tolist()
+    return {id(each): slice(*ends[i : i + 2]) for i, each in enumerate(parameters)}
+
+
 def flatten(tensors: Iterable[Tensor]) -> Vector:
     pieces = [tensor.detach().cpu().numpy().ravel() for tensor in tensors]
     return np.concatenate([np.empty(0), *pieces])
@@ -71,6 +77,7 @@ class ParameterRange:
             idle: -2 for a lengthscale in a squared distance.
         relevance: The standard deviation of a shift that an input's parameters share across the
             kernel's parts, in the logarithm of that power.
+        scale: The standard deviation of a shift that they share with all others that have one.
     """
 
     role: str
@@ -85,6 +92,7 @@ class ParameterRange:
     level: float = 0.0
     power: float = 0.0
     relevance: float = 0.0
+    scale: float = 0.0
 
     def with_prior(self, factor: float, spread: float, level: float = 0.0) -> Self:
         """Log-normal, with its median at `factor` times the start."""

@@ -140,6 +140,15 @@ class Policy:
     # Past the dense sizes such a kernel is slow, and must promise these nats per row.
     least_ranked_gain: float = 0.02
 
+    # --- Series in time ---
+    index_from: int = 12  # rows; fewer whole numbers are no sign of a time index
+    series_rows: int = 8000  # that train a longer series' hyperparameters
+    most_states: int = 100  # that a search gives a Kalman filter, whose cost is their square
+    series_information: float = 1e6  # rows times states squared, beyond which BFGS is quicker
+    series_draws: int = 800  # of the hyperparameters, whose posterior is near enough to normal
+    series_components: int = 16  # with more, a forecast's error would fall by under half a percent
+    series_search_from: int = 150  # rows; fewer cannot show a second short-term part
+
     # --- How the target is observed ---
     observed_from: int = 12  # rows; fewer say nothing of the errors' shape
     observation_margin: float = 3.0  # nats: odds of 20 to 1 for plain Gaussian noise

@@ -7,21 +7,21 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.func import functional_call
 
-from occamgp.algebra import exact
+from occamgp.algebra import exact, state_space
 from occamgp.algebra.finite import FiniteGP, of_repeats
 from occamgp.errors import NumericalError
 from occamgp.kernels.base import Columns, Combination, Kernel, parts_of
 from occamgp.kernels.ranked import Effects, Ranked
 from occamgp.kernels.stationary import RationalQuadratic, Stationary
+from occamgp.kernels.temporal import has_time
 from occamgp.kernels.text import NAME_OF
 from occamgp.model.dataset import Dataset
 from occamgp.model.gp import GP
-from occamgp.parameters import Vector, trainable
+from occamgp.parameters import Vector, places_of, trainable
 from occamgp.policy import Policy
 from occamgp.runtime import ranks
 from occamgp.runtime.threads import chunks
@@ -83,11 +83,11 @@ class Evidences:
         self._model, self._spread = FiniteGP(gp, data), spread
         self._entries: Entries | None = None
         parts = parts_of(gp.kernel, list(range(data.inputs.shape[1])))
-        if len(data) <= policy.batched_up_to and all(type(part) in NAME_OF for part, _ in parts):
+        self.system = self._model.system if has_time(gp.kernel) else None
+        few = self.system is None and len(data) <= policy.batched_up_to
+        if few and all(type(part) in NAME_OF for part, _ in parts):
             self._pairs = torch.tril_indices(len(data), len(data), device=data.inputs.device)
-            own = trainable(gp.kernel)
-            ends = np.cumsum([0, *map(torch.numel, own)]).tolist()
-            places = {id(each): slice(*ends[i : i + 2]) for i, each in enumerate(own)}
+            places = places_of(trainable(gp.kernel))
             self._entries = _entries(gp.covariance, data.inputs, self._pairs, places)
 
     @property
@@ -109,6 +109,19 @@ class Evidences:
         factors, failed = torch.linalg.cholesky_ex(matrices)
         return factors, failed
 
+    def _whitened(self, thetas: Vector, noises: Tensor) -> tuple[Tensor, Tensor]:
+        """(B, N, 2) the targets and a column of ones; and (B,) log-determinants, NaN on failure."""
+        targets = self._model.targets
+        right = torch.stack([targets, torch.ones_like(targets)], dim=1)
+        if self.system is not None:
+            found = state_space.innovations(self.system, thetas, noises.numpy(), right.numpy())
+            errors, variances = map(torch.from_numpy, found)
+            return errors * variances.rsqrt()[..., None], variances.log().sum(1)
+        factors, failed = self._factors(thetas, noises)
+        logdet = 2 * factors.diagonal(dim1=1, dim2=2).log().sum(1)
+        whitened = torch.linalg.solve_triangular(factors, right, upper=False)
+        return whitened, logdet.masked_fill(failed != 0, torch.nan)
+
     @torch.no_grad()
     def _batch(self, thetas: Vector) -> Tensor:
         data, form = self._model.data, self._model.gp.noise.form
@@ -120,18 +133,19 @@ class Evidences:
             levels = torch.stack([own for own, _ in each])
         else:
             levels = data.targets.new_tensor(thetas[:, -1:]).exp().expand(-1, len(data))
-        factors, failed = self._factors(thetas, levels / data.precisions)
-        right = torch.stack([data.targets, torch.ones_like(data.targets)], dim=1)
-        y, ones = torch.linalg.solve_triangular(factors, right, upper=False).unbind(-1)
-        terms = y.square().sum(1) + 2 * factors.diagonal(dim1=1, dim2=2).log().sum(1)
+        whitened, logdet = self._whitened(thetas, levels / data.precisions)
+        y, ones = whitened.unbind(-1)
+        terms = y.square().sum(1) + logdet
         pull, gain = (y * ones).sum(1), 1 + self._spread * ones.square().sum(1)
         variance = self._spread / gain
         value = -0.5 * (terms + gain.log() - variance * pull.square() + of_repeats(data, levels))
-        value = value.nan_to_num(-math.inf).masked_fill(failed != 0, -math.inf)
-        return torch.stack([value, variance * pull, variance.sqrt()])
+        return torch.stack(
+            [value.nan_to_num(-math.inf, neginf=-math.inf), variance * pull, variance.sqrt()]
+        )
 
     def __call__(self, thetas: Vector) -> Vector:
         """(3, B) the evidence, and the posterior mean and deviation of the constant's move."""
         size = max(1, _ENTRIES // len(self._model) ** 2) if self.is_batched else 1
+        size = size if self.system is None else 1 + _ENTRIES // len(self._model)
         found = [self._batch(thetas[span]) for span in chunks(len(thetas), size)]
         return ranks.agreed(torch.cat(found, dim=1)).cpu().numpy()

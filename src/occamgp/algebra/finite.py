@@ -3,16 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from occamgp.algebra.systems import System, terms_in_time
 from occamgp.evidence import Evidence
 from occamgp.model.dataset import Dataset
 from occamgp.model.gp import GP
 from occamgp.parameters import Vector
-from occamgp.tiles import tiles_for
+from occamgp.tiles import Tiles, tiles_for
 
 
 def with_rounding(evidence: Evidence, prior: Tensor, sensitivity: Tensor, rows: int) -> Evidence:
@@ -47,13 +49,28 @@ class FiniteGP:
 
     def __init__(self, gp: GP, data: Dataset) -> None:
         self.gp, self.data, self.targets = gp, data, data.targets
-        self.tiles = tiles_for(gp.covariance, data.centre)
-        self.points = self.tiles.points(data.inputs)
         self.levels, self.noise_slopes = gp.noise.levels(data.noise_features)
         self.noise = self.levels / data.precisions
 
     def __len__(self) -> int:
-        return len(self.points)
+        return len(self.data)
+
+    @cached_property
+    def tiles(self) -> Tiles:
+        return tiles_for(self.gp.covariance, self.data.centre)
+
+    @cached_property
+    def points(self) -> Tensor:
+        return self.tiles.points(self.data.inputs)
+
+    @cached_property
+    def system(self) -> System | None:
+        """The kernel's states in time, if it has any, and few enough to beat dense algebra."""
+        kernel, inputs = self.gp.covariance, self.data.inputs
+        if inputs.device.type != "cpu" or not terms_in_time(kernel, inputs.shape[1]):
+            return None
+        found = System(kernel, inputs.numpy())
+        return found if found.size <= max(128, len(self) / 12) else None
 
     def of(self, data: Dataset) -> "FiniteGP":
         """With the same hyperparameters."""

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from occamgp.algebra import exact
+from occamgp.algebra import exact, state_space
 from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.observed import Observed
 from occamgp.algebra.posterior import Posterior
+from occamgp.algebra.systems import System
 from occamgp.algebra.vecchia import AT_ONCE
 from occamgp.numerics import dense
 from occamgp.runtime.threads import chunks
@@ -36,8 +37,17 @@ class Errors(NamedTuple):
         return cls(*map(torch.cat, zip(*parts, strict=True)))
 
 
+def in_time(model: FiniteGP, system: System) -> Errors:
+    """As `exactly`, by a Kalman smoother (de Jong 1989)."""
+    found = state_space.smoother_of(model, system).run()
+    deviations = torch.from_numpy(found.diagonal).rsqrt()
+    return Errors(torch.from_numpy(found.solved[:, 0]) * deviations, deviations)
+
+
 def exactly(model: FiniteGP) -> Errors:
     """Of each merged row, so that rows with equal inputs are left out together."""
+    if model.system is not None:
+        return in_time(model, model.system)
     factor = exact.factorise(model.tiles, model.points, model.noise)
     weights = dense.cholesky_solve(factor, model.targets[:, None])[:, 0]
     deviations = dense.inverse_lower(factor, threaded=True).diagonal().rsqrt()

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from occamgp.algebra import exact
+from occamgp.algebra.state_space import PREDICTED, Smoother
+from occamgp.algebra.systems import System
 from occamgp.algebra.vecchia import VecchiaFactor, find_neighbours
 from occamgp.errors import InputError
 from occamgp.model.gp import GP
@@ -20,6 +22,7 @@ from occamgp.tiles import Tiles
 Kept = TypeVar("Kept")
 # Training rows behind a local covariance, and for each new row.
 _MOST_JOINED, _FEWEST_EACH = 8192, 15
+_MOST_STATES = 256
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -78,6 +81,11 @@ class ScalarPosterior(Posterior):
     def support(self) -> Tensor:
         """(S, D) the inputs through which the data reduce the prior covariance."""
         return self.inputs
+
+    @property
+    def rows_at_once(self) -> int:
+        """How many new ones a `marginal` is best asked for."""
+        return 16384
 
     def _support_points(self, tiles: Tiles) -> Tensor:
         return self._points(tiles)
@@ -366,6 +374,54 @@ class LocalPosterior(NeighbourPosterior):
 
     def covariance(self, tiles: Tiles, x: Tensor) -> Tensor:
         return self.near(tiles, x).covariance(tiles, x)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class StateSpacePosterior(ScalarPosterior):
+    """The exact GP, by a Kalman smoother over the `targets` (N,) with their `noise` (N,)."""
+
+    noise: Tensor
+    targets: Tensor
+
+    @property
+    def rows_at_once(self) -> int:
+        return max(super().rows_at_once, len(self.inputs))  # each call passes over all the rows
+
+    def _at(self, tiles: Tiles, x: Tensor, *, spread: bool) -> tuple[Tensor, Tensor]:
+        known, added = len(self.inputs), (0, len(x))
+        system = System(tiles.kernel, torch.cat([self.inputs, tiles.unscaled(x)]).numpy())
+        if system.size > _MOST_STATES and len(x) > 1 and system.size > 2 * self._system(tiles).size:
+            halves = [self._at(tiles, half, spread=spread) for half in x.chunk(2)]  # of new groups
+            return torch.cat([each[0] for each in halves]), torch.cat([each[1] for each in halves])
+        noise = np.pad(self.noise.numpy(), added, constant_values=PREDICTED)
+        targets = np.pad(self.targets.numpy(), added)[:, None]
+        found = Smoother(system, system.theta, noise, targets).run(spread=spread, only_new=True)
+        return torch.from_numpy(found.solved[known:, 0]), torch.from_numpy(found.diagonal[known:])
+
+    def marginal(self, tiles: Tiles, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self._at(tiles, x, spread=True)
+
+    def mean(self, tiles: Tiles, x: Tensor) -> Tensor:
+        return self._at(tiles, x, spread=False)[0]
+
+    def variance(self, tiles: Tiles, x: Tensor) -> Tensor:
+        return self.marginal(tiles, x)[1]
+
+    def _system(self, tiles: Tiles) -> System:
+        return self._kept("_kept_system", lambda: System(tiles.kernel, self.inputs.numpy()))
+
+    def _solve(self, tiles: Tiles, right: Tensor) -> Tensor:
+        system = self._system(tiles)
+        smoother = Smoother(system, system.theta, self.noise.numpy(), right.numpy())
+        return torch.from_numpy(smoother.run(spread=False).solved)
+
+    def explained(self, tiles: Tiles, cross: Tensor) -> Tensor:
+        solved = self._solve(tiles, cross.detach().flatten(end_dim=-2).T).T.reshape(cross.shape)
+        explained = dense.inner_products(solved, 2 * cross - cross.detach())
+        return 0.5 * (explained + explained.mT)
+
+    def path_weights(self, tiles: Tiles, prior: Tensor, generator: np.random.Generator) -> Tensor:
+        return self._solve(tiles, prior + self.noise.sqrt()[:, None] * _normal(generator, prior))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

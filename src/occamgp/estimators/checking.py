@@ -20,6 +20,7 @@ from occamgp.inference import costs
 from occamgp.inference.base import Inference, Inferred
 from occamgp.inference.methods import METHODS
 from occamgp.kernels.base import terms_of
+from occamgp.kernels.temporal import has_time
 from occamgp.likelihoods.calibration import best_power, sharpened
 from occamgp.likelihoods.classes import Softmax
 from occamgp.likelihoods.gaussian import NOISE_FLOOR
@@ -84,6 +85,11 @@ def _coverage(model: FiniteGP, run: Run) -> tuple[dict[float, float], int]:
     )
     cost = 2 * costs.cholesky(model) if exactly else costs.conditionals(model, *some)
     cost += costs.search(model, *some) if len(model) > policy.long_table else 0.0
+    if model.system is not None:
+        if len(model) > 1.5 * policy.series_rows:  # the latest rows
+            latest = model.system.order[-policy.series_rows :]
+            return _coverage(model.of(model.data.take(torch.from_numpy(latest))), run)
+        exactly, cost = True, 4 * costs.filtering(model.system)
     if len(model) < 2 or not budget.take(cost, final=True):
         return {}, 0
     try:
@@ -151,6 +157,8 @@ def _unresolved(model: FiniteGP, policy: Policy) -> float:
     """The variance of the terms that hardly relate a row to any other, and so act as noise."""
     data, found = model.data, 0.0
     if not 2 <= len(data) <= policy.infer_exactly_up_to or data.rows > 1.5 * len(data):
+        return found
+    if has_time(model.gp.kernel):  # whose prior keeps its terms longer than the rows' spacing
         return found
     for term in terms_of(model.gp.kernel):
         points = (tiles := tiles_for(term, data.centre)).points(data.inputs)

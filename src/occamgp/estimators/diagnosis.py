@@ -7,6 +7,7 @@ from typing import Any
 from occamgp.algebra.projection import JITTERS
 from occamgp.estimators.checking import Checked
 from occamgp.fitted.target import Diagnostics
+from occamgp.inference.state_space import StateSpace
 from occamgp.kernels.base import parts_of
 from occamgp.kernels.text import unparse
 from occamgp.likelihoods.gaussian import NOISE_FLOOR, Gaussian
@@ -19,6 +20,7 @@ from occamgp.tables.table import listed
 from occamgp.tiles import tiles_for
 
 _MOST_RECORDED = 300
+_FILTER = "a compiled Kalman filter"
 
 
 def _limits(selection: Selection, names: list[str]) -> Iterator[str]:
@@ -76,7 +78,9 @@ def diagnose(selection: Selection, run: Run, names: list[str], checked: Checked)
     return Diagnostics(
         stop_reason=selection.stop_reason,
         tolerance=run.tolerance,
-        path=tiles_for(inferred.gp.covariance, task.data.centre).name,
+        path=_FILTER
+        if inferred.evidence.method == StateSpace.name
+        else tiles_for(inferred.gp.covariance, task.data.centre).name,
         distinct_rows=len(task.data) if merges else 0,
         inducing=inferred.inducing,
         neighbours=inferred.neighbours,

@@ -248,6 +248,7 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting):
             warp=warp if free and mean.has_constant else bool(warp),
             heteroscedastic=varies if free else bool(varies),
             outliers=free and isinstance(self.likelihood, str) and self.likelihood == AUTO,
+            times=options.time_hints(table.layout),
         )
 
     def _fits(

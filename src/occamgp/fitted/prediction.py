@@ -24,7 +24,7 @@ from occamgp.runtime import threads
 from occamgp.tables.table import Floats
 from occamgp.tiles import tiles_for
 
-_CHUNK, _OBSERVED, _CLASSIFIED = 16384, 1024, 8192
+_OBSERVED, _CLASSIFIED = 1024, 8192
 _NO_NOISE = Gaussian(0.0)
 TAIL_DRIVEN = "the mean is driven by a long tail, and the median (quantile 0.5) says more"
 
@@ -206,7 +206,7 @@ class Predictor:
         # A mean that is seen through a warp or a likelihood depends on it.
         wants_spread = spread is not None or warp is not None or not gaussian
         mean, found, ignorance = np.zeros((3, len(encoded)))
-        for span in threads.chunks(len(encoded), _CHUNK):
+        for span in threads.chunks(len(encoded), self._posterior.rows_at_once):
             mean[span], variance, prior = self._marginals(
                 encoded[span], spread=wants_spread and not joint
             )

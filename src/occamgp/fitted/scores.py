@@ -158,7 +158,7 @@ def left_out(rows: TrainingRows) -> RowScores:
     if rows.target.components:
         return _left_out_of_mixture(rows)
     _check_searchable(model := rows.model, rows.policy)
-    if exact := is_dense(model, rows.target.function, rows.policy):
+    if exact := model.system is not None or is_dense(model, rows.target.function, rows.policy):
         merged = leave_one_out.exactly(model)
     else:
         merged = leave_one_out.locally(model, len(model), rows.policy.cheap_neighbours)

@@ -4,6 +4,7 @@ The figures need only rank the options and bound the total. Two cores do about 1
 """
 
 from occamgp.algebra.finite import FiniteGP
+from occamgp.algebra.systems import System
 from occamgp.model.dataset import Dataset
 from occamgp.policy import Policy
 from occamgp.runtime import ranks
@@ -61,6 +62,11 @@ def cholesky(model: FiniteGP) -> float:
 def cholesky_with(model: FiniteGP, inputs: int) -> float:
     """The same, as if it had so many inputs."""
     return cholesky(model) + len(model) ** 2 / 2 * (_entry_of(model.tiles, inputs) - _entry(model))
+
+
+def filtering(system: System) -> float:
+    """One pass of the Kalman filter, without the Python around it. A gradient costs about six."""
+    return len(system) * (30 * system.size**2 + 300 * system.size + 2000)
 
 
 def optimiser_step(parameters: int) -> float:

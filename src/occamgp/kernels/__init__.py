@@ -1,7 +1,7 @@
 """Covariance functions. Combine them with + and *, or subclass `Stationary` or `Kernel`."""
 
 from occamgp.kernels.base import Kernel
-from occamgp.kernels.patterns import Linear, Periodic
+from occamgp.kernels.patterns import Intercepts, Linear, Periodic
 from occamgp.kernels.ranked import Effects, Trees
 from occamgp.kernels.stationary import (
     Matern12,
@@ -11,16 +11,21 @@ from occamgp.kernels.stationary import (
     SquaredExponential,
     Stationary,
 )
+from occamgp.kernels.temporal import DampedSlope, RandomWalk, Season
 
 __all__ = [
+    "DampedSlope",
     "Effects",
+    "Intercepts",
     "Kernel",
     "Linear",
     "Matern12",
     "Matern32",
     "Matern52",
     "Periodic",
+    "RandomWalk",
     "RationalQuadratic",
+    "Season",
     "SquaredExponential",
     "Stationary",
     "Trees",

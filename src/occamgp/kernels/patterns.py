@@ -1,4 +1,4 @@
-"""Kernels for patterns that carry on beyond the data: seasons and trends."""
+"""Kernels for patterns that carry on beyond the data: seasons, trends and groups."""
 
 import math
 from collections.abc import Iterable
@@ -115,16 +115,20 @@ class Linear(Parametrised):
         self.limits = torch.stack([low - ranges * (high - low), high + ranges * (high - low)])
         return self
 
-    def features(self, a: Tensor) -> Tensor:
+    def regressors(self, a: Tensor) -> Tensor:
         """(..., D), or with limits (..., 2 D): the second half is zero within them."""
         self.check_columns(a.shape[-1])
-        slopes = torch.exp(0.5 * self.log_of("variance"))
         if self.limits is None:
-            return (a - self._origin) * slopes
+            return a - self._origin
         low, high = self.limits
         inside = torch.minimum(torch.maximum(a, low), high)
         beyond = (high - low) * torch.asinh((a - inside) / (high - low))
-        return torch.cat([(inside - self._origin) * slopes, beyond * slopes], dim=-1)
+        return torch.cat([inside - self._origin, beyond], dim=-1)
+
+    def features(self, a: Tensor) -> Tensor:
+        """The `regressors`, each times its slope's deviation."""
+        found, slopes = self.regressors(a), torch.exp(0.5 * self.log_of("variance"))
+        return found * slopes.expand(a.shape[-1]).repeat(found.shape[-1] // a.shape[-1])
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         return self.features(a) @ self.features(b).mT
@@ -134,3 +138,27 @@ class Linear(Parametrised):
 
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}, origin={written(self.origin)})"
+
+
+class Intercepts(Parametrised):
+    """variance where all its inputs are equal, and else 0: a constant for each group.
+
+    As a factor, it gives each group a function of its own.
+
+    Args:
+        variance, fixed: As for `Stationary`.
+    """
+
+    def __init__(self, *, variance: float | None = None, fixed: str | Iterable[str] = ()) -> None:
+        super().__init__(fixed, [], variance=variance)
+
+    @property
+    def variance(self) -> float:
+        return float(self.value_of("variance"))
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        same = (a[..., :, None, :] == b[..., None, :, :]).all(dim=-1)
+        return self.log_of("variance").exp() * same
+
+    def diag(self, a: Tensor) -> Tensor:
+        return self.log_of("variance").exp() * a.new_ones(a.shape[:-1])

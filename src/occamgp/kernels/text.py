@@ -18,9 +18,10 @@ from typing import NoReturn
 from occamgp.errors import InputError
 from occamgp.kernels.base import Columns, Combination, Kernel, Sum, parts_of
 from occamgp.kernels.parametrised import Parametrised
-from occamgp.kernels.patterns import Linear, Periodic
+from occamgp.kernels.patterns import Intercepts, Linear, Periodic
 from occamgp.kernels.ranked import Effects, Trees
 from occamgp.kernels.stationary import BY_NAME, Matern52, RationalQuadratic
+from occamgp.kernels.temporal import DampedSlope, RandomWalk, Season
 
 KINDS: dict[str, type[Parametrised]] = {
     **BY_NAME,
@@ -29,6 +30,10 @@ KINDS: dict[str, type[Parametrised]] = {
     "linear": Linear,
     "trees": Trees,
     "effects": Effects,
+    "intercepts": Intercepts,
+    "walk": RandomWalk,
+    "slope": DampedSlope,
+    "season": Season,
 }
 NAME_OF: dict[type, str] = {kind: name for name, kind in KINDS.items()}
 _ADDITIVE = "additive"
@@ -93,7 +98,7 @@ class _Parser:
                 f"Unknown kernel {name!r}; use 'auto' by itself, or combine {', '.join(choices)}."
                 + (f" Did you mean {close[0]!r}?" if close else "")
             )
-        ordered = KINDS.get(name) in (Periodic, Linear)
+        ordered = KINDS.get(name) in (Periodic, Linear, RandomWalk, DampedSlope, Season)
         allowed = self._inputs.numeric if ordered else self._inputs.usable
         columns = self._columns(name, allowed) if self._take(r"\(") else list(allowed)
         if not columns:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from occamgp.errors import InputError
 from occamgp.kernels.base import Columns, Combination, Kernel, Product, Sum
-from occamgp.kernels.patterns import Linear, Periodic
+from occamgp.kernels.patterns import Intercepts, Linear, Periodic
 from occamgp.kernels.ranked import CATEGORY_STEP, Effects, Trees
 from occamgp.kernels.stationary import (
     Matern12,
@@ -28,6 +28,7 @@ from occamgp.kernels.stationary import (
     SquaredExponential,
     Stationary,
 )
+from occamgp.kernels.temporal import DampedSlope, RandomWalk, Season
 from occamgp.parameters import Vector
 
 Features = Callable[[Tensor], Tensor]  # from (n, D) to (n, COUNT)
@@ -151,6 +152,46 @@ def _ranked(kernel: Trees | Effects, centre: Tensor, generator: np.random.Genera
     return _cosines(generator, np.full(COUNT, variance), angles)
 
 
+def _accumulated(
+    kernel: RandomWalk | DampedSlope, centre: Tensor, generator: np.random.Generator
+) -> Features:
+    """Waves that start from zero, at frequencies that are even in the logarithm."""
+    width, places = math.log(1e13), (np.arange(COUNT) + generator.random(COUNT)) / COUNT
+    speeds = 1e-4 * np.exp(width * generator.permutation(places))
+    speeds /= float(kernel.elapsed(centre)) or 1.0
+    variances = kernel.variance * width / (math.pi * speeds)
+    if isinstance(kernel, DampedSlope):
+        variances *= 2 * kernel.lengthscale / (1 + (speeds * kernel.lengthscale) ** 2)
+    waves = _cosines(generator, variances, lambda elapsed: elapsed * elapsed.new_tensor(speeds))
+    return lambda x: waves(kernel.elapsed(x)[:, None]) - waves(x.new_zeros(1, 1))
+
+
+def _season(kernel: Season, centre: Tensor, generator: np.random.Generator) -> Features:
+    orders = generator.choice(kernel.orders, COUNT, p=kernel.weights(np.array([kernel.smoothness])))
+    drifts, weights, _ = _spectrum(Matern12(), 1, generator)
+    turns, drifts = map(
+        centre.new_tensor, (2 * math.pi * orders / kernel.period, drifts / kernel.lengthscale)
+    )
+    waves = _cosines(
+        generator,
+        kernel.variance * weights,
+        lambda x: kernel.shown(x)[0] * turns + (x - centre) * drifts,
+    )
+    return lambda x: waves(x) * kernel.shown(x)[1]
+
+
+def _intercepts(kernel: Intercepts, generator: np.random.Generator) -> Features:
+    seed, deviation = int(generator.integers(2**62)), math.sqrt(kernel.variance)
+
+    def of(x: Tensor) -> Tensor:
+        groups, which = x.detach().unique(dim=0, return_inverse=True)
+        seeds = ([seed, *own] for own in (groups.cpu().numpy() + 0.0).view(np.uint64).tolist())
+        draws = [np.random.default_rng(each).normal(0, deviation, COUNT) for each in seeds]
+        return x.new_tensor(np.array(draws))[which]
+
+    return of
+
+
 def features(kernel: Kernel, centre: Tensor, generator: np.random.Generator) -> Features:
     """`centre` (D,) is a point amid the inputs. The exact types only: a subclass may differ."""
     if type(kernel) is Columns:
@@ -165,6 +206,12 @@ def features(kernel: Kernel, centre: Tensor, generator: np.random.Generator) -> 
         return lambda x: kernel.features(x) @ slopes
     if type(kernel) is Trees or type(kernel) is Effects:
         return _ranked(kernel, centre, generator)
+    if type(kernel) is RandomWalk or type(kernel) is DampedSlope:
+        return _accumulated(kernel, centre, generator)
+    if type(kernel) is Season:
+        return _season(kernel, centre, generator)
+    if type(kernel) is Intercepts:
+        return _intercepts(kernel, generator)
     if type(kernel) is Periodic:
         return _periodic(kernel, centre, generator)
     if isinstance(kernel, Stationary) and type(kernel) in (

@@ -50,6 +50,8 @@ class Hyperprior:
             rows = np.flatnonzero(np.isin(owners, related))
             by_input[rows, columns] = [ranges[i].relevance / ranges[i].power for i in owners[rows]]
             levels = np.hstack([levels, by_input])
+        if any(scales := [each.scale for each in ranges]):
+            levels = np.column_stack([levels, np.array(scales)[owners]])
         centres = [each.usual if each.centre is None else each.centre for each in ranges]
         levels, powers = levels * np.isfinite(spreads)[:, None], [each.power for each in ranges]
         return cls(np.concatenate(centres), spreads, levels, np.array(powers)[owners])

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from occamgp.algebra.finite import FiniteGP
+from occamgp.algebra.systems import System
 from occamgp.errors import NumericalError
 from occamgp.inference import costs, memory, sizes
 from occamgp.inference.base import Inference, Inferred
@@ -13,9 +14,11 @@ from occamgp.inference.inducing import CGLB
 from occamgp.inference.local import LocalVecchia
 from occamgp.inference.methods import AUTO, METHODS, is_variational
 from occamgp.inference.one_hot import CodeRegression
+from occamgp.inference.state_space import StateSpace
 from occamgp.inference.svgp import SVGP
 from occamgp.inference.vecchia import Vecchia
 from occamgp.kernels.ranked import has_ranks
+from occamgp.kernels.temporal import has_time
 from occamgp.model.dataset import Dataset
 from occamgp.model.gp import GP
 from occamgp.policy import Policy
@@ -41,6 +44,12 @@ def is_exact(name: str, data: Dataset, policy: Policy, *, to_train: bool) -> boo
     return name == Exact.name or (name == AUTO and len(data) <= up_to)
 
 
+def system_of(gp: GP, data: Dataset, policy: Policy) -> System | None:
+    """If a Kalman filter is the quickest way to the exact evidence."""
+    suits = has_time(gp.kernel) or len(data) > policy.train_exactly_up_to
+    return FiniteGP(gp, data).system if suits and StateSpace.supports(gp) else None
+
+
 def may_be_dense(data: Dataset, policy: Policy) -> bool:
     return len(data) <= policy.dense_up_to and 1.5 * memory.of_dense(data) <= data.room
 
@@ -55,6 +64,8 @@ def pick(name: str, gp: GP, data: Dataset, run: Run, *, to_train: bool) -> Infer
     policy, budget = run.policy, run.budget
     if name == CodeRegression.name:
         return CodeRegression(data, run)
+    if name == AUTO and (system := system_of(gp, data, policy)) is not None:
+        return StateSpace(data, run, system)
     if name == AUTO and has_ranks(gp.kernel) and may_be_dense(data, policy):
         return Blockwise(data, run)
     if is_exact(name, data, policy, to_train=to_train):
@@ -86,7 +97,9 @@ def pick(name: str, gp: GP, data: Dataset, run: Run, *, to_train: bool) -> Infer
 def refinements(name: str, inference: Inference, gp: GP) -> Iterator[Inferred]:
     """Ever tighter, until the tolerance is met or the budget is spent."""
     data, run, budget = inference.data, inference.run, inference.budget
-    if is_exact(name, data, run.policy, to_train=False) and not isinstance(inference, Exact):
+    if is_exact(name, data, run.policy, to_train=False) and not isinstance(
+        inference, Exact | StateSpace
+    ):
         inference = Exact(data, run)
     yield (inferred := inference.infer(gp))
     affordable = name == AUTO and may_be_dense(data, run.policy)

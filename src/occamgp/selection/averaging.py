@@ -20,7 +20,8 @@ from occamgp.inference import costs
 from occamgp.inference.base import Inference, Inferred
 from occamgp.inference.candidate import Candidate
 from occamgp.inference.exact import Exact
-from occamgp.inference.methods import METHODS
+from occamgp.inference.methods import EXACT, METHODS
+from occamgp.inference.state_space import StateSpace
 from occamgp.kernels.base import Kernel
 from occamgp.kernels.text import unparse
 from occamgp.model.dataset import Dataset
@@ -94,6 +95,11 @@ class _Family:
         self.sampler = ImportanceSampler(
             self._log_joint, size, np.random.default_rng([run.seed, 5])
         )
+        if (system := self._evidences.system) is not None:
+            self.cost = max(
+                costs.filtering(system), run.policy.averaging_work / run.policy.series_draws
+            )
+            return
         # The cost sets the number of draws, which a constant input should not change.
         varying = int(np.sum(~task.scales.constant))
         one = costs.cholesky_with(self.candidate.model(task.data), varying)
@@ -114,7 +120,15 @@ class _Family:
         for mode in reversed(self.modes):
             self.sampler.draw(mode.point, mode.root @ mode.root.T, 1 + count // len(self.modes))
 
-    def settings(self, count: int) -> Iterator[GP]:
+    def components(self, weight: float, count: int, task: Task, run: Run) -> Iterator[Component]:
+        """So many with this weight in all, less any that rounding defeats."""
+        for gp in self._settings(count):
+            data, system = shifted(task.data, task.gp, gp), self._evidences.system
+            inference = Exact(data, run) if system is None else StateSpace(data, run, system)
+            with suppress(NumericalError):
+                yield component_of(weight / count, inference.infer(gp))
+
+    def _settings(self, count: int) -> Iterator[GP]:
         """Equally likely ones. They are spread evenly over the noise, which matters most."""
         points = self.sampler.points
         order = np.argsort(points[:, -1], kind="stable")
@@ -169,12 +183,6 @@ def _sampled(families: list[_Family], task: Task, run: Run) -> list[_Family]:
     return families
 
 
-def _component(weight: float, gp: GP, task: Task, run: Run) -> Iterator[Component]:
-    """None, if rounding defeats it."""
-    with suppress(NumericalError):
-        yield component_of(weight, Exact(shifted(task.data, task.gp, gp), run).infer(gp))
-
-
 def component_of(weight: float, inferred: Inferred) -> Component:
     (posterior,), value = inferred.posterior.functions, inferred.evidence.estimate
     return Component(weight=weight, gp=inferred.gp, posterior=posterior, evidence=value)
@@ -206,10 +214,7 @@ def average(
         share_of_draws(len(task.data), run.policy),
     )
     if not (
-        share
-        and task.priors
-        and best.inferred.evidence.method == Exact.name
-        and task.data.targets.any()
+        share and task.priors and best.inferred.evidence.method in EXACT and task.data.targets.any()
     ):
         return mode
     families = _families(task, proposals, best.proposal, policy, searched=searched)
@@ -220,12 +225,13 @@ def average(
         return mode
     logs = np.array([each.log_integral for each in families])
     count = int(np.clip(policy.components[1] * 100 / len(task.data), *policy.components))
+    if best.inferred.evidence.method == StateSpace.name:
+        count = policy.series_components
     counts = np.bincount(resampled(shares := softmax(logs), count), minlength=len(families))
     components = [
         found
         for each, own, probability in zip(families, counts, shares, strict=True)
-        for gp in each.settings(own)
-        for found in _component(share * probability / own, gp, task, run)
+        for found in each.components(share * probability, own, task, run)
     ]
     components += [component_of(1 - share, best.inferred)] * (share < 1)
     error = float(np.linalg.norm(shares * [each.sampler.stderr for each in families]))

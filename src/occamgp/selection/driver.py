@@ -1,13 +1,17 @@
 """The one fit of a GP to a table, under any likelihood. Read it from the top."""
 
 import operator
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from occamgp.errors import InputError, NumericalError
 from occamgp.inference.methods import AUTO, is_variational
+from occamgp.inference.state_space import StateSpace
 from occamgp.inference.svgp import SVGP
 from occamgp.kernels.base import Kernel
+from occamgp.kernels.temporal import has_time
 from occamgp.runtime.run import Run
 from occamgp.selection import automatic
 from occamgp.selection.averaging import Average, at_the_mode, average, share_of_draws
@@ -19,9 +23,11 @@ from occamgp.selection.pilot import Pilot, carried
 from occamgp.selection.proposals import Proposal, SearchSpace, Trained
 from occamgp.selection.ranked import RankedSearch, repays_its_cost, smooth_part, suits_ranks
 from occamgp.selection.resumption import Earlier
+from occamgp.selection.series import SeriesSearch
 from occamgp.selection.structure import StructureSearch
 from occamgp.selection.structure_proposal import propose_structure
 from occamgp.selection.tasks import Task
+from occamgp.selection.timeline import Timeline, find_timeline
 from occamgp.selection.wide import is_wide
 
 INVALID_KERNEL = (
@@ -65,6 +71,52 @@ class Driver:
 
     def _proposals(self) -> Iterator[Proposal]:
         """Each is trained before the next is made, so a later one can build on it."""
+        timeline = self._timeline()
+        if timeline is None or not (yield from self._in_time(timeline)):
+            yield from self._of_any_inputs()
+
+    def _timeline(self) -> Timeline | None:
+        task, space, data = self._task, self._space, self._task.data
+        chooses = len(space.kernels) > 1 and self._method in (AUTO, StateSpace.name)
+        if not (chooses and task.priors and StateSpace.supports(task.gp) and data.inputs.is_cpu):
+            return None
+        numeric = np.flatnonzero(~task.scales.categorical & ~task.scales.constant).tolist()
+        found = find_timeline(data.inputs.numpy(), numeric, space.times)
+        return (
+            found if found and (found.is_date or len(data) >= self._run.policy.index_from) else None
+        )
+
+    def _in_time(self, timeline: Timeline) -> Generator[Proposal, None, bool]:
+        """Returns whether that leaves nothing to try. Plain kernels forecast too badly for dates."""
+        search, data, policy = (
+            SeriesSearch(self._task, timeline, self._run),
+            self._task.data,
+            self._run.policy,
+        )
+        if (series := search.pilot()) is None:
+            return False
+        pilot: Pilot = series
+        leads = not search.others or series.evidence() > (smooth := self._smooth_pilot()).evidence()
+        if not (leads or timeline.is_date):
+            return False
+        if not leads:
+            pilot = series.moved(self._observe(smooth, ObservationSearch.of_targets).task)
+        else:
+            pilot = self._observe(pilot, ObservationSearch.of_targets)
+            pilot = self._observe(pilot, ObservationSearch.of_noise)
+        self._space = replace(self._space, warp=False, heteroscedastic=False, outliers=False)
+        starts = self._task.starts(pilot.candidate.gp.kernel)
+        yield Proposal(pilot.candidate, starts, optimised=True)
+        if self._method == StateSpace.name:
+            return True
+        dense = automatic.may_be_dense(data, policy)
+        if search.others and dense and self._run.budget.allows(0.0):
+            yield search.with_interactions(pilot)
+        if timeline.is_date:
+            return dense or leads
+        return len(data) > policy.structure_exactly_up_to or bool(search.others)
+
+    def _of_any_inputs(self) -> Iterator[Proposal]:
         plain, ranked = None, None
         if self._space.observes or self._offers_ranks:
             pilot, plain = self._pilot()
@@ -123,11 +175,15 @@ class Driver:
             plain = self._plain(AUTO)  # cheap, or else the only way to a fair pilot
             pilot = Pilot(task, plain[0].candidate, run)
         else:
-            starts = task.starts(smooth_part(task))
-            self._lead(Proposal(starts.first, starts))
-            pilot = Pilot(task, MultiStart(task.data, run, lambda _: None).glance(starts), run)
+            pilot = self._smooth_pilot()
         pilot = self._observe(pilot, ObservationSearch.of_targets)
         return pilot, plain if pilot.task is task and not is_variational(self._method) else None
+
+    def _smooth_pilot(self) -> Pilot:
+        task, run = self._task, self._run
+        starts = task.starts(smooth_part(task))
+        self._lead(Proposal(starts.first, starts))
+        return Pilot(task, MultiStart(task.data, run, lambda _: None).glance(starts), run)
 
     def _observe(self, pilot: Pilot, step: Callable[[ObservationSearch], Pilot]) -> Pilot:
         self._observing = search = ObservationSearch(pilot, self._space)
@@ -187,7 +243,9 @@ class Driver:
             return 0.0
         form = log_prior_of(candidate.template.kernel, len(task.scales.inputs), policy)
         # On many rows curvatures are rough, and alike among the plain kernels.
-        if len(task.data) > policy.train_exactly_up_to and not self._offers_ranks:
+        if len(task.data) > policy.train_exactly_up_to and not (
+            self._offers_ranks or has_time(candidate.template.kernel)
+        ):
             return -candidate.log_prior - form
         return occam_penalty(candidate, task.data.rows) - form
 

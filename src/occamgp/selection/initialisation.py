@@ -14,12 +14,14 @@ from occamgp.errors import NumericalError
 from occamgp.inference.batches import Batch
 from occamgp.inference.candidate import Candidate
 from occamgp.inference.exact import Exact
-from occamgp.inference.methods import METHODS
+from occamgp.inference.methods import AUTO, METHODS
 from occamgp.inference.one_hot import CodeRegression
 from occamgp.inference.schedule import Schedule, first_count
+from occamgp.inference.state_space import StateSpace
 from occamgp.inference.variational import Variational
 from occamgp.kernels.base import Kernel
 from occamgp.kernels.ranked import has_ranks
+from occamgp.kernels.temporal import has_time
 from occamgp.runtime.run import Run
 from occamgp.selection.long_tables import search_any_length
 from occamgp.selection.proposals import Proposal
@@ -41,6 +43,16 @@ def initialise(
     first = kernels[0]
     if task.priors and has_ranks(first.first.template.kernel) and method == CodeRegression.name:
         return [Proposal(first.likeliest(noise=1.5), first)], []
+    if (
+        len(kernels) == 1
+        and first.first.prior
+        and has_time(first.first.template.kernel)
+        and method in (AUTO, StateSpace.name)
+    ):
+        return [
+            Proposal(first.first, first),
+            *(Proposal(each, first) for each in first.other_periods()),
+        ], []
     if method == CodeRegression.name:
         return _by_codes(task, kernels, run, lead, adapt)
     if issubclass(kind := METHODS.get(method, Exact), Variational):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from occamgp.algebra import exact, vecchia
+from occamgp.algebra import exact, state_space, vecchia
 from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.posterior import ScalarPosterior
 from occamgp.inference import costs
@@ -94,6 +94,10 @@ def deviations(
         model = candidate.model(data)
         if 6 * len(directions) * costs.cholesky(model) <= policy.hessian_work:
             precision = _hessian(candidate, data, directions, exact.objective)
+        elif model.system is not None:
+            found = penalised(state_space.objective(model, model.system), point, model)
+            assert found.curvature is not None
+            precision = directions @ found.curvature() @ directions.T
         elif len(data) > policy.long_table:  # Vecchia's likelihood stands in
             index = vecchia.find_neighbours(
                 model.tiles, model.points, policy.local_neighbours, policy.local_sample

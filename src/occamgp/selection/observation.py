@@ -210,7 +210,7 @@ def _quadratic(pilot: Pilot, rows: MergedRows) -> Callable[[Warp | None], float]
     """z'Kh^-1 z of these rows under any warp, with the pilot's covariance and no outliers."""
     if not (counted := rows.relative_noise == 1).all():
         rows = rows.with_outliers(np.where(counted, 1, _IGNORED))
-    blind = Pilot(rows.task(pilot.task.gp.noise.output_warp), pilot.candidate, pilot.run)
+    blind = type(pilot)(rows.task(pilot.task.gp.noise.output_warp), pilot.candidate, pilot.run)
     whiten, levels = blind.whitener(), blind.model.levels
 
     def quadratic(warp: Warp | None) -> float:

@@ -17,6 +17,7 @@ from occamgp.kernels.base import Kernel, parts_of
 from occamgp.kernels.patterns import Periodic
 from occamgp.kernels.ranked import has_ranks
 from occamgp.kernels.stationary import Stationary
+from occamgp.kernels.temporal import has_time
 from occamgp.kernels.text import NAME_OF
 from occamgp.model.dataset import Dataset
 from occamgp.model.priors import Hyperprior
@@ -107,7 +108,7 @@ def occam_penalty(candidate: Candidate, rows: int) -> float:
 def log_prior_of(kernel: Kernel, inputs: int, policy: Policy) -> float:
     """Of the form that a search has given a kernel of so many `inputs`."""
     parts = list(parts_of(kernel, list(range(inputs))))
-    if has_ranks(kernel):  # as likely as all the plain kernels together
+    if has_ranks(kernel) or has_time(kernel):  # as likely as all the plain kernels together
         return 0.0
     first = next((part for part, _ in parts if isinstance(part, Stationary)), None)
     # One effect for each input is one idea, and so is a second scale, a trend or each season.

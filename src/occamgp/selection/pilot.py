@@ -48,10 +48,14 @@ class Pilot:
         assert task.merged is not None
         self.task, self.candidate, self.run = task, candidate, run
         self.rows: MergedRows = task.merged
-        self._exactly, self._index = len(task.data) <= run.policy.pilot_exactly_up_to, index
-        self._blocks = [slice(len(task.data))]
-        if has_ranks(candidate.template.kernel):
-            self._exactly, self._blocks = True, blocks_of(len(task.data), run.policy)
+        self._index, self._has_ranks = index, has_ranks(candidate.template.kernel)
+        self._blocks = (
+            blocks_of(len(task.data), run.policy) if self._has_ranks else [slice(len(task.data))]
+        )
+
+    @property
+    def _is_exact(self) -> bool:
+        return self._has_ranks or len(self.task.data) <= self.run.policy.pilot_exactly_up_to
 
     @cached_property
     def model(self) -> FiniteGP:
@@ -71,8 +75,8 @@ class Pilot:
         old, same = self.candidate, task.data.rows == self.task.data.rows
         found = [carried(old, starts := task.starts(old.gp.kernel))]
         found += [found[0].moved_to(starts.usual)] if afresh else []
-        index = None if self._exactly or not same else self._neighbours()
-        pilots = [Pilot(task, each, self.run, index)._trained() for each in found]
+        index = None if self._is_exact or not same else self._neighbours()
+        pilots = [type(self)(task, each, self.run, index).trained() for each in found]
         return max(pilots, key=lambda each: each.candidate.log_posterior)
 
     def roughened(self) -> "Pilot":
@@ -83,17 +87,17 @@ class Pilot:
         start = replace(self.task.starts(rough).first, ties=self.candidate.ties)
         return Pilot(
             self.task, start.moved_to(self.candidate.point), self.run, self._index
-        )._trained()
+        ).trained()
 
-    def _trained(self) -> "Pilot":
+    def trained(self) -> "Pilot":
         data, model = self.task.data, self.model
-        if has_ranks(model.gp.kernel):
+        if self._has_ranks:
             inference = Blockwise(data, self.run)
             inference.optimise_on(self.candidate, self._blocks[:2], self.run.policy.glance)
             del self.model
             return self
         objective, cost, gain = exact.objective, 3 * costs.cholesky(model), 0.1
-        if not self._exactly:
+        if not self._is_exact:
             index = self._neighbours()
             objective, gain = partial(vecchia.likelihood, index=index), len(data) / len(index)
             cost = costs.conditionals(model, *index.shape)
@@ -106,7 +110,7 @@ class Pilot:
     def whitener(self) -> Callable[[Tensor], Tensor]:
         """From merged targets (N,) to as many that are independent under it."""
         model = self.model
-        if self._exactly:
+        if self._is_exact:
             factor = exact.factorise(model.tiles, model.points, model.noise)
             return lambda targets: dense.solve_rows(factor, targets[None].clone())
         count = self.run.policy.fewest_neighbours
@@ -131,10 +135,17 @@ class Pilot:
     @property
     def errors_cost(self) -> float:
         model, count = self.model, self.run.policy.search_neighbours
-        if self._exactly:
+        if self._is_exact:
             return 2 * costs.cholesky(model) / len(self._blocks) ** 2
         size = len(model)
         return 2 * costs.search(model, size, count) + costs.conditionals(model, size, count)
+
+    def _merged_errors(self) -> leave_one_out.Errors:
+        model = self.model
+        if not self._is_exact:
+            return leave_one_out.locally(model, len(model), self.run.policy.search_neighbours)
+        parts = (model.of(model.data.take(block)) for block in self._blocks)
+        return leave_one_out.Errors.joined(map(leave_one_out.exactly, parts))
 
     @cached_property
     def errors(self) -> tuple[Vector, Vector, Vector]:
@@ -142,13 +153,8 @@ class Pilot:
 
         The last two are those of an ordinary row, even for an outlier.
         """
-        model, rows, count = self.model, self.rows, self.run.policy.search_neighbours
         self.run.budget.spend(self.errors_cost)
-        if self._exactly:
-            parts = (model.of(model.data.take(block)) for block in self._blocks)
-            merged = leave_one_out.Errors.joined(map(leave_one_out.exactly, parts))
-        else:
-            merged = leave_one_out.locally(model, len(model), count)
+        model, rows, merged = self.model, self.rows, self._merged_errors()
         group = torch.from_numpy(rows.group).to(model.targets.device)
         y = model.targets.new_tensor(rows.warped(self.task.gp.noise.output_warp))
         level, y = model.levels[group], y - float(self.task.gp.mean.constant[0])

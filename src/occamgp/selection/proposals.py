@@ -10,6 +10,7 @@ from occamgp.kernels.base import Kernel
 from occamgp.likelihoods.base import Likelihood
 from occamgp.model.means import Mean
 from occamgp.selection.starts import Starts
+from occamgp.selection.timeline import TimeHints
 from occamgp.selection.wide import tied_inputs
 
 
@@ -24,6 +25,7 @@ class SearchSpace:
         average: Whether the hyperparameters have priors, and are averaged over.
         warp, heteroscedastic: Whether Gaussian noise is to learn those; None leaves it to the fit.
         outliers: Whether rows may get a noise of their own.
+        times: Which columns may be the time.
     """
 
     kernels: list[Kernel]
@@ -35,6 +37,7 @@ class SearchSpace:
     heteroscedastic: bool | None = False
     outliers: bool = False
     average: bool = True
+    times: TimeHints = field(default_factory=TimeHints)
 
     @property
     def observes(self) -> bool:

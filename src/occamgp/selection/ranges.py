@@ -14,14 +14,25 @@ from numpy.typing import NDArray
 from torch import nn
 
 from occamgp.errors import InputError
-from occamgp.kernels import Kernel, Linear, Periodic, RationalQuadratic, Stationary, Trees
+from occamgp.kernels import (
+    Intercepts,
+    Kernel,
+    Linear,
+    Periodic,
+    RationalQuadratic,
+    Season,
+    Stationary,
+    Trees,
+)
 from occamgp.kernels.base import Columns, Combination, Product
 from occamgp.kernels.parametrised import Parametrised
 from occamgp.kernels.ranked import Ranked, has_ranks
+from occamgp.kernels.temporal import Accumulating
 from occamgp.model.dataset import Dataset
 from occamgp.model.scales import Scales
 from occamgp.parameters import LENGTHSCALE, OTHER, VARIANCE, ParameterRange
 from occamgp.selection.periods import in_bulk, propose_periods
+from occamgp.selection.time_ranges import TimeScales
 
 # As multiples of the target's variance, and of each input's spread.
 _VARIANCE = (1e-8, 1e4)  # any higher, and rounding in K would show beside the noise floor
@@ -91,7 +102,7 @@ def _lengthscales(
 
 
 def _periods(
-    part: Periodic, columns: Positions, scales: Scales, data: Dataset, repeat: int
+    part: Periodic | Season, columns: Positions, scales: Scales, data: Dataset, repeat: int
 ) -> ParameterRange:
     columns = columns[: part.log_of("period").numel()]
     inputs, targets = data.inputs[:, columns].cpu().numpy(), data.targets.cpu().numpy()
@@ -130,6 +141,8 @@ def _ranges_of(
         )
         if "lengthscale" in part.left_out:
             found["lengthscale"] = _held(found["lengthscale"], constant, _NO_EFFECT)
+    if isinstance(part, Season) and "period" not in part.fixed_names():
+        found["period"] = _periods(part, columns, scales, data, repeat)
     if isinstance(part, Linear):
         squares = scales.widest[columns] ** 2 * len(columns)
         squares = squares if part.variance.size > 1 else squares.mean(keepdims=True)
@@ -180,7 +193,7 @@ def _shape(part: Parametrised, columns: Positions, scales: Scales, data: Dataset
     elif isinstance(part, Ranked):
         if not len(part.knots):
             part.rank_among(data.inputs[:, columns], scales.categorical[columns])
-    elif categorical:
+    elif categorical and not isinstance(part, Intercepts):
         raise InputError(
             f"{type(part).__name__} cannot use column {columns[categorical[0]]}, a category; give "
             "it only numbers, with .on(columns)."
@@ -188,20 +201,31 @@ def _shape(part: Parametrised, columns: Positions, scales: Scales, data: Dataset
     if isinstance(part, Linear) and "origin" in part.left_out:
         part.origin = data.counts @ data.inputs[:, columns] / data.rows
     part.check_columns(len(columns))
+    if isinstance(part, Accumulating) and "origin" in part.left_out:
+        first, last = data.inputs[:, columns[0]].aminmax()
+        part.origin = first - (last - first).clamp(min=1e-100)
 
 
-def fit_to_data(kernel: Kernel, scales: Scales, data: Dataset) -> dict[int, ParameterRange]:
+def fit_to_data(
+    kernel: Kernel, scales: Scales, data: Dataset, in_time: TimeScales | None
+) -> dict[int, ParameterRange]:
     """Give a kernel the values left out of it. Returns the ranges, by each parameter's id."""
     known: dict[int, ParameterRange] = {}
     seen = Counter[tuple[bool, bool, bytes]]()
     related = has_ranks(kernel)
     for part, columns, variance in _parts(kernel, np.arange(len(scales.inputs)), scales.target):
         _shape(part, columns, scales, data)
-        family = isinstance(part, Stationary), isinstance(part, Periodic), columns.tobytes()
-        for name, found in _ranges_of(part, columns, variance, scales, data, seen[family]).items():
-            parameter = part.log_of(name)
+        family = (
+            isinstance(part, Stationary),
+            isinstance(part, Periodic | Season),
+            columns.tobytes(),
+        )
+        ranges = _ranges_of(part, columns, variance, scales, data, seen[family])
+        timed = {} if in_time is None else in_time.ranges_of(part, columns, ranges, variance)
+        for name, found in (ranges | timed).items():
+            parameter, relate = part.log_of(name), related and name not in timed
             known.setdefault(
-                id(parameter), _related(found, part, columns, scales) if related else found
+                id(parameter), _related(found, part, columns, scales) if relate else found
             )
             if name in part.left_out:
                 parameter.detach().copy_(torch.tensor(found.usual).view_as(parameter))

@@ -17,7 +17,8 @@ from occamgp.inference.base import Inference
 from occamgp.inference.candidate import Candidate
 from occamgp.inference.exact import Exact
 from occamgp.inference.iterative import Iterative
-from occamgp.inference.methods import AUTO, METHODS
+from occamgp.inference.methods import AUTO, EXACT, METHODS
+from occamgp.inference.state_space import StateSpace
 from occamgp.inference.ties import Ties
 from occamgp.inference.variational import Variational
 from occamgp.inference.vecchia import Vecchia
@@ -27,7 +28,7 @@ from occamgp.model.gp import GP
 from occamgp.numerics.importance import effective_count
 from occamgp.policy import Policy
 from occamgp.runtime.run import Run
-from occamgp.selection.automatic import is_exact
+from occamgp.selection.automatic import is_exact, system_of
 from occamgp.selection.averaging import Average, component_of, normalised, share_of_draws, shifted
 from occamgp.selection.proposals import Trained
 from occamgp.selection.starts import Starts
@@ -97,7 +98,7 @@ class Earlier:
     def reweighted(self, task: Task, best: Trained, run: Run) -> Average:
         """The same settings, each weighed again by how well it foresaw the new rows."""
         old, share = self.average, share_of_draws(len(task.data), run.policy)
-        if not (share and old.components and best.inferred.evidence.method == Exact.name):
+        if not (share and old.components and best.inferred.evidence.method in EXACT):
             return replace(old, components=[])
         found, logs = [], []
         for each in old.components:
@@ -105,7 +106,10 @@ class Earlier:
             gp, own = replace(each.gp, likelihood=noise), replace(self, posterior=each.posterior)
             data = shifted(task.data, task.gp, gp)
             with suppress(NumericalError):
-                found.append(Exact(data, run, own._leading_factor(FiniteGP(gp, data))).infer(gp))
+                inference: Inference = Exact(data, run, own._leading_factor(FiniteGP(gp, data)))
+                if (system := system_of(gp, data, run.policy)) is not None:
+                    inference = StateSpace(data, run, system)
+                found.append(inference.infer(gp))
                 logs.append(math.log(each.weight) + found[-1].evidence.estimate - each.evidence)
         if not found:
             return replace(old, components=[])
@@ -146,6 +150,8 @@ class Earlier:
     ) -> Inference | None:
         """The earlier method, at its size and from its solution; None to pick anew."""
         policy, kind = run.policy, METHODS.get(self.method)
+        if name == AUTO and system_of(gp, data, policy) is not None:
+            return None
         if is_exact(name, data, policy, to_train=optimise):
             return Exact(data, run, None if optimise else self._leading_factor(FiniteGP(gp, data)))
         if issubclass(named := METHODS.get(name, Exact), Variational):

@@ -17,6 +17,7 @@ from occamgp.model.priors import Hyperprior
 from occamgp.model.scales import Scales
 from occamgp.parameters import LENGTHSCALE, NOISE, OTHER, VARIANCE, ParameterRange, Vector
 from occamgp.selection.ranges import PROPOSALS, fit_to_data
+from occamgp.selection.time_ranges import TimeScales
 
 _PERIOD_STEP = 0.1  # cycles by which an optimiser's unit step shifts the last season
 
@@ -32,7 +33,8 @@ class Starts:
 
     def __init__(self, gp: GP, scales: Scales, data: Dataset, *, priors: bool = False) -> None:
         kernel = copy.deepcopy(gp.kernel).to(device=data.inputs.device, dtype=torch.float64)
-        known, ranges = fit_to_data(kernel, scales, data), []
+        in_time = TimeScales.of(kernel, scales, data)
+        known, ranges = fit_to_data(kernel, scales, data, in_time), []
         for parameter in parameters.trainable(kernel):
             value = parameters.flatten([parameter])
             ranges.append(
@@ -41,6 +43,8 @@ class Starts:
                 )
             )
         ranges += [*gp.likelihood.parameter_ranges(scales.target), *gp.mean.parameter_ranges()]
+        if in_time is not None:
+            ranges = [in_time.for_noise(each) if each.role == NOISE else each for each in ranges]
         self.usual = np.concatenate([each.usual for each in ranges])
         self.roles = np.concatenate([np.full(len(each.usual), each.role) for each in ranges])
         self.columns = np.concatenate(

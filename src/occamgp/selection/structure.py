@@ -34,7 +34,7 @@ from occamgp.selection.starts import Starts
 from occamgp.selection.tasks import Task
 
 STAGE = "searching for structure"
-_TREND_RANGES = 3.0  # beyond the rows; a forecast seldom looks further, and a mistyped input does
+TREND_RANGES = 3.0  # beyond the rows; a forecast seldom looks further, and a mistyped input does
 _SMOOTHER = (Matern12, Matern32, Matern52, SquaredExponential)
 
 
@@ -292,7 +292,7 @@ class StructureSearch:
         if has_one or not self._numeric or not isinstance(first, Stationary):
             return
         inputs = self._data.inputs[:, self._numeric]
-        trend = Linear().levelling_off(inputs, _TREND_RANGES).on(self._numeric)
+        trend = Linear().levelling_off(inputs, TREND_RANGES).on(self._numeric)
         if np.all(first.lengthscale > 2 * self._scales.inputs) and self._try([trend, *others]):
             return
         self._try([first, *others, trend])

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
-from occamgp.kernels import Kernel, Linear, Stationary
+from occamgp.kernels import Kernel, Linear, Season, Stationary
 from occamgp.kernels.base import Columns, Combination, Product, Sum
 from occamgp.kernels.parametrised import Parametrised
 from occamgp.kernels.text import KINDS, NAME_OF
 from occamgp.storage.own_code import differs, lacks_code
 
 _COMBINATIONS: dict[str, type[Combination]] = {"sum": Sum, "product": Product}
+_OF_SEASONS = "harmonics", "clock", "weekends"
 
 
 def describe(kernel: Kernel) -> dict[str, Any]:
@@ -26,6 +27,8 @@ def describe(kernel: Kernel) -> dict[str, Any]:
         found = {"type": NAME_OF[type(kernel)], "fixed": kernel.fixed_names(), "left_out": left_out}
     if isinstance(kernel, Stationary):
         found["geometry"] = kernel.geometry
+    if type(kernel) is Season:
+        found["options"] = {name: getattr(kernel, name) for name in _OF_SEASONS}
     return found | {"values": {_key(name): value for name, value in kernel.state_dict().items()}}
 
 
@@ -56,7 +59,8 @@ def restore(tree: dict[str, Any], template: Any) -> Kernel:
 
 
 def _built_in(tree: dict[str, Any]) -> Kernel:
-    kernel = KINDS[tree["type"]](fixed=tree["fixed"])  # type: ignore[call-arg]
+    options = {name: tree["options"][name] for name in _OF_SEASONS if "options" in tree}
+    kernel = KINDS[tree["type"]](fixed=tree["fixed"], **options)  # type: ignore[call-arg]
     kernel.left_out = set(tree["left_out"])
     return kernel
 

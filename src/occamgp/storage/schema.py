@@ -19,6 +19,7 @@ from occamgp.algebra.posterior import (
     MeansOnly,
     NeighbourPosterior,
     RootPosterior,
+    StateSpacePosterior,
 )
 from occamgp.deep.architectures import Architecture
 from occamgp.deep.training import Course
@@ -120,7 +121,7 @@ _OF_ANY_MODEL = [
         "lower upper estimate stderr elbo elbo_stderr method rows targets measure row_marks",
     ),
     record("layout", Layout, "columns named missing not_missing number_repeats"),
-    record("column", Column, "name kind categories reason convention unit dash_is_zero usual"),
+    record("column", Column, "name kind categories reason convention unit dash_is_zero usual zone"),
     record("features", Features, "categorical gaps flagged precision curves", quantiles="knots"),
     record("rows", KeptRows, "targets", inputs="encoded"),
     record("input_form", Form, "shape spread names"),
@@ -130,6 +131,7 @@ _OF_ANY_MODEL = [
     record("root_posterior", RootPosterior, f"{_POSTERIOR} noise root"),
     record("neighbour_posterior", NeighbourPosterior, f"{_POSTERIOR} noise neighbours residual"),
     record("local_posterior", LocalPosterior, f"{_POSTERIOR} noise neighbours residual"),
+    record("state_space_posterior", StateSpacePosterior, f"{_POSTERIOR} noise targets"),
     record("independent_posteriors", IndependentPosteriors, "centre inputs parts"),
     record("posterior_means", MeansOnly, _POSTERIOR),
 ]

@@ -33,12 +33,14 @@ class Column(Notation):
 
     Attributes:
         reason: Why it is unused.
+        zone: The name of its dates' time zone.
     """
 
     name: str
     kind: str = NUMBER
     categories: list[str] = field(default_factory=list)
     reason: str | None = None
+    zone: str | None = None
 
 
 @dataclass(frozen=True)

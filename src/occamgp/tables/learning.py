@@ -85,7 +85,8 @@ def _column(
             )
         if kind == NUMBER and table.named:
             notation = replace(notation, usual=cells.usual_range(_floats(values)))
-        return Column(name, kind, **vars(notation)), values
+        zone = getattr(values.dtype, "time_zone", None)
+        return Column(name, kind, zone=zone, **vars(notation)), values
     if values.dtype == pl.Boolean:
         return _category(cells, position), values
     if given.dtype == pl.String and mostly_measurements(values):

@@ -45,6 +45,10 @@ _INDICES = {"index", "idx", "obs", "observation", "sample", "run", "i", "#", "no
 _FEWEST_SORTED = 20
 
 
+def names_a_time(name: str) -> bool:
+    return any(word.removesuffix("s") in _TIMES for word in words_of(name))
+
+
 def _is_sorted(y: Floats) -> bool:
     steps = np.diff(y)
     return bool(len(y) >= _FEWEST_SORTED and (np.all(steps >= 0) or np.all(steps <= 0)))
@@ -87,7 +91,7 @@ def numbers_the_rows(
     # A few rows may have been pasted twice.
     if not words or len(np.unique(present)) < 0.9 * len(present):
         return False
-    if "(" in name or any(word.removesuffix("s") in _TIMES for word in words):  # a unit, or time
+    if "(" in name or names_a_time(name):  # a unit, or time
         return False
     *first, last = words
     if last in _KEYS or words[0] in ("id", "unnamed") or (not first and last in _THINGS):

@@ -59,6 +59,10 @@ class Tiles(ABC):
     def run(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> Iterable[Result]:
         return run(work, jobs, parallel=self.device.type == "cpu")
 
+    def unscaled(self, points: Tensor) -> Tensor:
+        """The inputs of these `points`, to rounding, for a kernel whose geometry is plain."""
+        return points
+
     def block(self, a: Tensor, b: Tensor) -> Tensor:
         """k(a, b), of shape (A, B)."""
         out = empty(a, len(a), len(b))

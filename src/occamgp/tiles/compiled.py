@@ -70,6 +70,9 @@ class CompiledTiles(Tiles):
     def points(self, inputs: Tensor) -> Tensor:
         return torch.from_numpy(self.scaled(inputs.numpy()))
 
+    def unscaled(self, points: Tensor) -> Tensor:
+        return torch.from_numpy(points.numpy() / self._scale + self._centre)
+
     def scaled(self, inputs: Vector) -> Vector:
         """`points`, for arrays."""
         if self.geometry.compressed:

@@ -16,14 +16,16 @@ from torch import Tensor
 from occamgp.kernels import Kernel
 from occamgp.kernels.base import Columns, Combination, Product, Sum, terms_of
 from occamgp.kernels.parametrised import Parametrised
-from occamgp.parameters import Vector, trainable
+from occamgp.parameters import Vector, places_of, trainable
 from occamgp.runtime.threads import chunks, run
-from occamgp.tiles import parts
+from occamgp.tiles import parts, temporal_parts
 from occamgp.tiles.base import Find, Wanted
 from occamgp.tiles.compiled import Packed, condition_rows
 from occamgp.tiles.finders import Finder
 from occamgp.tiles.loops import single
 from occamgp.tiles.portable import TorchTiles
+
+_PARTS = parts.BY_TYPE | temporal_parts.BY_TYPE
 
 
 def is_composed(kernel: Kernel) -> bool:
@@ -32,7 +34,7 @@ def is_composed(kernel: Kernel) -> bool:
         return all(map(is_composed, kernel.children_in_order()))
     if type(kernel) is Columns:
         return is_composed(kernel.kernel)
-    return type(kernel) in parts.BY_TYPE
+    return type(kernel) in _PARTS
 
 
 @dataclass(frozen=True)
@@ -91,8 +93,7 @@ class ComposedTiles(TorchTiles):
 
     def __init__(self, kernel: Kernel, centre: Tensor) -> None:
         super().__init__(kernel, centre.device)
-        ends = np.cumsum([0, *(each.numel() for each in trainable(kernel))]).tolist()
-        self._places = {id(p): slice(*ends[i : i + 2]) for i, p in enumerate(trainable(kernel))}
+        self._places = places_of(trainable(kernel))
         self._columns = self._width = len(centre)
         everything = list(range(len(centre)))
         terms = [self._grow(term, everything, centre) for term in terms_of(kernel)]
@@ -109,7 +110,7 @@ class ComposedTiles(TorchTiles):
             children = [self._grow(each, columns, centre) for each in kernel.children_in_order()]
             return _Branch(np.add if isinstance(kernel, Sum) else np.multiply, children)
         assert isinstance(kernel, Parametrised)
-        part = parts.BY_TYPE[type(kernel)](kernel, columns, centre)
+        part = _PARTS[type(kernel)](kernel, columns, centre)
         self._width += part.width
         learned = set(kernel.value_names) - set(kernel.fixed_names())
         places = {name: self._places[id(kernel.log_of(name))] for name in sorted(learned)}
@@ -117,6 +118,9 @@ class ComposedTiles(TorchTiles):
 
     def points(self, inputs: Tensor) -> Tensor:
         return torch.from_numpy(self.scaled(inputs.numpy()))
+
+    def unscaled(self, points: Tensor) -> Tensor:
+        return points[:, : self._columns]
 
     def scaled(self, inputs: Vector) -> Vector:
         """`points`, for arrays."""

@@ -45,13 +45,14 @@ class Part(ABC):
     def gradients(self, a: Vector, b: Vector, weights: Vector) -> dict[str, Vector]:
         """By each logarithm, (G, A, columns or 1) of the rows' sums of weights * block."""
 
-    @abstractmethod
     def row(self, point: Vector, laid_out: Vector) -> Vector:
-        """One point's covariances with those of `single.lay_out`."""
+        """One point's covariances with those of `single.lay_out`, which has their metric."""
+        points = laid_out.transpose(0, 2, 1).reshape(1, -1, laid_out.shape[1])
+        return self.block(points, point[None, None]).ravel()
 
-    @abstractmethod
     def prior(self, point: Vector) -> Vector:
         """(1,) its variance."""
+        return self.block(point[None, None], point[None, None]).ravel()
 
     def reach(self, points: Tensor) -> Tensor:
         """As `Tiles.reach`."""
@@ -196,10 +197,6 @@ class _Ranked(Part):
         if self._decays:
             return {"lengthscale": self._variance * steps, "variance": self._variance * summed}
         return {"variance": summed * self._weights - steps}
-
-    def row(self, point: Vector, laid_out: Vector) -> Vector:
-        points = laid_out.transpose(0, 2, 1).reshape(1, -1, self.width)
-        return self.block(points, point[None, None]).ravel()
 
     def prior(self, point: Vector) -> Vector:
         return np.array([self._variance])

@@ -1,0 +1,218 @@
+"""The proposals for rows in time: one sum of a level, a slope, seasons and short-term parts.
+
+A fixed sum with priors forecasts better than a search among kernels (Corani, Benavoli and Zaffalon
+2021). Only further periods, and what a long series can afford or do without, are searched for.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from occamgp.algebra import leave_one_out, state_space
+from occamgp.algebra.systems import System
+from occamgp.errors import NumericalError
+from occamgp.inference import costs
+from occamgp.inference.state_space import StateSpace
+from occamgp.kernels import (
+    DampedSlope,
+    Intercepts,
+    Kernel,
+    Linear,
+    Matern12,
+    Matern32,
+    RandomWalk,
+    Season,
+)
+from occamgp.kernels.base import Sum, parts_of, terms_of
+from occamgp.runtime.run import Run
+from occamgp.selection.occam import occam_penalty
+from occamgp.selection.periods import Spectrum
+from occamgp.selection.pilot import Pilot
+from occamgp.selection.proposals import Proposal
+from occamgp.selection.ranked import ranked_kernel, smooth_part, suits_ranks
+from occamgp.selection.structure import TREND_RANGES
+from occamgp.selection.tasks import Task
+from occamgp.selection.timeline import Timeline, calendar_seasons, harmonics_for
+
+_MOST_REGRESSORS, _MOST_HARMONICS = 30, 8
+
+
+class SeriesPilot(Pilot):
+    """Of a kernel that has states in time, and so exact at any length."""
+
+    @cached_property
+    def system(self) -> System:
+        return System(self.candidate.template.covariance, self.task.data.inputs.numpy())
+
+    @cached_property
+    def _inference(self) -> StateSpace:
+        return StateSpace(self.task.data, self.run, self.system).on_training_rows(self.candidate.gp)
+
+    @property
+    def _is_exact(self) -> bool:
+        return True
+
+    def trained(self) -> Pilot:
+        self._inference.optimise(self.candidate)
+        return self
+
+    def whitener(self) -> Callable[[Tensor], Tensor]:
+        if len(self.task.data) <= self.run.policy.pilot_exactly_up_to:
+            return super().whitener()
+        given = self.system, self.candidate.point[None], self.model.noise.numpy()[None]
+
+        def whiten(targets: Tensor) -> Tensor:
+            errors, variances = state_space.innovations(*given, targets.numpy()[:, None])
+            return torch.from_numpy(errors[0, :, 0] / np.sqrt(variances[0]))
+
+        return whiten
+
+    def evidence(self) -> float:
+        return self.candidate.value * self.task.data.rows / self.trained_rows
+
+    @property
+    def errors_cost(self) -> float:
+        return 4 * costs.filtering(self.system)
+
+    def _merged_errors(self) -> leave_one_out.Errors:
+        return leave_one_out.in_time(self.model, self.system)
+
+    @property
+    def trained_rows(self) -> int:
+        return self._inference.data.rows
+
+    @property
+    def worth(self) -> float:
+        return self.candidate.value - occam_penalty(self.candidate, self.trained_rows)
+
+
+class SeriesSearch:
+    """Under Gaussian noise. Other inputs get a slope each, and categories their intercepts."""
+
+    def __init__(self, task: Task, timeline: Timeline, run: Run) -> None:
+        self._task, self._timeline, self._run, self._policy = task, timeline, run, run.policy
+        self._time, self._inputs = timeline.column, task.data.inputs
+        self._times = self._inputs[:, self._time].numpy()
+        self._step = float(np.median(np.diff(np.unique(self._times))))
+        varying = np.flatnonzero(~task.scales.constant).tolist()
+        self.others = [c for c in varying if c != self._time and c not in timeline.keys]
+
+    def _linear(self, columns: list[int]) -> Kernel:
+        return Linear().levelling_off(self._inputs[:, columns], TREND_RANGES).on(columns)
+
+    def _levels(self, columns: list[int]) -> int:
+        return len(self._inputs[:, columns].unique(dim=0))
+
+    def _of_inputs(self) -> Iterator[Kernel]:
+        is_category, room = self._task.scales.categorical, self._policy.most_states // 3
+        numbers = [c for c in self.others if not is_category[c]][:_MOST_REGRESSORS]
+        if numbers and self._task.gp.mean.covariance is None:
+            yield self._linear(numbers)
+        for levels, column in sorted((self._levels([c]), c) for c in self.others if is_category[c]):
+            if (room := room - levels) >= 0:
+                yield Intercepts().on(column)
+
+    def _of_level(self) -> list[Kernel]:
+        return [RandomWalk().on(self._time), Matern12().on(self._time)]
+
+    def _shared(self) -> list[Kernel]:
+        seasons = calendar_seasons(self._timeline, self._step, float(np.ptp(self._times)))
+        in_time = [
+            self._linear([self._time]),
+            *(each.on(self._time) for each in (DampedSlope(), *seasons)),
+        ]
+        return [*in_time, *self._of_level(), *self._of_inputs()]
+
+    def _by_series(self, terms: list[Kernel]) -> list[Kernel]:
+        keys = self._timeline.keys
+        return [term * Intercepts(fixed="variance").on(keys) for term in terms] if keys else terms
+
+    def _sums(self) -> Iterator[list[Kernel]]:
+        """A panel's series are each on their own; or, if they are few, they share all but a level."""
+        if not (keys := self._timeline.keys):
+            yield self._shared()
+            return
+        yield [*self._by_series(self._shared()), Intercepts().on(keys)]
+        if 3 * self._levels(keys) <= 0.6 * self._policy.most_states:
+            yield [*self._shared(), *self._by_series(self._of_level()), Intercepts().on(keys)]
+
+    def _trained(self, terms: list[Kernel], like: Pilot | None = None) -> SeriesPilot:
+        start = self._task.starts(Sum(terms)).first
+        if like is not None:
+            of_noise = self._task.gp.noise.form.size + 1
+            start = start.moved_to(
+                np.append(start.point[:-of_noise], like.candidate.point[-of_noise:])
+            )
+        (found := SeriesPilot(self._task, start, self._run)).trained()
+        return found
+
+    def _extended(self, best: SeriesPilot, term: Kernel, *, afresh: bool = False) -> SeriesPilot:
+        """With a further term, if that is more probable."""
+        if not self._run.budget.allows(0.0):
+            return best
+        terms = self._terms if afresh else terms_of(copy.deepcopy(best.candidate.gp.kernel))
+        added = self._by_series([term]) if self._is_separate else [term]
+        found = self._trained([*terms, *added], None if afresh else best)
+        if not found.worth > best.worth + math.log(self._policy.structure_odds):
+            return best
+        self._terms = [*self._terms, *added]
+        return found
+
+    def _with_seasons(self, best: SeriesPilot) -> SeriesPilot:
+        """Those that the spectrum shows. Beside a calendar, one must be beyond doubt."""
+        policy, spectrum, tried = self._policy, Spectrum(self._times), []
+        least = policy.surprises[self._timeline.is_date]
+        for _ in range(policy.most_seasons if spectrum.distinct >= policy.structure_from else 0):
+            known = [
+                each.period for each in best.candidate.gp.kernel.modules() if type(each) is Season
+            ]
+            series = [best.model.targets.numpy()]
+            if len(self._times) <= 10 * policy.series_rows:  # and Kh^-1 y, which lacks the trend
+                series.append(
+                    state_space.smoother_of(best.model, best.system).run(spread=False).solved[:, 0]
+                )
+            lines = filter(None, (spectrum.sharpest(values, known, tried) for values in series))
+            line = max(lines, key=lambda each: each.surprise, default=None)
+            if line is None or line.surprise < least or best.system.size > policy.most_states:
+                break
+            tried.append(line.period)
+            count = max(1, harmonics_for(line.period, self._step, _MOST_HARMONICS))
+            season = Season(period=line.period, harmonics=count).on(self._time)
+            best = self._extended(best, season, afresh=True)
+        return best
+
+    def pilot(self) -> SeriesPilot | None:
+        """The most probable sum, trained; None if rounding defeats it."""
+        sums = list(self._sums())
+        found = [self._trained(terms) for terms in sums]
+        place = int(np.argmax([each.worth for each in found]))
+        best, self._terms, self._is_separate = found[place], sums[place], place == 0
+        if not best.is_trained:
+            return None
+        with suppress(NumericalError):
+            best = self._with_seasons(best)
+            if len(self._times) >= self._policy.series_search_from:
+                best = self._extended(best, Matern32().on(self._time))
+        return best
+
+    def with_interactions(self, pilot: Pilot) -> Proposal:
+        """Its parts along time, beside a kernel in which the other inputs may act in any way."""
+        task, columns = pilot.task, list(range(self._inputs.shape[1]))
+        timed = [
+            term
+            for term in terms_of(copy.deepcopy(pilot.candidate.gp.kernel))
+            if any(seen == [self._time] for _, seen in parts_of(term, columns))
+        ]
+        general = ranked_kernel(task) if suits_ranks(task, self._run) else smooth_part(task)
+        starts = task.starts(Sum([general, *timed]))
+        point, of_noise = starts.likeliest(0.0).point, task.gp.noise.form.size + 1
+        own = sum(each.numel() for each in Sum(timed).parameters() if each.requires_grad)
+        point[-own - of_noise : -of_noise] = starts.first.point[-own - of_noise : -of_noise]
+        point[-of_noise:] = pilot.candidate.point[-of_noise:]
+        return Proposal(starts.first.moved_to(point), starts)
