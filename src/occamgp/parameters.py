@@ -17,8 +17,17 @@ _OWN = ("occamgp.kernels", nn.ModuleList.__module__)
 LENGTHSCALE, VARIANCE, NOISE, OTHER = "lengthscale", "kernel variance", "noise variance", ""
 
 
+def modules_of(module: nn.Module) -> list[nn.Module]:
+    """As `module.modules()` but for repeats, and far quicker."""
+    found = [module]
+    for each in vars(module)["_modules"].values():
+        found += [] if each is None else modules_of(each)
+    return found
+
+
 def trainable(module: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+    found = (p for each in modules_of(module) for p in vars(each)["_parameters"].values())
+    return list({id(p): p for p in found if p is not None and p.requires_grad}.values())
 
 
 def places_of(parameters: list[nn.Parameter]) -> dict[int, slice]:
@@ -49,7 +58,7 @@ def _copied(module: Module, copies: dict[int, Any]) -> Module:
 def with_values(module: Module, values: Vector) -> Module:
     """A copy whose trainable parameters are the leading `values`. It shares the other tensors."""
     copies: dict[int, Any] = {}
-    start, parts = 0, list(module.modules())
+    start, parts = 0, modules_of(module)
     for parameter in trainable(module):
         piece = parameter.new_tensor(values[start : start + parameter.numel()])
         copies[id(parameter)] = nn.Parameter(piece.view(parameter.shape))

@@ -147,7 +147,10 @@ class Policy:
     series_information: float = 1e6  # rows times states squared, beyond which BFGS is quicker
     series_draws: int = 800  # of the hyperparameters, whose posterior is near enough to normal
     series_components: int = 16  # with more, a forecast's error would fall by under half a percent
-    series_search_from: int = 150  # rows; fewer cannot show a second short-term part
+    short_series: int = 150  # rows; so few cannot settle a warp, or show a second short-term part
+    # Nats by which no warp, and a logarithm, must beat such a series' square root. A logarithm
+    # often fits better and forecasts worse, as it makes every trend exponential.
+    root_margins: tuple[float, float] = (1.5, 15.0)
 
     # --- How the target is observed ---
     observed_from: int = 12  # rows; fewer say nothing of the errors' shape

@@ -13,7 +13,7 @@ from occamgp.kernels import Intercepts, Linear, Stationary
 from occamgp.kernels.base import Kernel, Sum, parts_of, terms_of
 from occamgp.kernels.geometry import Geometry
 from occamgp.kernels.parametrised import Parametrised
-from occamgp.parameters import Vector, flatten, places_of, trainable
+from occamgp.parameters import Vector, flatten, modules_of, places_of, trainable
 
 _KEPT = 2**22  # features, which are then made only once
 
@@ -38,7 +38,7 @@ def _term(kernel: Kernel, inputs: int) -> Term | None:
         return None
     if more or not (timed or own is None or type(own) is Linear):
         return None
-    if any(isinstance(each, Sum) for each in kernel.modules()):
+    if any(isinstance(each, Sum) for each in modules_of(kernel)):
         return None
     groups = {column for _, seen in intercepts for column in seen}
     return Term(own, columns, [part for part, _ in intercepts], groups)

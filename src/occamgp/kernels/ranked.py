@@ -15,7 +15,7 @@ from torch import Tensor
 from occamgp.errors import InputError
 from occamgp.kernels.base import Kernel
 from occamgp.kernels.parametrised import Parametrised
-from occamgp.parameters import Vector
+from occamgp.parameters import Vector, modules_of
 
 CATEGORY_STEP = 0.5
 _KNOTS = 128
@@ -87,7 +87,7 @@ class Ranked(Parametrised):
 
 
 def has_ranks(kernel: Kernel) -> bool:
-    return any(isinstance(part, Ranked) for part in kernel.modules())
+    return any(isinstance(part, Ranked) for part in modules_of(kernel))
 
 
 class Trees(Ranked):

@@ -17,7 +17,7 @@ from occamgp.errors import InputError
 from occamgp.kernels import calendar
 from occamgp.kernels.base import Kernel
 from occamgp.kernels.parametrised import Parametrised
-from occamgp.parameters import Vector
+from occamgp.parameters import Vector, modules_of
 
 
 class Temporal(Parametrised):
@@ -37,7 +37,7 @@ class Temporal(Parametrised):
 
 
 def has_time(kernel: Kernel) -> bool:
-    return any(isinstance(part, Temporal) for part in kernel.modules())
+    return any(isinstance(part, Temporal) for part in modules_of(kernel))
 
 
 class Accumulating(Temporal):

@@ -17,7 +17,7 @@ from occamgp.selection import automatic
 from occamgp.selection.averaging import Average, at_the_mode, average, share_of_draws
 from occamgp.selection.initialisation import initialise
 from occamgp.selection.multistart import MultiStart
-from occamgp.selection.observation import ObservationSearch
+from occamgp.selection.observation import ObservationSearch, with_root
 from occamgp.selection.occam import log_prior_of, occam_penalty
 from occamgp.selection.pilot import Pilot, carried
 from occamgp.selection.proposals import Proposal, SearchSpace, Trained
@@ -87,34 +87,31 @@ class Driver:
         )
 
     def _in_time(self, timeline: Timeline) -> Generator[Proposal, None, bool]:
-        """Returns whether that leaves nothing to try. Plain kernels forecast too badly for dates."""
-        search, data, policy = (
-            SeriesSearch(self._task, timeline, self._run),
-            self._task.data,
-            self._run.policy,
-        )
+        """Returns whether that leaves nothing to try. For dates, plain kernels forecast too badly."""
+        task, space, run = self._task, self._space, self._run
+        others = timeline.other_inputs(task.scales)
+        if timeline.is_date and not others and len(task.data) <= run.policy.short_series:
+            self._task = task = task if space.warp is not None else with_root(task)
+        search = SeriesSearch(task, timeline, run, self._lead)
         if (series := search.pilot()) is None:
             return False
-        pilot: Pilot = series
-        leads = not search.others or series.evidence() > (smooth := self._smooth_pilot()).evidence()
+        leads = not others or series.evidence() > (smooth := self._smooth_pilot()).evidence()
         if not (leads or timeline.is_date):
             return False
-        if not leads:
-            pilot = series.moved(self._observe(smooth, ObservationSearch.of_targets).task)
-        else:
-            pilot = self._observe(pilot, ObservationSearch.of_targets)
+        if leads:
+            pilot = self._observe(series, ObservationSearch.of_targets)
             pilot = self._observe(pilot, ObservationSearch.of_noise)
-        self._space = replace(self._space, warp=False, heteroscedastic=False, outliers=False)
-        starts = self._task.starts(pilot.candidate.gp.kernel)
+        else:
+            pilot = series.moved(self._observe(smooth, ObservationSearch.of_targets).task)
+        self._space = replace(space, warp=False, heteroscedastic=False, outliers=False)
+        starts = search.starts_of(pilot)
         yield Proposal(pilot.candidate, starts, optimised=True)
-        if self._method == StateSpace.name:
-            return True
-        dense = automatic.may_be_dense(data, policy)
-        if search.others and dense and self._run.budget.allows(0.0):
+        dense = automatic.may_be_dense(task.data, run.policy)
+        if self._method == AUTO and others and dense and run.budget.allows(0.0):
             yield search.with_interactions(pilot)
-        if timeline.is_date:
-            return dense or leads
-        return len(data) > policy.structure_exactly_up_to or bool(search.others)
+        if timeline.is_date or self._method != AUTO:
+            return dense or leads or self._method != AUTO
+        return len(task.data) > run.policy.structure_exactly_up_to or bool(others)
 
     def _of_any_inputs(self) -> Iterator[Proposal]:
         plain, ranked = None, None

@@ -27,6 +27,7 @@ _IGNORED = 1e12  # a row's noise, as a multiple of the others'
 # Shares by which a change may raise the left-out rows' squared errors. Without a warp the pilot is
 # tuned to the few largest targets, which flatters it.
 _WARP_LOSS, _CURVE_LOSS = 0.4, 0.02
+_LEVEL = 1.1  # the ratio of greatest to least, within which a root is as good as straight
 _LARGEST_SQUARE = 9.0  # of a score, so that a few long errors do not pass for a trend in the noise
 
 
@@ -47,7 +48,9 @@ class ObservationSearch:
         space = self._space
         with suppress(NumericalError):
             self._settle_outliers()
-            if space.warp is not False and self._add_warp(forced=bool(space.warp)):
+            if self._warp is not None:
+                self._review_root()
+            elif space.warp is not False and self._add_warp(forced=bool(space.warp)):
                 self._settle_outliers()
             self.never_negative = space.warp is not False and self._is_never_negative()
         return self._pilot
@@ -129,6 +132,16 @@ class ObservationSearch:
         self._pilot = pilot
         return True
 
+    def _review_root(self) -> None:
+        """Keep the square root that a short series starts with, unless the evidence objects."""
+        rows, (for_none, for_logarithm) = self._pilot.rows, self._policy.root_margins
+        warps = Warps(rows.targets, counted := rows.targets[rows.relative_noise == 1])
+        margins = {warps.root(): 0.0, None: for_none, warps.logarithm(): for_logarithm}
+        quadratic = _quadratic(self._pilot, rows)
+        best = min(margins, key=lambda w: len(counted) / 2 * math.log(quadratic(w)) + margins[w])
+        if margins[best]:
+            self._pilot = self._pilot.moved(rows.task(best))
+
     def _review_warp(self) -> None:
         """Drop one that does not pay, though the kernel has been trained with it."""
         pilot, every, most = self._pilot, self._pilot.rows, self._policy.block_rows
@@ -192,6 +205,16 @@ class ObservationSearch:
         errors, deviations, _ = self._pilot.errors
         surprise = -log_ndtr((rows.targets - errors) / deviations).sum()
         return bool(surprise > self._policy.observation_margin)
+
+
+def with_root(task: Task) -> Task:
+    """Amounts in time mostly vary more as they grow, which a short series can hardly show."""
+    rows = task.merged
+    assert rows is not None
+    values = rows.targets
+    if values.min() < 0 or values.max() < _LEVEL * values.min() or len(np.unique(values)) < FEWEST_VALUES:
+        return task
+    return rows.task(Warps(values, values).root())
 
 
 def price_of(noise: Gaussian, outliers: list[float], rows: int) -> float:

@@ -31,11 +31,13 @@ from occamgp.kernels import (
 )
 from occamgp.kernels.base import Sum, parts_of, terms_of
 from occamgp.runtime.run import Run
+from occamgp.selection.initialisation import Lead
 from occamgp.selection.occam import occam_penalty
 from occamgp.selection.periods import Spectrum
 from occamgp.selection.pilot import Pilot
 from occamgp.selection.proposals import Proposal
 from occamgp.selection.ranked import ranked_kernel, smooth_part, suits_ranks
+from occamgp.selection.starts import Starts
 from occamgp.selection.structure import TREND_RANGES
 from occamgp.selection.tasks import Task
 from occamgp.selection.timeline import Timeline, calendar_seasons, harmonics_for
@@ -95,13 +97,13 @@ class SeriesPilot(Pilot):
 class SeriesSearch:
     """Under Gaussian noise. Other inputs get a slope each, and categories their intercepts."""
 
-    def __init__(self, task: Task, timeline: Timeline, run: Run) -> None:
+    def __init__(self, task: Task, timeline: Timeline, run: Run, lead: Lead) -> None:
         self._task, self._timeline, self._run, self._policy = task, timeline, run, run.policy
         self._time, self._inputs = timeline.column, task.data.inputs
         self._times = self._inputs[:, self._time].numpy()
         self._step = float(np.median(np.diff(np.unique(self._times))))
-        varying = np.flatnonzero(~task.scales.constant).tolist()
-        self.others = [c for c in varying if c != self._time and c not in timeline.keys]
+        self._others, self._lead = timeline.other_inputs(task.scales), lead
+        self._starts: dict[int, Starts] = {}
 
     def _linear(self, columns: list[int]) -> Kernel:
         return Linear().levelling_off(self._inputs[:, columns], TREND_RANGES).on(columns)
@@ -111,10 +113,10 @@ class SeriesSearch:
 
     def _of_inputs(self) -> Iterator[Kernel]:
         is_category, room = self._task.scales.categorical, self._policy.most_states // 3
-        numbers = [c for c in self.others if not is_category[c]][:_MOST_REGRESSORS]
+        numbers = [c for c in self._others if not is_category[c]][:_MOST_REGRESSORS]
         if numbers and self._task.gp.mean.covariance is None:
             yield self._linear(numbers)
-        for levels, column in sorted((self._levels([c]), c) for c in self.others if is_category[c]):
+        for levels, column in sorted((self._levels([c]), c) for c in self._others if is_category[c]):
             if (room := room - levels) >= 0:
                 yield Intercepts().on(column)
 
@@ -143,7 +145,10 @@ class SeriesSearch:
             yield [*self._shared(), *self._by_series(self._of_level()), Intercepts().on(keys)]
 
     def _trained(self, terms: list[Kernel], like: Pilot | None = None) -> SeriesPilot:
-        start = self._task.starts(Sum(terms)).first
+        starts = self._task.starts(Sum(terms))
+        start, self._starts[id(starts.first.template)] = starts.first, starts
+        if len(self._starts) == 1:
+            self._lead(Proposal(start, starts))
         if like is not None:
             of_noise = self._task.gp.noise.form.size + 1
             start = start.moved_to(
@@ -197,9 +202,13 @@ class SeriesSearch:
             return None
         with suppress(NumericalError):
             best = self._with_seasons(best)
-            if len(self._times) >= self._policy.series_search_from:
+            if len(self._times) > self._policy.short_series:
                 best = self._extended(best, Matern32().on(self._time))
         return best
+
+    def starts_of(self, pilot: Pilot) -> Starts:
+        known = self._starts.get(id(pilot.candidate.template))
+        return known or pilot.task.starts(pilot.candidate.gp.kernel)
 
     def with_interactions(self, pilot: Pilot) -> Proposal:
         """Its parts along time, beside a kernel in which the other inputs may act in any way."""

@@ -22,19 +22,19 @@ from occamgp.parameters import OTHER, ParameterRange
 # Each prior's median for a series of 50 steps, the power of the length by which that changes, and
 # the standard deviation of its logarithm. Variances are shares of a step's mean square, and times
 # are in steps. They were fitted to the forecasts of a third of the M3 competition's series.
-PRIORS = {
-    "walk": (0.2, -0.5, 1.5),
-    "slope": (0.02, -1.0, 2.0),
-    "damping": (8.0, 1.0, 0.8),
-    "drift": (0.02, -1.0, 2.0),
-    "short": (0.2, 0.0, 2.0),
-    "memory": (5.0, 1.0, 1.0),
-    "season": (0.2, 0.0, 3.0),
-    "smoothness": (1.5, 0.0, 0.7),
-    "constancy": (60.0, 0.0, 1.3),  # in periods
-    "noise": (0.1, 0.0, 2.5),
+_PRIORS = {
+    "walk": (0.06, -0.2, 1.4),
+    "slope": (0.027, -2.0, 2.2),
+    "damping": (3.5, 0.6, 0.5),
+    "drift": (0.017, -1.2, 2.3),
+    "short": (0.06, 1.0, 1.6),
+    "memory": (5.4, 0.9, 1.0),
+    "season": (0.12, 0.0, 2.7),
+    "smoothness": (2.0, -0.3, 0.65),
+    "constancy": (32.0, -0.2, 1.1),  # in periods
+    "noise": (0.11, 0.2, 2.3),
 }
-SIZE = 1.0  # the standard deviation of the variances' common shift
+_SIZE = 1.0  # the standard deviation of the variances' common shift
 _USUAL_STEPS, _FITTED_STEPS = 50, (14, 130)
 _LIMITS = 1e-8, 1e5
 _TIMES = "damping", "memory", "smoothness", "constancy"
@@ -75,14 +75,14 @@ class TimeScales:
         return cls(times[0], step, count, change, scales.target, not has_ranks(kernel))
 
     def _range(self, name: str, unit: float) -> ParameterRange:
-        median, power, spread = PRIORS[name]
+        median, power, spread = _PRIORS[name]
         steps = float(np.clip(self.steps, *_FITTED_STEPS))
         median *= (steps / _USUAL_STEPS) ** power
         # Less is known of series that are longer than those.
         spread = math.hypot(spread, 0.7 * math.log(max(1.0, self.steps / steps)))
         limits = (0.1, 10.0) if name == "smoothness" else (0.1, 1e8) if name in _TIMES else _LIMITS
         found = ParameterRange.around(OTHER, unit, float(np.clip(median, *limits)), limits)
-        return replace(found.with_prior(1.0, spread), scale=SIZE * (name not in _TIMES))
+        return replace(found.with_prior(1.0, spread), scale=_SIZE * (name not in _TIMES))
 
     def ranges_of(
         self,

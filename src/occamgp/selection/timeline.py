@@ -8,6 +8,7 @@ import numpy as np
 
 from occamgp.kernels import Season, calendar
 from occamgp.model.dataset import sorted_rows
+from occamgp.model.scales import Scales
 from occamgp.parameters import Vector
 
 _ALMOST_ALL = 0.95  # of the rows; a few may have been entered twice
@@ -31,6 +32,10 @@ class Timeline:
     keys: list[int]
     is_date: bool
     zone: str | None = None
+
+    def other_inputs(self, scales: Scales) -> list[int]:
+        varying = np.flatnonzero(~scales.constant).tolist()
+        return [column for column in varying if column != self.column and column not in self.keys]
 
 
 def _distinct(inputs: Vector, columns: list[int]) -> int:

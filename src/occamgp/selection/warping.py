@@ -73,6 +73,13 @@ class Warps:
         warp = PositiveWarp(knee=knee, power=power, shift=self._shift, high=self._high)
         return with_unit_jacobian(warp, self._targets)
 
+    def root(self) -> Warp:
+        """Of targets that are never negative: all but their square root."""
+        return self._positive(np.log([1e-4 * (self._targets.mean() + self._shift), 0.5]))
+
+    def logarithm(self) -> Warp:
+        return self._positive(np.log([1e2 * (self._high + self._shift), 1.0]))
+
     def _keeps_sign(self, warp: Warp) -> bool:
         """Whether a target that is never negative would have no long tail below zero."""
         if isinstance(warp, PositiveWarp) or len(self._families) == 1:
