@@ -13,12 +13,13 @@ from occamgp import checks
 from occamgp.errors import InputError
 from occamgp.estimators.classifier import GPClassifier
 from occamgp.estimators.regressor import GPRegressor
-from occamgp.report import classes, pictures
+from occamgp.fitted.forecast import Forecast
+from occamgp.report import classes, forecasts, pictures
 from occamgp.report.classes import ClassFindings
 from occamgp.report.findings import Findings
 from occamgp.tables.table import quoted
 
-__all__ = ["bracket", "calibration", "components", "effect", "relevance", "residuals"]
+__all__ = ["bracket", "calibration", "components", "effect", "forecast", "relevance", "residuals"]
 
 Which = str | int | None
 Plotted = GPRegressor | GPClassifier
@@ -107,3 +108,12 @@ def calibration(gp: Plotted, *, ax: Axes | None = None, target: Which = None) ->
 def residuals(gp: GPRegressor, *, ax: Axes | None = None, target: Which = None) -> Axes:
     """Left-out rows' errors, in standard deviations, against their predictions."""
     return _drawn(partial(pictures.residuals, _findings(gp, target)), ax)
+
+
+def forecast(made: Forecast, series: Which = None, *, ax: Axes | None = None) -> Axes:
+    """The end of a series, and what `GPRegressor.forecast` made of it. By default the first."""
+    if not isinstance(made, Forecast):
+        raise InputError(f"This plot takes what gp.forecast returns, not {type(made).__name__}.")
+    lines = list(made.lines())
+    chosen = checks.position("series", series or 0, [each.series for each in lines])
+    return _drawn(partial(forecasts.chart, lines[chosen]), ax)

@@ -10,6 +10,7 @@ from scipy.integrate import dblquad
 
 from occamgp import kernels, log_evidence
 from occamgp.algebra import exact, leave_one_out, state_space
+from occamgp.algebra import posterior as posteriors
 from occamgp.inference.state_space import StateSpace
 from occamgp.kernels import waves
 from occamgp.kernels.calendar import YEAR
@@ -48,6 +49,7 @@ KERNELS = {
 
 @pytest.fixture(params=KERNELS)
 def kernel(request, monkeypatch):
+    monkeypatch.setattr(posteriors, "_MOST_CROSSED", 0)
     monkeypatch.setattr(state_space, "_ROWS", 25)  # so that there are several stretches
     return KERNELS[request.param]
 
@@ -95,7 +97,10 @@ def test_random_waves_have_the_kernels_covariance(kernel):
 def test_one_row_at_a_time(kernel):
     X, new = rows(20)[0], rows(1, 1)[0]
     tiles = tiles_for(kernel, torch.from_numpy(X[0]))
-    found = tiles.row(tiles.scaled(new), tiles.packed(X))[0], tiles.prior_variance(tiles.scaled(new))
+    found = (
+        tiles.row(tiles.scaled(new), tiles.packed(X))[0],
+        tiles.prior_variance(tiles.scaled(new)),
+    )
     np.testing.assert_allclose(np.append(*found), kernel(new, np.vstack([X, new]))[0], atol=1e-10)
 
 

@@ -22,7 +22,7 @@ from occamgp.tiles import Tiles
 Kept = TypeVar("Kept")
 # Training rows behind a local covariance, and for each new row.
 _MOST_JOINED, _FEWEST_EACH = 8192, 15
-_MOST_STATES = 256
+_MOST_STATES, _MOST_CROSSED = 256, 2**20
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -406,6 +406,16 @@ class StateSpacePosterior(ScalarPosterior):
 
     def variance(self, tiles: Tiles, x: Tensor) -> Tensor:
         return self.marginal(tiles, x)[1]
+
+    def covariance(self, tiles: Tiles, x: Tensor) -> Tensor:
+        """Were the new rows observed, their block of Kh^-1 would be that of this plus a noise."""
+        system = System(tiles.kernel, torch.cat([self.inputs, tiles.unscaled(x)]).numpy())
+        if len(x) * len(self.inputs) < _MOST_CROSSED or system.size > _MOST_STATES:
+            return super().covariance(tiles, x)
+        added, ones = float(self.targets.var() + self.noise.median()), np.eye(len(x))
+        noise = np.pad(self.noise.numpy(), (0, len(x)), constant_values=added)
+        found = np.linalg.inv(Smoother(system, system.theta, noise, ones).run(spread=False).solved)
+        return torch.from_numpy((found + found.T) / 2 - added * ones)
 
     def _system(self, tiles: Tiles) -> System:
         return self._kept("_kept_system", lambda: System(tiles.kernel, self.inputs.numpy()))

@@ -72,10 +72,14 @@ class Smoothed:
 
 
 class Smoother:
-    """Of targets `right` (N, R) with this `noise` (N,), at one setting."""
+    """At one setting, with this `noise` (N,). `right` (n, R) are the last rows' targets.
+
+    Any rows before those have targets of zero, and no part in the results.
+    """
 
     def __init__(self, system: System, theta: Vector, noise: Vector, right: Vector) -> None:
-        self._system, self._noise, self._right = system, noise, right
+        self._system, self._noise, self._right = system, noise, np.ascontiguousarray(right)
+        self._skipped = len(noise) - len(right)
         self._theta = theta[None, : system.parameter_count]
 
     def _filtered(self, stretch: Stretch, state: tuple[Vector, Vector], keep: bool) -> _Filtered:
@@ -84,7 +88,7 @@ class Smoother:
             Step(*(each[0] for each in system.step(stretch, self._theta))),
             system.features(stretch, self._theta)[0],
             self._noise[rows],
-            np.ascontiguousarray(self._right[rows]),
+            self._right[(rows - self._skipped).clip(min=0)] * (rows >= self._skipped)[:, None],
             np.empty((len(rows), size)),
             np.empty(len(rows)),
             np.empty((len(rows) * keep, 2, size + 1, size)),
@@ -110,9 +114,13 @@ class Smoother:
         each_row = 2 * size * (size + 1) if gradient else size + wide
         stretches = system.stretches(min(_ROWS, 16 + _ENTRIES // each_row))
         state, kept = (np.zeros((wide, size)), np.zeros((size, size))), []
-        out = Smoothed(np.zeros(self._right.shape), np.zeros(len(system)), 0 * self._theta[0])
+        out = Smoothed(np.zeros(self._right.shape), np.zeros(len(self._right)), 0 * self._theta[0])
         for stretch in stretches:
-            if kept or not only_new or self._noise[stretch.rows].min() < 0:
+            if kept or (
+                self._noise[stretch.rows].min() < 0
+                if only_new
+                else stretch.rows.max() >= self._skipped
+            ):
                 kept.append((stretch, (state[0].copy(), state[1].copy())))
             found = self._filtered(stretch, state, gradient and stretch is stretches[-1])
             variances = (found.variances + found.noise)[seen := found.noise >= 0]
@@ -129,7 +137,8 @@ class Smoother:
             by_features = np.empty((len(found.history), size))
             dynamics = system.links, system.pairs, *found.step[:2], stretch.kinds
             kalman.backward(*dynamics, *found[1:4], *later, *found[4:], *by_step, by_features)
-            out.solved[stretch.rows], out.diagonal[stretch.rows] = found.errors, found.variances
+            rows = stretch.rows[wanted := stretch.rows >= self._skipped] - self._skipped
+            out.solved[rows], out.diagonal[rows] = found.errors[wanted], found.variances[wanted]
             if gradient and system.parameter_count:
                 out.gradient += self._chained(stretch, by_step, by_features)
         return out

@@ -36,6 +36,19 @@ Data = Annotated[
     Path,
     typer.Argument(help="A CSV, TSV, Parquet or xlsx file, maybe gzipped; - for standard input."),
 ]
+FeatureNames = Annotated[
+    list[str] | None,
+    typer.Option(help="The only inputs, as a,b; by default all other columns."),
+]
+Ignore = Annotated[list[str] | None, typer.Option(help="Columns to leave out.")]
+CategoryNames = Annotated[
+    list[str] | None, typer.Option(help="Columns that are categories, whatever they hold.")
+]
+Predictions = Annotated[
+    Path | None,
+    typer.Option(help="A .csv, .tsv, .parquet or .xlsx file to write, not standard output."),
+]
+Level = Annotated[float, typer.Option(help="The probability inside the interval.")]
 NoiseVariance = Annotated[
     list[str] | None, typer.Option(help="The known noise variance: a column, or one number.")
 ]
@@ -97,14 +110,9 @@ def fit(
     output: Annotated[Path, typer.Option(help="The model file to write.")] = Path("model.occam"),
     report: Report = None,
     force: Force = False,
-    features: Annotated[
-        list[str] | None,
-        typer.Option(help="The only inputs, as a,b; by default all other columns."),
-    ] = None,
-    ignore: Annotated[list[str] | None, typer.Option(help="Columns to leave out.")] = None,
-    categorical: Annotated[
-        list[str] | None, typer.Option(help="Columns that are categories, whatever they hold.")
-    ] = None,
+    features: FeatureNames = None,
+    ignore: Ignore = None,
+    categorical: CategoryNames = None,
     noise_variance: NoiseVariance = None,
     heteroscedastic: Annotated[
         bool | None,
@@ -137,7 +145,10 @@ def fit(
         ),
     ] = "auto",
     method: Annotated[
-        str, typer.Option(help="auto, exact, sgpr, cglb, neighbours, svgp or inverse_free.")
+        str,
+        typer.Option(
+            help="auto, exact, sgpr, cglb, neighbours, state_space, svgp or inverse_free."
+        ),
     ] = "auto",
     average: Annotated[
         bool,
@@ -219,12 +230,9 @@ def predict(
     context: typer.Context,
     model: Annotated[Path, typer.Argument(help="A model file written by fit.")],
     data: Data,
-    output: Annotated[
-        Path | None,
-        typer.Option(help="A .csv, .tsv, .parquet or .xlsx file to write, not standard output."),
-    ] = None,
+    output: Predictions = None,
     force: Force = False,
-    level: Annotated[float, typer.Option(help="The probability inside the interval.")] = 0.95,
+    level: Level = 0.95,
     quantiles: Annotated[list[str] | None, typer.Option(help="More columns, as 0.1,0.5.")] = None,
     noise_variance: NoiseVariance = None,
     quiet: Quiet = False,
@@ -252,6 +260,70 @@ def predict(
         quiet=quiet,
         policy=context.obj,
     )
+
+
+@app.command()
+def forecast(
+    context: typer.Context,
+    data: Data,
+    target: Annotated[str, typer.Option(help="The column to forecast.")],
+    horizon: Annotated[str, typer.Option(help="A number of steps, or as 48h, 10d, 8w, 6mo or 2y.")],
+    series: Annotated[
+        list[str] | None, typer.Option(help="Columns that name a series; each is fitted by itself.")
+    ] = None,
+    future: Annotated[
+        Path | None, typer.Option(help="A table of the other inputs' future values.")
+    ] = None,
+    features: FeatureNames = None,
+    ignore: Ignore = None,
+    categorical: CategoryNames = None,
+    output: Predictions = None,
+    chart: Annotated[Path | None, typer.Option(help="Also draw it, in a .png file.")] = None,
+    force: Force = False,
+    level: Level = 0.95,
+    totals: Annotated[
+        bool, typer.Option("--totals", help="Write the sum over the horizon, not each step.")
+    ] = False,
+    parts: Annotated[
+        bool, typer.Option("--parts", help="Add the trend, each season and the inputs' effect.")
+    ] = False,
+    backtest: Annotated[
+        int | None,
+        typer.Option(help="Earlier origins to test it from: 3 by default, and with --series 0."),
+    ] = None,
+    quiet: Quiet = False,
+    sheet: Sheet = None,
+    header_row: HeaderRow = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+    dates: Dates = None,
+    missing: Missing = None,
+    not_missing: NotMissing = None,
+    number_repeats: NumberRepeats = False,
+) -> int:
+    """Carry a series on in time, with intervals, and test it against the seasonal naive forecast."""
+    from occamgp.cli.fit import Roles
+    from occamgp.cli.forecast import Request, forecast_file
+
+    roles = Roles(
+        target=[target],
+        features=features or [],
+        ignore=ignore or [],
+        categorical=categorical or [],
+        noise_variance=[],
+        task="regression",
+    )
+    request = Request(
+        horizon=horizon,
+        level=level,
+        folds=3 * (not series) if backtest is None else backtest,
+        totals=totals,
+        parts=parts,
+        policy=context.obj,
+        verbose=not quiet,
+    )
+    paths = {"future": future, "output": output, "chart": chart}
+    return forecast_file(data, _hints(context), roles, series or [], request, force=force, **paths)
 
 
 @app.command()

@@ -244,13 +244,22 @@ def _read(
     )
 
 
+def read_training(path: Path, hints: Hints, roles: Roles, policy: Policy) -> TrainingTable:
+    """For a regression at the defaults, which needs all its rows."""
+    options = {"memory_limit": None, "random_state": 0, "mean": "constant"}
+    options |= dict.fromkeys(("heteroscedastic", "warp", "likelihood", "kernel"), "auto")
+    table = _read(path, hints, roles, options, policy, deep=False, report=None, checkpoint=False)
+    if table.source is not None:
+        raise InputError(f"{path} is too large for memory; give fewer series, or later rows.")
+    return table
+
+
 def _estimator(options: dict[str, Any], deep: dict[str, Any], *, classifies: bool) -> Any:
     if deep:
         return deep_estimator(options, deep, classifies)
     if classifies:
         return occamgp.GPClassifier(**{k: v for k, v in options.items() if k not in _OF_REGRESSION})
-    named = options["likelihood"] != "auto"
-    return occamgp.GPRegressor(**{k: v for k, v in options.items() if k != "likelihood" or named})
+    return occamgp.GPRegressor(**options)
 
 
 def fit_file(

@@ -1,19 +1,21 @@
 """Writing outputs so that no work is lost: checks before it, and a spare place after."""
 
+import io
 import os
 import re
 import sys
 import tempfile
 import zipfile
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import safetensors
 
 from occamgp.cli.columns import tell
 from occamgp.errors import InputError
+from occamgp.storage.atomic import atomically
 from occamgp.tables.files import SHEET, read_pieces
 from occamgp.tables.table import Hints
 
@@ -36,6 +38,11 @@ def _is_report(path: Path) -> bool:
     return head.startswith(b"<!doctype html>") and b"<title>occamgp: " in head
 
 
+def _is_chart(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"tEXtSoftware\0occamgp" in file.read(256)
+
+
 def _is_predictions(path: Path) -> bool:
     if zipfile.is_zipfile(path):  # a workbook must have gained no sheet of the user's
         with suppress(KeyError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
@@ -53,6 +60,7 @@ _KINDS: dict[str, tuple[str, str, Callable[[Path], bool]]] = {
     "model": ("--output", "a model file", _is_model),
     "predictions": ("--output", "an earlier file of predictions", _is_predictions),
     "report": ("--report", "an earlier report", _is_report),
+    "chart": ("--chart", "an earlier chart", _is_chart),
     "checkpoint": ("--checkpoint", "a checkpoint", lambda _: True),
 }
 
@@ -86,6 +94,19 @@ def check_outputs(inputs: list[Path], *, force: bool, **outputs: Path | None) ->
                 raise InputError(
                     f"The {other} and the {kind} would both go to {path}; change --{kind}."
                 )
+
+
+@contextmanager
+def opened(output: Path | None) -> Iterator[IO[bytes]]:
+    if output is not None:
+        with atomically(output) as file:
+            yield file
+    elif hasattr(sys.stdout, "buffer"):  # UTF-8, whatever the console's own encoding
+        sys.stdout.flush()
+        yield sys.stdout.buffer
+    else:
+        yield (held := io.BytesIO())
+        sys.stdout.write(held.getvalue().decode())
 
 
 def save_model(gp: Any, output: Path) -> None:

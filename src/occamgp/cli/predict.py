@@ -1,14 +1,12 @@
 """`occamgp predict`."""
 
-import io
 import itertools
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -17,7 +15,7 @@ from numpy.typing import NDArray
 import occamgp
 from occamgp import checks
 from occamgp.cli.columns import is_number, known_noise, names_in, tell
-from occamgp.cli.outputs import check_outputs
+from occamgp.cli.outputs import check_outputs, opened
 from occamgp.errors import InputError
 from occamgp.fitted.deep_model import DeepModel
 from occamgp.fitted.mixtures import SPAN
@@ -27,7 +25,6 @@ from occamgp.policy import Policy
 from occamgp.runtime import progress
 from occamgp.runtime.budget import Progress
 from occamgp.runtime.threads import chunks
-from occamgp.storage.atomic import atomically
 from occamgp.tables.cells import Cells
 from occamgp.tables.files import check_fits, read_pieces, write_pieces
 from occamgp.tables.layout import CATEGORY, NUMBER
@@ -212,23 +209,10 @@ class _Predicting:
         return replace(table, names=names, columns=columns)
 
 
-@contextmanager
-def _opened(output: Path | None) -> Iterator[IO[bytes]]:
-    if output is not None:
-        with atomically(output) as file:
-            yield file
-    elif hasattr(sys.stdout, "buffer"):  # UTF-8, whatever the console's own encoding
-        sys.stdout.flush()
-        yield sys.stdout.buffer
-    else:
-        yield (held := io.BytesIO())
-        sys.stdout.write(held.getvalue().decode())
-
-
 def print_predictions(model: TableModel, cells: Cells) -> None:
     """A few rows, with each target's mean, std and 95% interval."""
     predicting = _Predicting(model, {"lower": 0.025, "upper": 0.975}, [], progress.Display(False))
-    with _opened(None) as file:
+    with opened(None) as file:
         write_pieces([predicting.extended(cells)], file, "", None, ())
 
 
@@ -274,7 +258,7 @@ def predict_file(
             check_fits(table, file_name, count, predicting.done)
             yield predicting.extended(Cells(table, hints))
 
-    with shown, _opened(output) as file:
+    with shown, opened(output) as file:
         folder = output.resolve().parent if output and not output.is_char_device() else None
         quantities = [column.name for column in model.layout.columns if column.kind == NUMBER]
         quantities += model.target_names if classes is None else []

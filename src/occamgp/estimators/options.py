@@ -14,9 +14,7 @@ from occamgp.likelihoods import Likelihood, named
 from occamgp.policy import Policy
 from occamgp.runtime.budget import Budget, Progress
 from occamgp.runtime.run import Run
-from occamgp.selection.timeline import TimeHints
-from occamgp.tables.layout import CATEGORY, DATE, UNUSED, ZONED_DATE, Layout
-from occamgp.tables.numbering import names_a_time
+from occamgp.tables.layout import CATEGORY, UNUSED, Layout
 from occamgp.tables.table import Hints, Table
 
 # The first gets the most starts, and its optimum seeds the others.
@@ -111,11 +109,3 @@ def device_for(device: Any, inputs: Any) -> torch.device:
     if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
         raise InputError(f"PyTorch finds no GPU for device {device!r}; use device 'cpu'.")
     return chosen
-
-
-def time_hints(layout: Layout) -> TimeHints:
-    columns = list(enumerate(layout.columns))
-    return TimeHints(
-        dates={i: column.zone for i, column in columns if column.kind in (DATE, ZONED_DATE)},
-        named=tuple(i for i, column in columns if layout.named and names_a_time(column.name)),
-    )

@@ -18,6 +18,7 @@ from occamgp.estimators import options, streaming
 from occamgp.estimators.base import by_target
 from occamgp.estimators.experiments import Experimenting
 from occamgp.estimators.explaining import Explaining
+from occamgp.estimators.forecasting import Forecasting
 from occamgp.estimators.functions import OfFunctions
 from occamgp.estimators.training import TargetFit
 from occamgp.estimators.updating import is_outside_warp, updated
@@ -43,10 +44,11 @@ from occamgp.tables.layout import missing_target_notices, target_notices
 from occamgp.tables.lazy import Lazy
 from occamgp.tables.learning import Purpose
 from occamgp.tables.table import Floats
+from occamgp.tables.times import time_hints
 from occamgp.tables.training import TrainingTable
 
 
-class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting):
+class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Forecasting):
     """A Gaussian process whose kernel, hyperparameters and inference follow from the evidence.
 
     With several targets each has a GP of its own: results gain a last axis, and the fitted
@@ -61,8 +63,8 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting):
             function from an array (n, D) to (n,), or a torch module, whose copy is trained first.
         likelihood: "auto" for Gaussian noise with any outliers set apart; "gaussian", "student_t",
             "poisson" for counts, or a `Likelihood`.
-        method: "auto", "svgp" or "inverse_free"; for Gaussian noise also "exact", "sgpr", "cglb"
-            or "neighbours".
+        method: "auto", "svgp" or "inverse_free"; for Gaussian noise also "exact", "sgpr", "cglb",
+            "neighbours" or, for kernels along one input, "state_space".
         categorical: Names or positions of columns that are categories, whatever they hold.
         heteroscedastic: Whether the noise varies with the inputs; "auto" asks the evidence.
         warp: Whether to warp a positive or skewed target; "auto" asks the evidence. Naming a
@@ -248,7 +250,7 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting):
             warp=warp if free and mean.has_constant else bool(warp),
             heteroscedastic=varies if free else bool(varies),
             outliers=free and isinstance(self.likelihood, str) and self.likelihood == AUTO,
-            times=options.time_hints(table.layout),
+            times=time_hints(table.layout),
         )
 
     def _fits(

@@ -34,6 +34,7 @@ from occamgp.kernels.base import Kernel
 from occamgp.kernels.parametrised import Parametrised, written
 from occamgp.kernels.ranked import Ranked, has_ranks
 from occamgp.kernels.stationary import BY_NAME, Stationary
+from occamgp.kernels.temporal import Season, Temporal
 from occamgp.likelihoods.base import Likelihood
 from occamgp.likelihoods.classes import Softmax
 from occamgp.likelihoods.counts import Poisson
@@ -100,9 +101,15 @@ def _part_values(
         for name, parameter in part.named_parameters():
             yield f"{name} {written(parameter.detach().cpu().numpy())}"
         return
+    if isinstance(part, Season):
+        yield f"period {length_in_words(part.period, units_of(model.layout, columns[0]))}"
+        yield from ["at weekends"] * part.weekends
     for name in part.value_names:
         values = part.value_of(name)
-        if name in part.per_input:
+        if isinstance(part, Temporal) and name != "variance" and name != "smoothness":
+            if name == "lengthscale":
+                yield f"{name} {length_in_words(float(values), units_of(model.layout, columns[0]))}"
+        elif name in part.per_input:
             lengths = name == "period" or isinstance(part, Stationary)
             pairs = _per_input(model, target, values, columns, lengths=lengths)
             yield from (pair if i else f"{name}: {pair}" for i, pair in enumerate(pairs))

@@ -212,7 +212,11 @@ def with_root(task: Task) -> Task:
     rows = task.merged
     assert rows is not None
     values = rows.targets
-    if values.min() < 0 or values.max() < _LEVEL * values.min() or len(np.unique(values)) < FEWEST_VALUES:
+    if (
+        values.min() < 0
+        or values.max() < _LEVEL * values.min()
+        or len(np.unique(values)) < FEWEST_VALUES
+    ):
         return task
     return rows.task(Warps(values, values).root())
 

@@ -116,7 +116,9 @@ class SeriesSearch:
         numbers = [c for c in self._others if not is_category[c]][:_MOST_REGRESSORS]
         if numbers and self._task.gp.mean.covariance is None:
             yield self._linear(numbers)
-        for levels, column in sorted((self._levels([c]), c) for c in self._others if is_category[c]):
+        for levels, column in sorted(
+            (self._levels([c]), c) for c in self._others if is_category[c]
+        ):
             if (room := room - levels) >= 0:
                 yield Intercepts().on(column)
 
@@ -164,7 +166,12 @@ class SeriesSearch:
         terms = self._terms if afresh else terms_of(copy.deepcopy(best.candidate.gp.kernel))
         added = self._by_series([term]) if self._is_separate else [term]
         found = self._trained([*terms, *added], None if afresh else best)
-        if not found.worth > best.worth + math.log(self._policy.structure_odds):
+        # Laplace's guess may err by a few nats, so the evidence itself must gain too.
+        gains = (
+            found.worth - best.worth,
+            found.candidate.value - best.candidate.value - self._policy.observation_margin,
+        )
+        if not min(gains) > math.log(self._policy.structure_odds):
             return best
         self._terms = [*self._terms, *added]
         return found

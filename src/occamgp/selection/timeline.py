@@ -42,7 +42,7 @@ def _distinct(inputs: Vector, columns: list[int]) -> int:
     return int(sorted_rows(inputs[:, columns])[1].sum())
 
 
-def _keys(inputs: Vector, time: int) -> list[int] | None:
+def series_keys(inputs: Vector, time: int) -> list[int] | None:
     """The fewest columns of codes that leave one row at each time; None if none do."""
     enough, some = _ALMOST_ALL * len(inputs), inputs[:1000]
     if _distinct(inputs, [time]) >= enough:
@@ -71,14 +71,14 @@ def find_timeline(inputs: Vector, numeric: list[int], hints: TimeHints) -> Timel
     if dates := [column for column in hints.dates if column in numeric]:
         time = max(dates, key=lambda column: _distinct(inputs, [column]))
         if _distinct(inputs, [time]) > 2:
-            return Timeline(time, _keys(inputs, time) or [], True, hints.dates[time])
+            return Timeline(time, series_keys(inputs, time) or [], True, hints.dates[time])
     for time in (column for column in hints.named if column in numeric):
         steps = np.diff(np.unique(inputs[:, time]))
         is_even = np.mean(np.abs(steps / np.median(steps) - 1) < 0.15) > 0.7
         if (
             (is_even or len(numeric) == 1)
             and len(steps) > 6
-            and (keys := _keys(inputs, time)) is not None
+            and (keys := series_keys(inputs, time)) is not None
         ):
             return Timeline(time, keys, False)
     for time in numeric[:3]:

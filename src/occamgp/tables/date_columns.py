@@ -8,6 +8,7 @@ import polars as pl
 from occamgp.errors import InputError
 from occamgp.tables import dates
 from occamgp.tables.table import Hints, Table, quoted, words_of
+from occamgp.tables.zones import MOST_CHECKED, zone_of
 
 _ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 _OF_DATES = {"date", "dt", "datum", "fecha", "yymmdd", "ddmmyy", "mmddyy", "yyyymmdd"}
@@ -127,6 +128,10 @@ class DateColumn:
                 f"{self._place(cell)}: {quoted(cell)} is read as a month and a year, not a day."
             )
         found = pl.Series([self._meaning.get(cell) for cell in self._cells])
+        if getattr(found.dtype, "time_zone", None):
+            some = list(days)[:: 1 + len(days) // MOST_CHECKED]
+            written = [dates.as_written(cell, self.order or "ymd") for cell in some]
+            return found.dt.convert_time_zone(zone_of(written))
         if found.dtype == pl.Duration and any(map(dates.nanoseconds, self._meaning)):
             more = pl.Series([dates.nanoseconds(cell or "") for cell in self._cells])
             return found.cast(pl.Duration("ns")) + more.cast(pl.Duration("ns"))

@@ -135,6 +135,13 @@ def parse(text: str, order: str) -> Moment | None:
         return None
 
 
+def as_written(text: str, order: str) -> datetime:
+    """A date that `parse` has read, in its own zone."""
+    found = _moment(_NANOSECONDS.sub("", " ".join(text.split())), order)
+    assert isinstance(found, datetime)
+    return found
+
+
 def nanoseconds(text: str) -> int:
     """Those beyond the microseconds, which are all that `parse` can give."""
     return int(found[0].ljust(3, "0")) if (found := _NANOSECONDS.search(text)) else 0

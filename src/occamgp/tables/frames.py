@@ -12,6 +12,7 @@ import polars as pl
 
 from occamgp.errors import InputError
 from occamgp.tables.table import Table, as_text, check_size, duration_text, quoted
+from occamgp.tables.zones import MOST_CHECKED, zone_of
 
 
 def cell_text(value: Any) -> str | None:
@@ -65,7 +66,10 @@ def _from_pandas(column: Any) -> pl.Series:
         cells = np.array([*levels, None], dtype=object)[column.cat.codes.to_numpy()]
         return pl.Series(cells.tolist(), dtype=pl.String).cast(pl.Categorical)
     if getattr(dtype, "tz", None) is not None:
-        return _from_array(column.dt.tz_convert(None).to_numpy()).dt.replace_time_zone("UTC")
+        some = column.dropna().iloc[:: 1 + len(column) // MOST_CHECKED]
+        zone = zone_of([each.to_pydatetime(warn=False) for each in some])
+        found = _from_array(column.dt.tz_convert(None).to_numpy())
+        return found.dt.replace_time_zone("UTC").dt.convert_time_zone(zone)
     if isinstance(dtype, np.dtype):
         return _from_array(column.to_numpy())
     if dtype.kind == "f":
