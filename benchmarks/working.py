@@ -124,10 +124,10 @@ def forecast(data: str, figures: str) -> Result:
     seconds, gp = _timed(lambda: GPRegressor().fit(dates[:-60], levels[:-60]))
     mean, std = gp.predict(dates[-60:], return_std=True)
     _draw_forecast(gp, frame[-60:], f"{figures}/forecast.png")
-    seasons = [part for part in gp.kernel_.modules() if isinstance(part, kernels.Periodic)]
+    seasons = [part for part in gp.kernel_.modules() if isinstance(part, kernels.Season)]
     return {
         "kernel": unparse(gp.kernel_, ["date"]),
-        "periods": ", ".join(f"{season.period.item():.1f}" for season in seasons),
+        "periods": ", ".join(f"{season.period:.1f}" for season in seasons),
         "rmse": float(np.sqrt(np.mean((mean - levels[-60:].to_numpy()) ** 2))),
         "coverage": float(np.mean(np.abs(mean - levels[-60:].to_numpy()) < 1.959964 * std)),
         "seconds": seconds,

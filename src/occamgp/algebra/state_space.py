@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from occamgp.algebra.finite import FiniteGP
-from occamgp.algebra.states import Step
 from occamgp.algebra.systems import Stretch, System
 from occamgp.errors import NumericalError
 from occamgp.numerics import kalman
@@ -20,6 +19,7 @@ from occamgp.parameters import Vector
 
 PREDICTED = -1.0  # the noise of a row that has no target
 _ENTRIES, _ROWS = 2**21, 2**15  # that a stretch holds at most
+_BLOCK = 16  # rows, whose states the gradient holds together
 _IMAGINARY, _DIFFERENCE = 1e-30, 1e-5
 
 
@@ -30,27 +30,29 @@ def innovations(
 
     For B settings with `noises` (B, N), and targets `right` (N, R). Both are in `system.order`.
     """
-    count, size, found = len(thetas), system.size, []
-    means, covariances = np.zeros((count, right.shape[1], size)), np.zeros((count, size, size))
-    for stretch in system.stretches(min(_ROWS, 64 + _ENTRIES // (count * len(system.pairs)))):
+    count, width, found = len(thetas), system.width, []
+    states, each_row = (
+        np.zeros((count, width + right.shape[1], width)),
+        count * (width + len(system.pairs)),
+    )
+    for stretch in system.stretches(min(_ROWS, 64 + _ENTRIES // each_row)):
         noise = np.ascontiguousarray(noises[:, stretch.rows])
-        errors, variances = right[None, stretch.rows].repeat(count, axis=0), np.empty(noise.shape)
-        dynamics = system.links, system.pairs, *system.step(stretch, thetas), stretch.kinds
-        features = system.features(stretch, thetas)
-        kalman.forward_each(*dynamics, features, noise, errors, means, covariances, variances)
+        errors, variances = np.empty((*noise.shape, right.shape[1])), np.empty(noise.shape)
+        rows = stretch.kinds, system.features(stretch, thetas), noise, right[stretch.rows]
+        dynamics = system.links, system.pairs, *system.step(stretch, thetas)
+        kalman.forward_each(dynamics, rows, states, errors, variances)
         found.append((errors, variances + noise))
     errors, variances = (np.concatenate(each, axis=1) for each in zip(*found, strict=True))
     return errors, variances
 
 
 class _Filtered(NamedTuple):
-    step: Step
-    features: Vector
-    noise: Vector
-    errors: Vector
-    crosses: Vector
-    variances: Vector
-    history: Vector
+    """The arguments of `kalman.forward`, once it has run."""
+
+    system: tuple[Any, ...]
+    rows: tuple[Any, Vector, Vector, Vector]
+    out: tuple[Vector, Vector, Vector]
+    kept: Vector
 
 
 @dataclass
@@ -82,65 +84,72 @@ class Smoother:
         self._skipped = len(noise) - len(right)
         self._theta = theta[None, : system.parameter_count]
 
-    def _filtered(self, stretch: Stretch, state: tuple[Vector, Vector], keep: bool) -> _Filtered:
-        system, rows, size = self._system, stretch.rows, self._system.size
+    def _filtered(self, stretch: Stretch, state: Vector, *, keep: bool) -> _Filtered:
+        system, rows, count = self._system, stretch.rows, len(stretch.rows)
+        targets = self._right[(rows - self._skipped).clip(min=0)] * (rows >= self._skipped)[:, None]
         found = _Filtered(
-            Step(*(each[0] for each in system.step(stretch, self._theta))),
-            system.features(stretch, self._theta)[0],
-            self._noise[rows],
-            self._right[(rows - self._skipped).clip(min=0)] * (rows >= self._skipped)[:, None],
-            np.empty((len(rows), size)),
-            np.empty(len(rows)),
-            np.empty((len(rows) * keep, 2, size + 1, size)),
+            (system.links, system.pairs, *(each[0] for each in system.step(stretch, self._theta))),
+            (stretch.kinds, system.features(stretch, self._theta)[0], self._noise[rows], targets),
+            (np.empty(targets.shape), np.empty((count, system.width)), np.empty(count)),
+            np.empty((keep * (count // _BLOCK + 1), *state.shape)),
         )
-        dynamics = system.links, system.pairs, *found.step, stretch.kinds
-        kalman.forward(*dynamics, *found[1:4], *state, *found[4:])
+        kalman.forward(found.system, found.rows, state, found.out, found.kept, _BLOCK)
         return found
 
-    def _chained(self, stretch: Stretch, by_step: Step, by_features: Vector) -> Vector:
-        """By the parameters. A complex step is exact to rounding (Squire and Trapp 1998)."""
-        system = self._system
+    def _gradient(self, stretch: Stretch, found: _Filtered, later: Vector) -> Vector:
+        """The system is differentiated by a complex step, which is exact (Squire and Trapp 1998)."""
+        system, features = self._system, found.rows[1]
+        by_step = tuple(map(np.zeros_like, found.system[2:]))
+        by_features = np.zeros_like(features[: len(features) * system.learns_features])
+        given = found.system, found.rows, later, found.out, found.kept
+        kalman.backward_in_blocks(*given, _BLOCK, (*by_step, by_features))
+        if not system.parameter_count:
+            return np.empty(0)
         thetas = self._theta + 1j * _IMAGINARY * np.eye(system.parameter_count)
-        pairs: list[tuple[Any, Any]] = list(zip(system.step(stretch, thetas), by_step, strict=True))
-        if system.learns_features:
-            pairs.append((system.features(stretch, thetas), by_features))
-        return np.asarray(sum(np.tensordot(a.imag, b, 2) for a, b in pairs) / _IMAGINARY)
+        pairs = zip(system.step(stretch, thetas), by_step, strict=True)
+        total = sum(np.tensordot(a.imag, b, 2) for a, b in pairs) / _IMAGINARY
+        return np.asarray(total + system.by_periods(stretch, self._theta, features, by_features))
 
     def run(
         self, *, spread: bool = True, gradient: bool = False, only_new: bool = False
     ) -> Smoothed:
         """Without `spread` there is no `diagonal`. `only_new` rows spare going back to the start."""
-        system, size, wide = self._system, self._system.size, self._right.shape[1]
-        each_row = 2 * size * (size + 1) if gradient else size + wide
-        stretches = system.stretches(min(_ROWS, 16 + _ENTRIES // each_row))
-        state, kept = (np.zeros((wide, size)), np.zeros((size, size))), []
+        system, width, wide = self._system, self._system.width, self._right.shape[1]
+        each_row = (
+            width * (width // _BLOCK + system.parameter_count) // 2 if gradient else width + wide
+        )
+        stretches = system.stretches(min(_ROWS, 64 + _ENTRIES // (1 + each_row)))
+        state, later = np.zeros((2, width + wide, width))
         out = Smoothed(np.zeros(self._right.shape), np.zeros(len(self._right)), 0 * self._theta[0])
+        kept: list[tuple[Stretch, Vector]] = []
         for stretch in stretches:
-            if kept or (
+            wanted = (
                 self._noise[stretch.rows].min() < 0
                 if only_new
                 else stretch.rows.max() >= self._skipped
-            ):
-                kept.append((stretch, (state[0].copy(), state[1].copy())))
-            found = self._filtered(stretch, state, gradient and stretch is stretches[-1])
-            variances = (found.variances + found.noise)[seen := found.noise >= 0]
+            )
+            if kept or wanted:
+                kept.append((stretch, state.copy()))
+            found = self._filtered(stretch, state, keep=gradient and stretch is stretches[-1])
+            (_, features, noise, _), (errors, _, prior) = found.rows, found.out
+            variances = (prior + noise)[seen := noise >= 0]
             if not np.all((variances > 0) & (variances < np.inf)):
                 raise NumericalError("a Kalman filter lost a variance to rounding")
-            out.quadratic += float(np.sum(found.errors[seen, 0] ** 2 / variances))
+            out.quadratic += float(np.sum(errors[seen, 0] ** 2 / variances))
             out.logdet += float(np.log(variances).sum())
-            held = np.square(found.features[-1]) @ state[1].diagonal()
-            out.largest = max(out.largest, float(held), float(found.variances.max()))
-        later = np.zeros((wide, size)), np.zeros((size * spread, size))
+            out.largest = max(out.largest, features[-1] ** 2 @ state.diagonal(), prior.max())
         for stretch, state in reversed(kept):
-            found = found if stretch is stretches[-1] else self._filtered(stretch, state, gradient)
-            by_step = Step(*map(np.zeros_like, found.step))
-            by_features = np.empty((len(found.history), size))
-            dynamics = system.links, system.pairs, *found.step[:2], stretch.kinds
-            kalman.backward(*dynamics, *found[1:4], *later, *found[4:], *by_step, by_features)
-            rows = stretch.rows[wanted := stretch.rows >= self._skipped] - self._skipped
-            out.solved[rows], out.diagonal[rows] = found.errors[wanted], found.variances[wanted]
-            if gradient and system.parameter_count:
-                out.gradient += self._chained(stretch, by_step, by_features)
+            if stretch is not stretches[-1]:
+                found = self._filtered(stretch, state, keep=gradient)
+            if gradient:
+                out.gradient += self._gradient(stretch, found, later)
+            else:
+                nothing = (np.empty((0, 0)),) * 4
+                kalman.backward(
+                    found.system, found.rows, later, found.out, spread, found.kept, nothing
+                )
+            rows = stretch.rows[own := stretch.rows >= self._skipped] - self._skipped
+            out.solved[rows], out.diagonal[rows] = found.out[0][own], found.out[2][own]
         return out
 
 

@@ -22,7 +22,7 @@ NEVER = -1e60  # the time before a series' first row
 
 
 class Step(NamedTuple):
-    """(B, U, ...) for U steps: T's diagonal, T at the links, and Q at the pairs."""
+    """What broadcasts to (B, U, ...) for U steps: T's diagonal, T at the links, and Q at the pairs."""
 
     decays: Any
     gains: Any
@@ -70,11 +70,6 @@ class _Separate(Block):
     def pairs(self) -> Entries:
         return [(i, i) for i in range(self.size)]
 
-    def _each(self, decays: Any, shocks: Any) -> Step:
-        """From arrays that broadcast to (B, U, size)."""
-        shocks = np.broadcast_to(shocks, (*shocks.shape[:2], self.size))
-        return Step(np.broadcast_to(decays, shocks.shape), shocks[..., :0], shocks)
-
 
 class Static(_Separate):
     """The slopes of a linear kernel or, with no kernel, a constant."""
@@ -99,7 +94,7 @@ class Static(_Separate):
         variances, first = values("variance"), (before == NEVER)[:, None]
         if self.kernel is not None:
             variances = variances[:, self._used % variances.shape[1]]
-        return self._each(1.0 - first, variances[:, None] * first)
+        return Step(1.0 - first, None, variances[:, None] * first)
 
 
 class _Matern(Block):
@@ -125,8 +120,7 @@ class _Matern(Block):
         unit = values("variance") / self._stationary(0, 0)
         gains = [decay * x ** (j - i) / (j - i) for i, j in self.links]
         shocks = [unit * self._stationary(i, j) * renewed[-1 - i - j] for i, j in self.pairs]
-        decays = np.broadcast_to(decay[..., None], (*x.shape, self.size))
-        return Step(decays, np.stack(gains, -1) if gains else decays[..., :0], np.stack(shocks, -1))
+        return Step(decay[..., None], np.stack(gains, -1) if gains else None, np.stack(shocks, -1))
 
 
 class _Accumulating(Block):
@@ -141,9 +135,7 @@ class _Accumulating(Block):
 class _Walk(_Accumulating):
     def step(self, before: Vector, after: Vector, values: Values) -> Step:
         shocks = (values("variance") * self._elapsed(before, after))[..., None]
-        return Step(
-            np.broadcast_to((before > NEVER)[:, None], shocks.shape), shocks[..., :0], shocks
-        )
+        return Step((before > NEVER)[:, None], None, shocks)
 
 
 class _Slope(_Accumulating):
@@ -175,16 +167,18 @@ class _Season(_Separate):
 
     def features(self, inputs: Vector, values: Values) -> Any:
         shown, present = self.kernel.shown(inputs)
-        periods = values("period")[: None if self.learns_features else 1, None]
-        periods = periods if self.learns_features else periods.real
-        angles = shown * (2 * math.pi * self.kernel.orders / periods)
-        return present * np.concatenate([np.cos(angles), np.sin(angles)], axis=-1)
+        periods, which = np.unique(values("period"), return_inverse=True)
+        turn = np.exp(shown * (2j * math.pi / periods[:, None, None]))
+        # Powers are far quicker than a sine and a cosine for each harmonic.
+        waves = np.where(self.kernel.orders > 0, turn, 1).cumprod(axis=-1) * present
+        found = np.concatenate([waves.real, waves.imag], axis=-1)
+        return found[which.ravel()] if len(periods) > 1 else found
 
     def step(self, before: Vector, after: Vector, values: Values) -> Step:
         x = ((after - before) / values("lengthscale"))[..., None]
         x = np.where(x.real < 300, x, 300)
         variances = np.tile(values("variance") * self.kernel.weights(values("smoothness")), 2)
-        return self._each(np.exp(-x), -np.expm1(-2 * x) * variances[:, None])
+        return Step(np.exp(-x), None, -np.expm1(-2 * x) * variances[:, None])
 
 
 TIMED: dict[type, Callable[[Any, list[int]], Block]] = {

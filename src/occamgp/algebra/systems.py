@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from occamgp.kernels import Intercepts, Linear, Stationary
 from occamgp.kernels.base import Kernel, Sum, parts_of, terms_of
 from occamgp.kernels.geometry import Geometry
 from occamgp.kernels.parametrised import Parametrised
+from occamgp.numerics.simd import LANES
 from occamgp.parameters import Vector, flatten, modules_of, places_of, trainable
 
 _KEPT = 2**22  # features, which are then made only once
@@ -70,6 +71,11 @@ class _Copies:
     levels: NDArray[np.intp]
     count: int
 
+    @cached_property
+    def sizes(self) -> tuple[int, int, int]:
+        """Of each part of the block's `Step`."""
+        return self.block.size, len(self.block.links), len(self.block.pairs)
+
 
 class Stretch(NamedTuple):
     """Rows in their order of time. Each steps from `before` to `after` at its place in `kinds`."""
@@ -103,6 +109,7 @@ class System:
                 for found, more in zip(entries, (block.links, block.pairs), strict=True):
                     found += [(i + self.size, j + self.size) for i, j in more]
                 self.size += block.size
+        self.width = self.size + -self.size % LANES
         self.links, self.pairs = (np.array(each, np.intp).reshape(-1, 2) for each in entries)
         blocks = [each.block for each in self._copies]
         self.times = inputs[:, next(each.columns[0] for each in blocks if each.is_timed)].clip(
@@ -131,7 +138,7 @@ class System:
             own = np.arange(len(after))
             keys = np.where(before > max(NEVER, self._origin), after - before, -1.0 - own)
             first, kinds = own, own
-            if len(set(keys[:64].tolist())) < 48:  # else there is little to share
+            if len(np.unique(keys[:1024])) < 800:  # else there is little to share
                 _, first, kinds = np.unique(keys, return_index=True, return_inverse=True)
             yield Stretch(self.order[start : start + rows], kinds, before[first], after[first])
 
@@ -143,25 +150,39 @@ class System:
         return kernel.value_of(name).reshape(1, -1).repeat(len(thetas), axis=0)
 
     def step(self, stretch: Stretch, thetas: Any) -> Step:
-        found = []
+        shape, ends = (len(thetas), len(stretch.after)), np.zeros(3, int)
+        found = Step(
+            *(
+                np.zeros((*shape, size), thetas.dtype)
+                for size in (self.width, len(self.links), len(self.pairs))
+            )
+        )
         for each in self._copies:
             values = partial(self._values, thetas, each.block.kernel)
             own = each.block.step(stretch.before, stretch.after, values)
             for factor in each.intercepts:
-                variance = self._values(thetas, factor, "variance")[..., None]
-                own = own._replace(shocks=own.shocks * variance)
-            found += [own] * each.count
-        joined = (
-            np.concatenate(each, axis=-1, dtype=thetas.dtype) for each in zip(*found, strict=True)
-        )
-        return Step(*map(np.ascontiguousarray, joined))
+                own = own._replace(
+                    shocks=own.shocks * self._values(thetas, factor, "variance")[..., None]
+                )
+            for i, size in enumerate(each.sizes):
+                if size:
+                    span = found[i][..., ends[i] : ends[i] + size * each.count]
+                    span.reshape(*shape, each.count, size)[:] = own[i][..., None, :]
+                    ends[i] += size * each.count
+        return found
 
-    def features(self, stretch: Stretch, thetas: Any) -> Any:
+    def _spans(self) -> Iterator[tuple[_Copies, slice]]:
+        start = 0
+        for each in self._copies:
+            yield each, slice(start, start := start + each.count * each.block.size)
+
+    def features(self, stretch: Stretch, thetas: Vector) -> Vector:
         """(1 or B, n, S)."""
         if (kept := self._features.get(id(stretch))) is not None:
             return kept
-        inputs, found = self._inputs[stretch.rows], []
-        for each in self._copies:
+        inputs = self._inputs[stretch.rows]
+        found = np.zeros((len(thetas) if self.learns_features else 1, len(inputs), self.width))
+        for each, span in self._spans():
             block = each.block
             own = block.features(
                 inputs[:, block.columns], partial(self._values, thetas, block.kernel)
@@ -169,10 +190,28 @@ class System:
             if each.count > 1:
                 seen = each.levels[stretch.rows, None] == np.arange(each.count)
                 own = (own[:, :, None] * seen[..., None]).reshape(*own.shape[:2], -1)
-            found.append(
-                own.repeat(len(thetas) // len(own), axis=0) if self.learns_features else own
-            )
-        joined = np.ascontiguousarray(np.concatenate(found, axis=-1))
+            found[..., span] = own
         if not self.learns_features and len(self) * self.size <= _KEPT:
-            self._features[id(stretch)] = joined
-        return joined
+            self._features[id(stretch)] = found
+        return found
+
+    def by_periods(
+        self, stretch: Stretch, thetas: Vector, features: Vector, by_features: Vector
+    ) -> Vector:
+        """(P,) the gradient that passes through the features (n, S), at one setting (1, P)."""
+        found = np.zeros(self.parameter_count)
+        for each, span in self._spans():
+            if (block := each.block).learns_features:
+                shape, season = (len(features), each.count, 2, -1), block.kernel
+                own, by_own = (x[:, span].reshape(shape) for x in (features, by_features))
+                turned = (by_own[:, :, 0] * own[:, :, 1] - by_own[:, :, 1] * own[:, :, 0]).sum(
+                    axis=1
+                )
+                shown = (
+                    season.shown(self.times[stretch.rows])[0]
+                    / self._values(thetas, season, "period")[0]
+                )
+                found[self._places[id(season.log_of("period"))]] += (
+                    2 * np.pi * shown @ turned @ season.orders
+                )
+        return found

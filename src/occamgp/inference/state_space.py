@@ -60,9 +60,11 @@ class StateSpace(Inference):
             self.budget,
             stage="optimising the evidence in time",
             cost=6 * costs.filtering(system),
-            gain=max(0.02, 5e-5 * len(data)),
+            gain=max(0.05, 1e-4 * len(data)),
             most=most,
-            curvatures=most if len(data) * system.size**2 < self.policy.series_information else 2,
+            curvatures=most
+            if len(data) * system.size**2 < self.policy.series_information
+            else int(candidate.curvature is None),
             radius=2.0,
         )
         self.cut_short = optimum is None or not optimum.converged

@@ -13,6 +13,7 @@ from scipy.special import log_ndtr
 
 from occamgp.errors import NumericalError
 from occamgp.inference.ties import curve_penalty
+from occamgp.kernels import Matern12, Stationary
 from occamgp.kernels.ranked import has_ranks
 from occamgp.likelihoods.gaussian import Gaussian
 from occamgp.likelihoods.warps import Unwarped, Warp, with_unit_jacobian
@@ -161,7 +162,13 @@ class ObservationSearch:
             return  # the errors are the function's, and not of noise
         if not (columns := self._telling_inputs()):
             return
-        base = pilot.moved(self.task)
+        base, kernel = pilot.moved(self.task), pilot.candidate.template.kernel
+        if isinstance(kernel, Stationary) and not isinstance(kernel, Matern12):
+            # A function that is rougher than the pilot's leaves errors that vary too.
+            if (rough := base.roughened()).candidate.value > base.candidate.value:
+                self._pilot = pilot = base = rough
+                if not (columns := self._telling_inputs()):
+                    return
         trial = pilot.moved(pilot.rows.with_curves(columns).task(self._warp))
         gain = trial.candidate.log_posterior - base.candidate.log_posterior
         if not gain > policy.observation_margin + policy.least_curve_gain * pilot.trained_rows:

@@ -5,9 +5,9 @@ A fixed sum with priors forecasts better than a search among kernels (Corani, Be
 """
 
 import copy
-import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -26,10 +26,12 @@ from occamgp.kernels import (
     Linear,
     Matern12,
     Matern32,
+    Matern52,
     RandomWalk,
     Season,
 )
 from occamgp.kernels.base import Sum, parts_of, terms_of
+from occamgp.model.dataset import Dataset
 from occamgp.runtime.run import Run
 from occamgp.selection.initialisation import Lead
 from occamgp.selection.occam import occam_penalty
@@ -60,8 +62,15 @@ class SeriesPilot(Pilot):
     def _is_exact(self) -> bool:
         return True
 
+    @property
+    def training_data(self) -> Dataset:
+        return self._inference.data
+
+    def optimise(self, most: int = 100) -> None:
+        self._inference.optimise(self.candidate, most)
+
     def trained(self) -> Pilot:
-        self._inference.optimise(self.candidate)
+        self.optimise(self.run.policy.glance)
         return self
 
     def whitener(self) -> Callable[[Tensor], Tensor]:
@@ -146,7 +155,7 @@ class SeriesSearch:
         if 3 * self._levels(keys) <= 0.6 * self._policy.most_states:
             yield [*self._shared(), *self._by_series(self._of_level()), Intercepts().on(keys)]
 
-    def _trained(self, terms: list[Kernel], like: Pilot | None = None) -> SeriesPilot:
+    def _started(self, terms: list[Kernel], like: Pilot | None = None) -> SeriesPilot:
         starts = self._task.starts(Sum(terms))
         start, self._starts[id(starts.first.template)] = starts.first, starts
         if len(self._starts) == 1:
@@ -156,25 +165,72 @@ class SeriesSearch:
             start = start.moved_to(
                 np.append(start.point[:-of_noise], like.candidate.point[-of_noise:])
             )
-        (found := SeriesPilot(self._task, start, self._run)).trained()
-        return found
+        return SeriesPilot(self._task, start, self._run)
 
-    def _extended(self, best: SeriesPilot, term: Kernel, *, afresh: bool = False) -> SeriesPilot:
-        """With a further term, if that is more probable."""
+    def _or_better(
+        self, best: SeriesPilot, terms: list[Kernel], margin: float, *, afresh: bool = False
+    ) -> SeriesPilot:
+        """The sum of these terms, if it is more probable and its evidence gains `margin` nats."""
         if not self._run.budget.allows(0.0):
             return best
-        terms = self._terms if afresh else terms_of(copy.deepcopy(best.candidate.gp.kernel))
-        added = self._by_series([term]) if self._is_separate else [term]
-        found = self._trained([*terms, *added], None if afresh else best)
-        # Laplace's guess may err by a few nats, so the evidence itself must gain too.
-        gains = (
-            found.worth - best.worth,
-            found.candidate.value - best.candidate.value - self._policy.observation_margin,
+        found, wanted = (
+            self._started(terms, None if afresh else best),
+            best.candidate.value + margin,
         )
-        if not min(gains) > math.log(self._policy.structure_odds):
+        found.optimise(self._policy.glance // (1 if afresh else 2))
+        if found.candidate.value > wanted - self._policy.observation_margin / 2:
+            found.optimise()
+        return found if found.worth > best.worth and found.candidate.value > wanted else best
+
+    def _as_trained(self, best: Pilot) -> list[Kernel]:
+        return terms_of(copy.deepcopy(best.candidate.gp.kernel))
+
+    def _added(self, term: Kernel) -> list[Kernel]:
+        return self._by_series([term]) if self._is_separate else [term]
+
+    def _without_idle_seasons(self, best: SeriesPilot) -> SeriesPilot:
+        """A long series shows which of the calendar's it lacks, and each state costs time."""
+        terms, model = self._as_trained(best), best.model.of(best.training_data)
+
+        def value(kept: list[Kernel]) -> float:
+            system = System(
+                replace(model.gp, kernel=Sum(kept)).covariance, model.data.inputs.numpy()
+            )
+            errors, variances = state_space.innovations(
+                system,
+                system.theta[None],
+                model.noise.numpy()[None],
+                model.targets.numpy()[:, None],
+            )
+            return -0.5 * float(np.sum(errors[..., 0] ** 2 / variances + np.log(variances)))
+
+        seasons = [term for term in terms if any(type(each) is Season for each in term.modules())]
+        least = value(terms) - 1
+        idle = [
+            term for term in seasons if value([each for each in terms if each is not term]) > least
+        ]
+        if not idle or value(kept := [each for each in terms if each not in idle]) < least - len(
+            idle
+        ):
             return best
-        self._terms = [*self._terms, *added]
+        self._terms = [
+            own for own, each in zip(self._terms, terms, strict=True) if each not in idle
+        ]
+        (found := self._started(kept, best)).optimise()
         return found
+
+    def _refined(self, best: SeriesPilot) -> SeriesPilot:
+        """With a smoother short-term part, and with a trend that curves in place of the line."""
+        smoother = self._added(Matern32().on(self._time))
+        best = self._or_better(
+            best, [*self._as_trained(best), *smoother], self._policy.observation_margin
+        )
+        if self._timeline.keys or best.training_data is not self._task.data:
+            return best
+        span, variance = float(np.ptp(self._times)), self._task.scales.target
+        curve = Matern52(lengthscale=3 * span, variance=30 * variance).on(self._time)
+        _, _, *others = self._as_trained(best)
+        return self._or_better(best, [curve, DampedSlope().on(self._time), *others], 0.0)
 
     def _with_seasons(self, best: SeriesPilot) -> SeriesPilot:
         """Those that the spectrum shows. Beside a calendar, one must be beyond doubt."""
@@ -196,21 +252,29 @@ class SeriesSearch:
             tried.append(line.period)
             count = max(1, harmonics_for(line.period, self._step, _MOST_HARMONICS))
             season = Season(period=line.period, harmonics=count).on(self._time)
-            best = self._extended(best, season, afresh=True)
+            terms, before = [*self._terms, *self._added(season)], best
+            best = self._or_better(best, terms, policy.observation_margin, afresh=True)
+            self._terms = self._terms if best is before else terms
         return best
 
     def pilot(self) -> SeriesPilot | None:
         """The most probable sum, trained; None if rounding defeats it."""
         sums = list(self._sums())
-        found = [self._trained(terms) for terms in sums]
+        found = [self._started(terms) for terms in sums]
+        for each in found:
+            each.optimise()
         place = int(np.argmax([each.worth for each in found]))
         best, self._terms, self._is_separate = found[place], sums[place], place == 0
         if not best.is_trained:
             return None
         with suppress(NumericalError):
-            best = self._with_seasons(best)
             if len(self._times) > self._policy.short_series:
-                best = self._extended(best, Matern32().on(self._time))
+                best = self._without_idle_seasons(best)
+            # Beside other inputs and a calendar, further lines are mostly their interactions.
+            has_calendar = any(type(each) is Season for each in Sum(self._terms).modules())
+            best = best if self._others and has_calendar else self._with_seasons(best)
+            if len(self._times) > self._policy.short_series and not self._others:
+                best = self._refined(best)
         return best
 
     def starts_of(self, pilot: Pilot) -> Starts:
@@ -222,8 +286,11 @@ class SeriesSearch:
         task, columns = pilot.task, list(range(self._inputs.shape[1]))
         timed = [
             term
-            for term in terms_of(copy.deepcopy(pilot.candidate.gp.kernel))
-            if any(seen == [self._time] for _, seen in parts_of(term, columns))
+            for term in self._as_trained(pilot)
+            if any(
+                seen == [self._time] and type(part) is not Linear
+                for part, seen in parts_of(term, columns)
+            )
         ]
         general = ranked_kernel(task) if suits_ranks(task, self._run) else smooth_part(task)
         starts = task.starts(Sum([general, *timed]))

@@ -11,7 +11,16 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from occamgp.kernels import DampedSlope, Intercepts, Kernel, Linear, RandomWalk, Season, Stationary
+from occamgp.kernels import (
+    DampedSlope,
+    Intercepts,
+    Kernel,
+    Linear,
+    Matern52,
+    RandomWalk,
+    Season,
+    Stationary,
+)
 from occamgp.kernels.base import parts_of
 from occamgp.kernels.ranked import has_ranks
 from occamgp.kernels.temporal import Temporal
@@ -38,6 +47,10 @@ _SIZE = 1.0  # the standard deviation of the variances' common shift
 _USUAL_STEPS, _FITTED_STEPS = 50, (14, 130)
 _LIMITS = 1e-8, 1e5
 _TIMES = "damping", "memory", "smoothness", "constancy"
+
+
+def _around(median: float, spread: float) -> ParameterRange:
+    return ParameterRange.around(OTHER, median, 1.0, (1e-4, 1e2)).with_prior(1.0, spread)
 
 
 @dataclass(frozen=True)
@@ -104,6 +117,16 @@ class TimeScales:
         elif columns.tolist() == [self.column] and type(part) is Linear:
             wanted = {"variance": ("drift", change / step**2)}
         elif columns.tolist() == [self.column] and isinstance(part, Stationary):
+            span = step * self.steps
+            if (
+                "lengthscale" not in part.left_out
+                and part.lengthscale > span / 2
+                and type(part) is Matern52
+            ):  # a trend
+                return {
+                    "variance": _around(30 * variance, 2.5),
+                    "lengthscale": _around(3 * span, 0.7),
+                }
             wanted = {"variance": ("short", change), "lengthscale": ("memory", step)}
         return {name: self._range(*each) for name, each in wanted.items()}
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from occamgp.kernels import DampedSlope, Intercepts, RandomWalk, Season
 from occamgp.parameters import Vector
-from occamgp.tiles.parts import Part
+from occamgp.tiles.loops import blocks, profiles
+from occamgp.tiles.parts import NO_CAPS, Part
 
 _APART = 1e6  # between two groups' points, so that a row's neighbours are of its own group
 
@@ -17,6 +18,23 @@ _APART = 1e6  # between two groups' points, so that a row's neighbours are of it
 def _row_sums(weights: Vector, values: Vector) -> Vector:
     found: Vector = np.einsum("gab,gab->ga", weights, values)
     return found[..., None]
+
+
+def _fading(a: Vector, b: Vector, variance: float) -> Vector:
+    """variance * exp(-|a - b|), for points (G, A, 1) and (G, B, 1)."""
+    out = np.empty((len(a), a.shape[1], b.shape[1]))
+    a, b = map(np.ascontiguousarray, (a, b))
+    blocks.group_blocks(profiles.MATERN12, NO_CAPS, a, b, variance, out)
+    return out
+
+
+def _by_fading(a: Vector, b: Vector, weights: Vector) -> Vector:
+    """(G, A, 2) the rows' sums of weights * exp(-|a - b|), with a factor of |a - b| and without."""
+    out = np.zeros((*a.shape[:2], 2))
+    blocks.row_gradients(
+        profiles.MATERN12, NO_CAPS, *map(np.ascontiguousarray, (a, b, weights)), out
+    )
+    return out
 
 
 class _Accumulating(Part):
@@ -35,23 +53,30 @@ class _Accumulating(Part):
     def scaled(self, inputs: Vector) -> Vector:
         return np.maximum(inputs - self._origin, 0) / self._unit
 
-    def _of(self, half: Callable[[Vector], Vector], a: Vector, b: Vector) -> Vector:
-        return self._variance * (half(a) + half(b.mT) - half(np.abs(a - b.mT)))
-
     def block(self, a: Vector, b: Vector) -> Vector:
-        if self._damped:
-            return self._of(lambda x: x + np.expm1(-x), a, b)
-        return self._variance * np.minimum(a, b.mT)
-
-    def gradients(self, a: Vector, b: Vector, weights: Vector) -> dict[str, Vector]:
-        found = {"variance": _row_sums(weights, self.block(a, b))}
-        if self._damped:
-            slopes = self._of(lambda x: 2 * x + (2 + x) * np.expm1(-x), a, b)
-            found["lengthscale"] = _row_sums(weights, slopes)
+        if not self._damped:
+            return np.minimum(self._variance * a, self._variance * b.mT)
+        found = np.minimum(2 * self._variance * a, 2 * self._variance * b.mT)
+        found -= _fading(a, b, self._variance)
+        found += self._variance * np.exp(-a)
+        found += self._variance * np.expm1(-b.mT)
         return found
 
+    def gradients(self, a: Vector, b: Vector, weights: Vector) -> dict[str, Vector]:
+        earlier = self._variance * _row_sums(weights, np.minimum(a, b.mT))
+        if not self._damped:
+            return {"variance": earlier}
+        sums = self._variance * (
+            weights @ np.concatenate([np.expm1(-b), b * np.exp(-b), np.ones_like(b)], axis=-1)
+        )
+        fading, own = self._variance * _by_fading(a, b, weights), sums[..., 2:] * np.exp(-a)
+        whole = 2 * earlier - fading[..., 1:] + own + sums[..., :1]
+        by_length = 2 * (whole - earlier) - fading[..., :1] + a * own + sums[..., 1:2]
+        return {"variance": whole, "lengthscale": by_length}
+
     def reach(self, points: Tensor) -> Tensor:
-        return 1 / points[:, 0].clamp(min=1e-8) * self._damped
+        """A slope's covariance is a small difference of large terms, early in its lengthscale."""
+        return points[:, 0].clamp(min=1e-8) ** -2 * self._damped
 
 
 class _Season(Part):
@@ -64,8 +89,7 @@ class _Season(Part):
             kernel.weights(np.array([kernel.smoothness])),
             kernel.variance,
         )
-        self._waves = 2 * len(self._orders)
-        self.metric, self.width = self._waves + 1, self._waves + 2
+        self.metric, self.width = 2 * len(self._orders) + 1, 2 * len(self._orders) + 2
 
     def scaled(self, inputs: Vector) -> Vector:
         shown, present = self._kernel.shown(inputs)
@@ -76,34 +100,27 @@ class _Season(Part):
         waves = [heights * wave(angle * self._orders) for wave in (np.cos, np.sin)]
         return np.hstack([*waves, (inputs - self._centre) / self._kernel.lengthscale, angle])
 
-    def _between(self, a: Vector, b: Vector, column: int) -> Vector:
-        return a[..., :, None, column] - b[..., None, :, column]
-
     def block(self, a: Vector, b: Vector) -> Vector:
-        found = np.exp(-np.abs(self._between(a, b, waves := self._waves)))
-        found *= (self._variance * a[..., :waves]) @ b[..., :waves].mT
+        waves = self.metric - 1
+        found = _fading(a[..., waves, None], b[..., waves, None], self._variance)
+        found *= a[..., :waves] @ b[..., :waves].mT
         return found
 
     def gradients(self, a: Vector, b: Vector, weights: Vector) -> dict[str, Vector]:
-        apart, logs = (
-            np.abs(self._between(a, b, waves := self._waves)),
-            np.log(self._orders.clip(min=1)),
-        )
-        weights, own, others = (
-            weights * np.exp(-apart),
-            self._variance * a[..., :waves],
-            b[..., :waves],
-        )
-        by_wave = own * (weights @ others)
+        times, own, others = (a[..., -2:-1], b[..., -2:-1]), a[..., :-2], b[..., :-2]
+        faded, logs = _fading(*times, self._variance), np.log(self._orders.clip(min=1))
+        faded *= weights
+        by_fading = self._variance * _by_fading(*times, weights * (own @ others.mT))
         by_smoothness = np.tile(self._kernel.smoothness * (self._weights @ logs - logs), 2)
         found = {
-            "variance": by_wave.sum(axis=-1, keepdims=True),
-            "smoothness": by_wave @ by_smoothness[:, None],
-            "lengthscale": np.sum(own * ((weights * apart) @ others), axis=-1, keepdims=True),
+            "variance": by_fading[..., 1:],
+            "smoothness": (own * (seen := faded @ others)) @ by_smoothness[:, None],
+            "lengthscale": by_fading[..., :1],
         }
         if self._kernel.log_of("period").requires_grad:
-            turned = np.roll(own, waves // 2, axis=-1) * np.append(self._orders, -self._orders)
-            found["period"] = _row_sums(weights * self._between(a, b, -1), turned @ others.mT)
+            turned = np.roll(own, len(logs), axis=-1) * np.append(self._orders, -self._orders)
+            apart = a[..., -1:] * seen - faded @ (others * b[..., -1:])
+            found["period"] = np.sum(turned * apart, axis=-1, keepdims=True)
         return found
 
     def reach(self, points: Tensor) -> Tensor:
