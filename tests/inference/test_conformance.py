@@ -15,6 +15,7 @@ from occamgp.inference.blockwise import Blockwise
 from occamgp.inference.local import LocalVecchia
 from occamgp.inference.methods import METHODS
 from occamgp.inference.one_hot import CodeRegression
+from occamgp.inference.state_space import StateSpace
 from occamgp.inference.stream import StreamedSGPR
 from occamgp.likelihoods.gaussian import Gaussian
 from occamgp.likelihoods.one_hot import OneHot
@@ -41,6 +42,7 @@ MODELS = {
     "one-hot codes": (Mean(), OneHot(0.1), LABELS, None),
 }
 KERNEL = kernels.Matern52(lengthscale=[1.5, 2.5], variance=1.2)
+ALONG_ONE = kernels.Matern52(lengthscale=0.3).on(0) + kernels.Linear(variance=0.1).on(1)
 CASES = [
     pytest.param((kind, name), id=f"{kind.__name__}, {name}")
     for kind in KINDS
@@ -59,7 +61,8 @@ class Case:
             classes=self.targets is LABELS,
             known_noise=self.known,
         )
-        self.kind, self.task = kind, task_for(GP(mean, KERNEL, likelihood), rows, Run())
+        self.kernel = ALONG_ONE if kind is StateSpace else KERNEL
+        self.kind, self.task = kind, task_for(GP(mean, self.kernel, likelihood), rows, Run())
         self.gp, self.data = self.task.gp, self.task.data
 
     def inference(self, run, *, to_train=False):
@@ -122,7 +125,7 @@ def test_it_brackets_the_evidence_and_approaches_the_posterior(case):
 
 
 def test_optimising_raises_the_true_evidence_and_changes_no_gp(case):
-    candidate, before = case.task.starts(KERNEL).first, case.gp.theta
+    candidate, before = case.task.starts(case.kernel).first, case.gp.theta
     start = candidate.gp
     theta, inference = start.theta, case.inference(Run(), to_train=True)
     inference.optimise(candidate)
@@ -134,5 +137,5 @@ def test_optimising_raises_the_true_evidence_and_changes_no_gp(case):
 
 def test_with_no_budget_it_still_gives_a_bound(case):
     inference = case.inference(Run(budget=Budget(effort=0.0)), to_train=True)
-    inference.optimise(candidate := case.task.starts(KERNEL).first)
+    inference.optimise(candidate := case.task.starts(case.kernel).first)
     assert np.isfinite(case.assert_brackets(inference.infer(candidate.gp)))

@@ -15,8 +15,8 @@ def noise(count, seed=0):
 
 
 def periods(gp):
-    found = (part for part in gp.kernel_.modules() if isinstance(part, kernels.Periodic))
-    return sorted(part.period.item() for part in found)
+    found = (x for x in gp.kernel_.modules() if isinstance(x, kernels.Periodic | kernels.Season))
+    return sorted(np.ravel(part.period)[0] for part in found)
 
 
 def error(gp, X, truth):

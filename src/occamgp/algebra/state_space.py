@@ -97,7 +97,7 @@ class Smoother:
         return found
 
     def _gradient(self, stretch: Stretch, found: _Filtered, later: Vector) -> Vector:
-        """The system is differentiated by a complex step, which is exact (Squire and Trapp 1998)."""
+        """The system is differentiated exactly, by a complex step (Squire and Trapp 1998)."""
         system, features = self._system, found.rows[1]
         by_step = tuple(map(np.zeros_like, found.system[2:]))
         by_features = np.zeros_like(features[: len(features) * system.learns_features])
@@ -113,7 +113,7 @@ class Smoother:
     def run(
         self, *, spread: bool = True, gradient: bool = False, only_new: bool = False
     ) -> Smoothed:
-        """Without `spread` there is no `diagonal`. `only_new` rows spare going back to the start."""
+        """The `diagonal` needs `spread`. With `only_new`, only the predictions are right."""
         system, width, wide = self._system, self._system.width, self._right.shape[1]
         each_row = (
             width * (width // _BLOCK + system.parameter_count) // 2 if gradient else width + wide

@@ -22,7 +22,7 @@ NEVER = -1e60  # the time before a series' first row
 
 
 class Step(NamedTuple):
-    """What broadcasts to (B, U, ...) for U steps: T's diagonal, T at the links, and Q at the pairs."""
+    """For U steps: T's diagonal, T at the links and Q at the pairs. They broadcast to (B, U, n)."""
 
     decays: Any
     gains: Any

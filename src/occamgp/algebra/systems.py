@@ -20,7 +20,7 @@ _KEPT = 2**22  # features, which are then made only once
 
 
 class Term(NamedTuple):
-    """A kernel of time, a linear one or none, times the `intercepts` of some `groups` of columns."""
+    """A kernel of time, a linear one or none, times `intercepts` of the columns `groups`."""
 
     kernel: Any
     columns: list[int]
@@ -31,9 +31,8 @@ class Term(NamedTuple):
 def _term(kernel: Kernel, inputs: int) -> Term | None:
     parts = list(parts_of(kernel, list(range(inputs))))
     intercepts = [(part, columns) for part, columns in parts if type(part) is Intercepts]
-    (own, columns), *more = [each for each in parts if type(each[0]) is not Intercepts] or [
-        (None, [])
-    ]
+    others = [each for each in parts if type(each[0]) is not Intercepts]
+    (own, columns), more = others[0] if others else (None, []), others[1:]
     timed = type(own) in TIMED and len(columns) == 1
     if isinstance(own, Stationary) and own.geometry != Geometry():
         return None

@@ -301,7 +301,7 @@ def forecast(
     not_missing: NotMissing = None,
     number_repeats: NumberRepeats = False,
 ) -> int:
-    """Carry a series on in time, with intervals, and test it against the seasonal naive forecast."""
+    """Carry a series on in time, with intervals, and test that on its past."""
     from occamgp.cli.fit import Roles
     from occamgp.cli.forecast import Request, forecast_file
 

@@ -124,7 +124,7 @@ def _each_series(
         joblib.delayed(_or_failure)(replace(own, layout=layout), later, quiet)
         for _, own, later in series
     )
-    console, found = Console(stderr=True), []
+    console, found = Console(stderr=True), list[_Outcome]()
     hidden = not (request.verbose and console.is_terminal)
     shown = track(
         results, "forecasting", len(series), console=console, transient=True, disable=hidden
@@ -210,11 +210,8 @@ def forecast_file(
     if not found:
         raise InputError("No series could be forecast; see the reasons above.")
     frame = pl.concat([each.table for each in found], how="diagonal_relaxed")
-    frame = (
-        frame.select(pl.exclude(last := found[0].table.columns[-4:]), *last)
-        if request.parts
-        else frame
-    )
+    last = found[0].table.columns[-4:]  # series may differ in their parts
+    frame = frame.select(pl.exclude(last), *last)
     with opened(output) as file:
         pieces = [typed_table("The forecast", frame.columns, frame.get_columns())]
         write_pieces(pieces, file, "" if output is None else output.name, None, ())

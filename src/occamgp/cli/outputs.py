@@ -50,7 +50,7 @@ def _is_predictions(path: Path) -> bool:
             if sheets != [SHEET.encode()]:
                 return False
     with suppress(InputError), closing(read_pieces(path, Hints(header_row=1))) as pieces:
-        return _PREDICTED.search("\n".join(next(pieces).names)) is not None
+        return _PREDICTED.search("\n".join(["", *next(pieces).names])) is not None
     return False
 
 

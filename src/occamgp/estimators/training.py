@@ -14,6 +14,7 @@ from occamgp.estimators.checking import Checked, check_classes, check_gaussian, 
 from occamgp.estimators.diagnosis import diagnose
 from occamgp.fitted.target import TargetModel
 from occamgp.fitted.training_rows import counted_rows
+from occamgp.inference.state_space import StateSpace
 from occamgp.likelihoods.base import Likelihood
 from occamgp.likelihoods.gaussian import Gaussian, NoiseForm
 from occamgp.model.gp import GP
@@ -197,7 +198,8 @@ class TargetFit:
         self.task = task_for(
             GP(mean, space.kernels[0], likelihood), rows, run, priors=space.average
         )
-        check_feasible(space.method, self.task.gp, self.task.data, run)
+        if space.method != StateSpace.name or len(space.kernels) == 1:  # else the driver finds one
+            check_feasible(space.method, self.task.gp, self.task.data, run)
         self._space = space
         self._started: tuple[Driver, Run] | None = None
 

@@ -61,7 +61,7 @@ def _part_name(term: Kernel, history: History, target: TargetModel) -> str:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Forecast:
-    """`steps`, `totals` and `parts` are frames, whose first columns name the series and the time."""
+    """`steps`, `totals` and `parts` are frames, which begin with the series and the time."""
 
     _predictor: MixturePredictor
     _history: History
@@ -148,7 +148,7 @@ class Forecast:
         history = self._history
         for rows, future, span in zip(history.series, self._future, self._spans(), strict=True):
             name = ", ".join(str(each[0]) for each in history.labels(future[:1]))
-            times = (
+            past, later = (
                 history.cadence.written(each)
                 for each in (history.times[rows], future[:, history.time])
             )
@@ -156,7 +156,8 @@ class Forecast:
             yield ForecastLines(
                 name,
                 self._predictor.target.name,
-                *times,
+                past,
+                later,
                 history.values[rows],
                 mean,
                 lower,

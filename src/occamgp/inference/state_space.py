@@ -18,6 +18,11 @@ from occamgp.model.dataset import Dataset
 from occamgp.model.gp import GP
 from occamgp.runtime.run import Run
 
+NEEDS_STATES = (
+    "Method 'state_space' needs a sum of walk, slope, season and Matern kernels of one input, with "
+    "only linear and intercepts beside them; name such a kernel, or use method 'auto'."
+)
+
 
 class StateSpace(Inference):
     """A `system` that is given serves every GP that differs from its own only in `theta`."""
@@ -33,11 +38,7 @@ class StateSpace(Inference):
         if data.inputs.device.type != "cpu":
             raise InputError("Method 'state_space' runs on the CPU; use device 'cpu'.")
         if not terms_in_time(gp.covariance, data.inputs.shape[1]):
-            raise InputError(
-                "Method 'state_space' needs a sum of walk, slope, season and Matern kernels of one "
-                "input, with only linear and intercepts beside them; name such a kernel, or use "
-                "method 'auto'."
-            )
+            raise InputError(NEEDS_STATES)
 
     def system(self, gp: GP) -> System:
         self._system = self._system or System(gp.covariance, self.data.inputs.numpy())

@@ -1,4 +1,4 @@
-"""The clocks that seasons follow. A date is a number of days since 1970, in UTC if it has a zone."""
+"""The clocks that seasons follow. Dates are days since 1970, in UTC if they have a zone."""
 
 import zoneinfo
 from functools import cache

@@ -41,7 +41,7 @@ def has_time(kernel: Kernel) -> bool:
 
 
 class Accumulating(Temporal):
-    """It is zero until its origin. Left out, a fit puts that as long before the rows as they last."""
+    """It is zero until its origin, which a fit puts as long before the rows as they last."""
 
     origin: Tensor
 
@@ -95,7 +95,7 @@ class RandomWalk(Accumulating):
 
 
 class DampedSlope(Accumulating):
-    """The integral of a slope with a Matern 1/2 covariance: a trend that carries on, and then fades.
+    """The integral of a slope with a Matern 1/2 covariance: a trend that goes on, and fades.
 
     Args:
         lengthscale: The time for which a slope lasts.

@@ -169,13 +169,13 @@ def _accumulated(
 def _season(kernel: Season, centre: Tensor, generator: np.random.Generator) -> Features:
     orders = generator.choice(kernel.orders, COUNT, p=kernel.weights(np.array([kernel.smoothness])))
     drifts, weights, _ = _spectrum(Matern12(), 1, generator)
-    turns, drifts = map(
+    turns, speeds = map(
         centre.new_tensor, (2 * math.pi * orders / kernel.period, drifts / kernel.lengthscale)
     )
     waves = _cosines(
         generator,
         kernel.variance * weights,
-        lambda x: kernel.shown(x)[0] * turns + (x - centre) * drifts,
+        lambda x: kernel.shown(x)[0] * turns + (x - centre) * speeds,
     )
     return lambda x: waves(x) * kernel.shown(x)[1]
 

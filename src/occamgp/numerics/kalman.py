@@ -60,7 +60,7 @@ _A, _B, _C, _D, _RIGHT, _PRODUCT, _SPARE, _LINKED = range(8)
 
 @inlined
 def _step(links: Any, decays: Any, gains: Any, u: int, matrix: Any, work: Any, size: int) -> None:
-    """M becomes T M T' + A B' + C D', and the product is that times the right. One pass does both."""
+    """In one pass, M becomes T M T' + A B' + C D', and the product that times the right."""
     width = work.shape[1]
     for e in range(len(links)):  # what T adds to its diagonal's share is V + V', for these rows V
         for j in range(size):
@@ -253,7 +253,7 @@ def backward(
 def backward_in_blocks(
     system: Any, rows: Any, later: Any, out: Any, kept: Any, every: int, gradient: Any
 ) -> None:
-    """`backward` with the gradient. Each block is filtered again from the state `kept` before it."""
+    """`backward` with the gradient. Each block is filtered again from its `kept` state."""
     kinds, features, noise, targets = rows
     by_decays, by_gains, by_shocks, by_features = gradient
     history = np.empty((every + 1, later.shape[0], later.shape[1]))

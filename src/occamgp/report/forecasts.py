@@ -26,10 +26,10 @@ def chart(lines: ForecastLines, ax: Axes) -> None:
     future, marker = _placed(lines.future), "o" if len(lines.future) < 4 else None
     ax.plot(_placed(lines.past)[shown], lines.values[shown], color=GREY, lw=1, label="observed")
     ax.plot(future, lines.mean, color=BLUE, lw=1.5, marker=marker, label="forecast")
-    band = {"color": BLUE, "alpha": 0.2, "lw": 4 * (len(future) == 1)}
+    band: dict[str, Any] = {"color": BLUE, "alpha": 0.2, "lw": 4 * (len(future) == 1)}
     ax.fill_between(
         future, lines.lower, lines.upper, label=f"{100 * lines.level:.3g}% interval", **band
-    )  # type: ignore[arg-type]
+    )
     if lines.past.dtype.is_temporal():
         ax.xaxis.set_major_locator(locator := AutoDateLocator(minticks=3, maxticks=8))
         ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))

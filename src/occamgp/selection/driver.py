@@ -8,7 +8,7 @@ import numpy as np
 
 from occamgp.errors import InputError, NumericalError
 from occamgp.inference.methods import AUTO, is_variational
-from occamgp.inference.state_space import StateSpace
+from occamgp.inference.state_space import NEEDS_STATES, StateSpace
 from occamgp.inference.svgp import SVGP
 from occamgp.kernels.base import Kernel
 from occamgp.kernels.temporal import has_time
@@ -72,8 +72,11 @@ class Driver:
     def _proposals(self) -> Iterator[Proposal]:
         """Each is trained before the next is made, so a later one can build on it."""
         timeline = self._timeline()
-        if timeline is None or not (yield from self._in_time(timeline)):
-            yield from self._of_any_inputs()
+        if timeline is not None and (yield from self._in_time(timeline)):
+            return
+        if self._method == StateSpace.name and len(self._space.kernels) > 1:
+            raise InputError(NEEDS_STATES)
+        yield from self._of_any_inputs()
 
     def _timeline(self) -> Timeline | None:
         task, space, data = self._task, self._space, self._task.data
@@ -87,7 +90,7 @@ class Driver:
         )
 
     def _in_time(self, timeline: Timeline) -> Generator[Proposal, None, bool]:
-        """Returns whether that leaves nothing to try. For dates, plain kernels forecast too badly."""
+        """Returns whether that leaves nothing to try. Plain kernels forecast dates badly."""
         task, space, run = self._task, self._space, self._run
         others = timeline.other_inputs(task.scales)
         if timeline.is_date and not others and len(task.data) <= run.policy.short_series:
@@ -102,7 +105,8 @@ class Driver:
             pilot = self._observe(series, ObservationSearch.of_targets)
             pilot = self._observe(pilot, ObservationSearch.of_noise)
         else:
-            pilot = series.moved(self._observe(smooth, ObservationSearch.of_targets).task)
+            smooth = self._observe(smooth, ObservationSearch.of_targets)
+            pilot = series.moved(self._observe(smooth, ObservationSearch.of_noise).task)
         self._space = replace(space, warp=False, heteroscedastic=False, outliers=False)
         starts = search.starts_of(pilot)
         yield Proposal(pilot.candidate, starts, optimised=True)
@@ -216,7 +220,12 @@ class Driver:
         if automatic.needs_svgp(self._method, starts[0].first.gp, task.data, run.policy):
             self._method = method = SVGP.name
         plain, self._compared = initialise(
-            task, starts, method, run, self._lead, adapt=self._space.adapt
+            task,
+            starts,
+            method,
+            run,
+            self._lead,
+            adapt=self._space.adapt and self._method != StateSpace.name,
         )
         return plain
 

@@ -163,12 +163,12 @@ class ObservationSearch:
         if not (columns := self._telling_inputs()):
             return
         base, kernel = pilot.moved(self.task), pilot.candidate.template.kernel
-        if isinstance(kernel, Stationary) and not isinstance(kernel, Matern12):
-            # A function that is rougher than the pilot's leaves errors that vary too.
-            if (rough := base.roughened()).candidate.value > base.candidate.value:
-                self._pilot = pilot = base = rough
-                if not (columns := self._telling_inputs()):
-                    return
+        # A function that is rougher than the pilot's leaves errors that vary too.
+        is_smooth = isinstance(kernel, Stationary) and not isinstance(kernel, Matern12)
+        if is_smooth and (rough := base.roughened()).candidate.value > base.candidate.value:
+            self._pilot = pilot = base = rough
+            if not (columns := self._telling_inputs()):
+                return
         trial = pilot.moved(pilot.rows.with_curves(columns).task(self._warp))
         gain = trial.candidate.log_posterior - base.candidate.log_posterior
         if not gain > policy.observation_margin + policy.least_curve_gain * pilot.trained_rows:

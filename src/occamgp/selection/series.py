@@ -113,6 +113,8 @@ class SeriesSearch:
         self._step = float(np.median(np.diff(np.unique(self._times))))
         self._others, self._lead = timeline.other_inputs(task.scales), lead
         self._starts: dict[int, Starts] = {}
+        self._terms: list[Kernel] = []  # of the best sum, with their values left out
+        self._is_separate = False  # whether it keeps a panel's series apart
 
     def _linear(self, columns: list[int]) -> Kernel:
         return Linear().levelling_off(self._inputs[:, columns], TREND_RANGES).on(columns)
@@ -147,7 +149,7 @@ class SeriesSearch:
         return [term * Intercepts(fixed="variance").on(keys) for term in terms] if keys else terms
 
     def _sums(self) -> Iterator[list[Kernel]]:
-        """A panel's series are each on their own; or, if they are few, they share all but a level."""
+        """A panel's series are each on their own or, if they are few, share all but a level."""
         if not (keys := self._timeline.keys):
             yield self._shared()
             return
@@ -234,7 +236,7 @@ class SeriesSearch:
 
     def _with_seasons(self, best: SeriesPilot) -> SeriesPilot:
         """Those that the spectrum shows. Beside a calendar, one must be beyond doubt."""
-        policy, spectrum, tried = self._policy, Spectrum(self._times), []
+        policy, spectrum, tried = self._policy, Spectrum(self._times), list[float]()
         least = policy.surprises[self._timeline.is_date]
         for _ in range(policy.most_seasons if spectrum.distinct >= policy.structure_from else 0):
             known = [

@@ -104,7 +104,7 @@ class TimeScales:
         others: dict[str, ParameterRange],
         variance: float,
     ) -> dict[str, ParameterRange]:
-        """By name, those that replace the `others`. `variance` is 1 for a product's later factors."""
+        """By name, those that replace the `others`. `variance` is 1 for a later factor."""
         step, change, wanted = self.step, self.change * variance / self.variance, {}
         if isinstance(part, RandomWalk):
             wanted = {"variance": ("walk", change / step)}

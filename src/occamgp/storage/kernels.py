@@ -60,7 +60,7 @@ def restore(tree: dict[str, Any], template: Any) -> Kernel:
 
 def _built_in(tree: dict[str, Any]) -> Kernel:
     options = {name: tree["options"][name] for name in _OF_SEASONS if "options" in tree}
-    kernel = KINDS[tree["type"]](fixed=tree["fixed"], **options)  # type: ignore[call-arg]
+    kernel = KINDS[tree["type"]](fixed=tree["fixed"], **options)
     kernel.left_out = set(tree["left_out"])
     return kernel
 

@@ -1,4 +1,4 @@
-"""The times at which a series goes on: by months, by days of the local calendar, or by a fixed step."""
+"""The times at which a series goes on: by months, by local days, or by a fixed step."""
 
 import re
 from dataclasses import dataclass
@@ -73,15 +73,9 @@ class Cadence:
             )
         step = _usual(np.diff(times))
         if column.kind in (NUMBER, TIME):
-            uneven = (
-                np.mean(np.abs(np.diff(times) / step - 1) < 0.15) > 0.9
-            )  # by rounding or months
-            return cls(
-                column,
-                float(np.ptp(times) / (len(times) - 1))
-                if uneven and np.diff(times).max() < 1.5 * step
-                else step,
-            )
+            # Rounding, or months of unequal length, may blur a step that their mean shows.
+            has_gaps = np.abs(np.diff(times) / step - 1).max() > 0.15
+            return cls(column, step if has_gaps else float(np.mean(np.diff(times))))
         dates = dates_of(column, times)
         months = (12 * dates.dt.year() + dates.dt.month()).to_numpy()
         ends = bool((dates.dt.day() == dates.dt.days_in_month()).all())
@@ -111,7 +105,7 @@ class Cadence:
         """By a length of time, forwards or with the `sign` "-" back."""
         if self.every is None:
             raise InputError(
-                f"{quoted(self.column.name)} holds no dates, so give the horizon as a number of steps."
+                f"{quoted(self.column.name)} holds no dates; give the horizon as a number of steps."
             )
         found = dates_of(self.column, np.array([time])).dt.offset_by(sign + horizon)
         by_months = self.month_ends and horizon[-1] in "oqy"

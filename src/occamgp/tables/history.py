@@ -88,7 +88,7 @@ class History:
         return found
 
     def future(self, horizon: int | str, given: Floats | None) -> list[Floats]:
-        """Each series' next rows (n, D), with the other inputs of the `given` rows at those times."""
+        """Each series' next rows (n, D), with other inputs from the `given` rows at those times."""
         future = self._next_rows(horizon)
         if not self.needed:
             return future

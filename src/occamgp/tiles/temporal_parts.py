@@ -124,7 +124,7 @@ class _Season(Part):
         return found
 
     def reach(self, points: Tensor) -> Tensor:
-        return points[:, -2].abs() + points[:, -1].abs() * self._orders[-1]
+        return points[:, -2].abs() + points[:, -1].abs() * float(self._orders[-1])
 
 
 class _Intercepts(Part):
