@@ -141,7 +141,7 @@ def test_a_long_series_is_trained_on_some_rows_and_is_exact_on_all():
     assert_brackets(
         gp.evidence_, dense_evidence(K, y - 12 * X["offer"] - gp.mean_, gp.noise_variance_)
     )
-    assert gp.evidence_.method == "state_space" and 0.8 < gp.forecast(1).steps["y_std"][0] < 1.25
+    assert gp.evidence_.method == "state_space" and 0.8 < gp.forecast(1).steps[0, 2] < 1.25
 
 
 def test_auto_filters_a_long_table_of_one_input_with_known_noise():

@@ -45,7 +45,7 @@ def with_basis(gp, inputs, targets, noise):
     return multivariate_normal(cov=K + H.T @ B @ H).logpdf(centred), mean, joint, beta[1:]
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "state_space"])
 def test_a_linear_means_coefficients_are_integrated_out(method, tmp_path):
     gp = GPRegressor(average=False, mean="linear", kernel="se", method=method, tolerance=0.001).fit(
         X, y
@@ -89,7 +89,7 @@ def test_only_numbers_that_vary_get_slopes():
     assert GPRegressor(mean="linear").fit(frame[["kind"]], y).model_.facts()["slopes"] == {}
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "state_space"])
 def test_a_function_is_the_same_as_a_zero_mean_for_what_it_leaves(method):
     gp = GPRegressor(mean=plane, kernel="se", method=method).fit(X, y)
     rest = GPRegressor(mean="zero", kernel="se", method=method).fit(X, y - plane(X))

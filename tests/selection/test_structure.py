@@ -48,8 +48,7 @@ def test_a_growing_season_on_dates(tmp_path):
     y = (100 + 2.5 * months) * (1 + 0.15 * np.sin(2 * np.pi * months / 12)) + 4 * noise(168)
     GPRegressor().fit(frame[:144], y[:144]).save(tmp_path / "m")
     gp = load(tmp_path / "m")
-    assert "se(month) * periodic(month)" in gp.summary()
-    assert "above a plain kernel" in gp.summary()
+    assert "season(month)" in gp.summary() and "period 365.2 days" in gp.summary()
     assert periods(gp) == pytest.approx([365.25], abs=1.5)
     assert error(gp, frame[144:], y[144:]) < 10
 
@@ -77,8 +76,9 @@ def test_no_structure_is_seen_where_there_is_none(seed):
     t = np.arange(120.0)[:, None]
     for X, y in (t, noise(120, seed)), (t, noise(120, seed).cumsum()), wavy(120, seed=seed):
         found = GPRegressor().fit(X, y).model_.targets[0].diagnostics.kernels
-        assert sum(share for name, share in found if name in BY_NAME) > 0.3
-        assert sum(share for name, share in found if "periodic" in name) < 0.1
+        # Whole numbers count as time, whose sum has a random walk in it.
+        assert sum(share for name, share in found if name in BY_NAME or "walk" in name) > 0.3
+        assert sum(share for name, share in found if "periodic" in name or "season" in name) < 0.1
 
 
 def test_a_named_kernel_is_left_plain():

@@ -37,7 +37,7 @@ def _by_fading(a: Vector, b: Vector, weights: Vector) -> Vector:
     return out
 
 
-class _Accumulating(Part):
+class _Accumulated(Part):
     """A point is the time since the origin: for a slope, in lengthscales."""
 
     width = metric = 1
@@ -79,7 +79,7 @@ class _Accumulating(Part):
         return points[:, 0].clamp(min=1e-8) ** -2 * self._damped
 
 
-class _Season(Part):
+class _Seasonal(Part):
     """A point has its weighted cosines and sines, its time in lengthscales, and its angle."""
 
     def __init__(self, kernel: Season, columns: list[int], centre: Tensor) -> None:
@@ -144,8 +144,8 @@ class _Intercepts(Part):
 
 
 BY_TYPE: dict[type, Callable[[Any, list[int], Tensor], Part]] = {
-    RandomWalk: _Accumulating,
-    DampedSlope: _Accumulating,
-    Season: _Season,
+    RandomWalk: _Accumulated,
+    DampedSlope: _Accumulated,
+    Season: _Seasonal,
     Intercepts: _Intercepts,
 }
