@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DATA ?= ../shared/data
 
-.PHONY: demo test lint bench clean-cache
+.PHONY: demo test test-all lint bench clean-cache
 
 demo: $(VENV)/.has-test
 	$(BIN)/occamgp demo
@@ -11,7 +11,11 @@ demo: $(VENV)/.has-test
 # Two processes with one thread each; the tests of threaded code ask for more.
 # Bytecode is kept, or each process that a test starts would compile torch's sources again.
 test: $(VENV)/.has-test
-	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 $(FLAGS)
+
+# With the cases in tests/slow.txt, which take most of as long again.
+test-all:
+	$(MAKE) test FLAGS="tests --slow"
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,6 +26,17 @@ if SEED_OFFSET := int(os.environ.get("OCCAMGP_TEST_SEED", 0)):
     checks.seed_from = lambda given: seed_from(given) + SEED_OFFSET
     torch.manual_seed = lambda seed: manual_seed(seed + SEED_OFFSET)
     manual_seed(SEED_OFFSET)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the cases in slow.txt")
+
+
+def pytest_collection_modifyitems(config, items):
+    slow = set(Path(__file__).with_name("slow.txt").read_text().splitlines())
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[each for each in items if each.nodeid in slow])
+        items[:] = [each for each in items if each.nodeid not in slow]
 
 
 @pytest.fixture(scope="module")

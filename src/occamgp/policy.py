@@ -150,7 +150,7 @@ class Policy:
     short_series: int = 150  # rows; so few cannot settle a warp, or show a second short-term part
     # Nats by which no warp, and a logarithm, must beat such a series' square root. A logarithm
     # often fits better and forecasts worse, as it makes every trend exponential.
-    root_margins: tuple[float, float] = (1.5, 15.0)
+    root_margins: tuple[float, float] = (1.5, 30.0)
 
     # --- How the target is observed ---
     observed_from: int = 12  # rows; fewer say nothing of the errors' shape

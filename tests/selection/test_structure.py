@@ -39,6 +39,7 @@ def test_a_trend_and_a_season_whose_overtone_is_stronger(even):
     t = np.linspace(0, 50, 160) if even else np.random.default_rng(0).uniform(0, 50, 160)
     gp = GPRegressor().fit(t[:, None], truth(t) + 0.1 * noise(160))
     assert periods(gp) == pytest.approx([5], abs=0.02)
+    assert "above a plain kernel" in gp.summary()
     assert error(gp, t[:, None] + 50, truth(t + 50)) < 0.2
 
 
