@@ -99,8 +99,10 @@ def _draw_forecast(gp: Any, held_out: Any, path: str) -> None:
 
     from occamgp import plots
 
-    figure = Figure((9, 5), layout="constrained")
-    terms = [str(number) for number in range(len(list(gp.kernel_)))]
+    figure, terms = (
+        Figure((9, 5), layout="constrained"),
+        ["0", "2", "4"],
+    )  # trend, year and short term
     axes = figure.subplot_mosaic([["fit"] * len(terms), terms], height_ratios=[2, 1])
     ax = plots.effect(gp, ax=axes["fit"])
     dates, levels = held_out["date"].to_numpy(), held_out["co2_ppm"].to_numpy()

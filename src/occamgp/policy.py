@@ -143,7 +143,7 @@ class Policy:
     # --- Series in time ---
     index_from: int = 12  # rows; fewer whole numbers are no sign of a time index
     series_rows: int = 5000  # that train a longer series' hyperparameters
-    most_states: int = 100  # that a search gives a Kalman filter, whose cost is their square
+    most_states: int = 110  # that a search gives a Kalman filter, whose cost is their square
     series_information: float = 1e6  # rows times states squared, beyond which BFGS is quicker
     series_draws: int = 800  # of the hyperparameters, whose posterior is near enough to normal
     series_components: int = 16  # with more, a forecast's error would fall by under half a percent

@@ -60,12 +60,12 @@ def test_future_inputs_come_from_a_file_or_from_rows_without_a_target(forecast):
 
 
 def test_a_series_that_fails_is_named_and_the_others_are_kept(forecast):
-    parts = {"=north": TABLE, "new": TABLE[:1], "south": TABLE.assign(sales=SALES * 10)[:49]}
+    parts = {"=north": TABLE, "new": TABLE[:1], "South": TABLE.assign(sales=SALES * 10)[:49]}
     table = pd.concat([each.assign(store=name) for name, each in parts.items()])
     found, notes = forecast(table, "--series", "store", status=1)
     assert "series 'new' failed" in notes
     assert found.groupby("store")["day"].min().to_dict() == {
         "'=north": "2025-03-10",
-        "south": "2025-02-24",
+        "South": "2025-02-24",
     }
     assert found["sales_mean"][7:].mean() == pytest.approx(431, abs=25)

@@ -119,7 +119,7 @@ def test_a_season_beside_a_strong_input():
 @pytest.mark.parametrize("stores", [3, 30])
 def test_a_panel_has_a_series_for_each_store(stores):
     X, f, _ = months(42)
-    X = pd.concat([X.assign(store=f"s{i:02}") for i in range(stores)], ignore_index=True)
+    X = pd.concat([X.assign(store=f"S{i:02}") for i in range(stores)], ignore_index=True)
     f = np.concatenate(
         [
             f + 30 * level + slope * np.arange(42)
@@ -131,7 +131,7 @@ def test_a_panel_has_a_series_for_each_store(stores):
     forecast = gp.forecast(6)
     assert gp.evidence_.method == "state_space" and rmse(forecast.steps["y_mean"], f[~past]) < 2.5
     assert forecast.totals["store"].to_list() == sorted(set(X["store"]))
-    assert plots.forecast(forecast, "s01").get_title("left") == "s01"
+    assert plots.forecast(forecast, "S01").get_title("left") == "S01"
 
 
 def test_a_long_series_is_trained_on_some_rows_and_is_exact_on_all():

@@ -100,10 +100,7 @@ def _split(
 
     later = {} if future is None else groups(future)
     for key, rows in groups(table.encoded).items():
-        labels = [
-            table.layout.columns[c].categories[int(code)] if code >= 0 else None
-            for c, code in zip(keys, key, strict=True)
-        ]
+        labels = [table.layout.columns[c].label(code) for c, code in zip(keys, key, strict=True)]
         own = replace(table, encoded=table.encoded[rows], targets=table.targets[rows], notices=[])
         yield labels, own, None if future is None else future[later.get(key, [])]
 
@@ -115,7 +112,7 @@ def _each_series(
     series, names = list(_split(table, future, keys)), [table.layout.names[each] for each in keys]
     # A table of thousands of labels would be sent along with every series.
     columns = [
-        replace(each, kind=UNUSED, categories=[]) if i in keys else each
+        replace(each, kind=UNUSED, categories=[], spellings=[]) if i in keys else each
         for i, each in enumerate(table.layout.columns)
     ]
     layout, quiet = replace(table.layout, columns=columns), replace(request, verbose=False)
@@ -146,7 +143,7 @@ def _backtest_note(frames: list[pl.DataFrame], level: float) -> str:
         np.average(scores[name], weights=scores["rows"]) for name in scores.columns[1:]
     )
     return (
-        f"In a backtest from {counted(len(scores), 'earlier origin')}, the mean error was "
+        f"In {counted(len(scores), 'forecast')} from earlier origins, the mean error was "
         f"{error:.4g}, against {naive:.4g} for the seasonal naive forecast. The {100 * level:.3g}% "
         f"intervals held {held:.0%} of {counted(int(scores['rows'].sum()), 'row')}."
     )

@@ -118,7 +118,7 @@ def decoded(layout: Layout, encoded: Floats) -> pl.DataFrame:
 
     def series(column: Column, values: Floats) -> pl.Series:
         if column.kind == CATEGORY:
-            return pl.Series(column.name, column.categories).gather(values.astype(int))
+            return pl.Series(column.name, list(map(column.label, values)), dtype=pl.String)
         if column.kind == NUMBER:
             return pl.Series(column.name, values)
         ticks = pl.Series(column.name, (values * _MICROSECONDS[column.kind] / 1e6).round() * 1e6)

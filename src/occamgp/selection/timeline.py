@@ -94,9 +94,13 @@ def harmonics_for(period: float, step: float, most: int) -> int:
 
 def calendar_seasons(timeline: Timeline, step: float, span: float) -> Iterator[Season]:
     """Those that dates with this usual step, over this span of days, could show."""
-    wanted = [(calendar.YEAR, 12, calendar.MONTHS, False), (calendar.WEEK, 3, timeline.zone, False)]
+    # The week's harmonics reach past the day's first two, so that each day may have its own shape.
+    wanted = [
+        (calendar.YEAR, 12, calendar.MONTHS, False),
+        (calendar.WEEK, 17, timeline.zone, False),
+    ]
     wanted += [(calendar.DAY, 12, timeline.zone, False)]
-    wanted += [(calendar.DAY, 5, timeline.zone, True)] * (span > _FEWEST_CYCLES * calendar.WEEK)
+    wanted += [(calendar.DAY, 8, timeline.zone, True)] * (span > _FEWEST_CYCLES * calendar.WEEK)
     for period, most, clock, weekends in wanted if timeline.is_date else []:
         if span + step >= _FEWEST_CYCLES * period and (count := harmonics_for(period, step, most)):
             yield Season(

@@ -121,7 +121,11 @@ _OF_ANY_MODEL = [
         "lower upper estimate stderr elbo elbo_stderr method rows targets measure row_marks",
     ),
     record("layout", Layout, "columns named missing not_missing number_repeats"),
-    record("column", Column, "name kind categories reason convention unit dash_is_zero usual zone"),
+    record(
+        "column",
+        Column,
+        "name kind categories reason convention unit dash_is_zero usual zone spellings",
+    ),
     record("features", Features, "categorical gaps flagged precision curves", quantiles="knots"),
     record("rows", KeptRows, "targets", inputs="encoded"),
     record("input_form", Form, "shape spread names"),

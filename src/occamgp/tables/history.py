@@ -64,20 +64,12 @@ class History:
 
     def labels(self, encoded: Floats) -> list[pl.Series]:
         """The columns that say which series each row is of."""
-        found = []
-        for key in self.keys:
-            column, values = (
-                self.layout.columns[key],
-                pl.Series(encoded[:, key], nan_to_null=True).cast(pl.Int64),
-            )
-            found.append(
-                (
-                    pl.Series(column.categories).gather(values)
-                    if column.kind == CATEGORY
-                    else values
-                ).alias(column.name)
-            )
-        return found
+        return [
+            pl.Series(column.name, list(map(column.label, codes)), dtype=pl.String)
+            if (column := self.layout.columns[key]).kind == CATEGORY
+            else pl.Series(column.name, codes, nan_to_null=True).cast(pl.Int64)
+            for key, codes in zip(self.keys, encoded[:, self.keys].T, strict=True)
+        ]
 
     def _next_rows(self, horizon: int | str) -> list[Floats]:
         found = []

@@ -33,6 +33,7 @@ class Column(Notation):
 
     Attributes:
         reason: Why it is unused.
+        spellings: How each of the categories was first written.
         zone: The name of its dates' time zone.
     """
 
@@ -41,6 +42,13 @@ class Column(Notation):
     categories: list[str] = field(default_factory=list)
     reason: str | None = None
     zone: str | None = None
+    spellings: list[str] = field(default_factory=list, compare=False)
+
+    def label(self, code: float) -> str | None:
+        """A category as the user wrote it. A model does not keep the names of added ones."""
+        if code >= 0:
+            return (self.spellings or self.categories)[int(code)]
+        return f"added {-int(code)}" if code < -1 else None
 
 
 @dataclass(frozen=True)

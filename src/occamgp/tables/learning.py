@@ -183,9 +183,13 @@ def learn_layout(
     texts = {i: as_text(values[i]) for i, column in enumerate(columns) if column.kind == CATEGORY}
     remembered = [*hints.missing], [*hints.not_missing], hints.number_repeats
 
-    def encoded_with(levels: dict[int, Collection[str]]) -> tuple[Layout, Floats]:
+    def encoded_with(levels: dict[int, dict[str, list[str]]]) -> tuple[Layout, Floats]:
         found = [
-            replace(c, categories=list(levels[i])) if i in texts else c
+            replace(
+                c, categories=list(levels[i]), spellings=[ways[0] for ways in levels[i].values()]
+            )
+            if i in texts
+            else c
             for i, c in enumerate(columns)
         ]
         layout = Layout(found, table.named, *remembered)
@@ -197,7 +201,7 @@ def learn_layout(
         kinds = [column.kind == CATEGORY for column in columns]
         return SpellingTest(merged, kinds, purpose.targets, classes=purpose.classes)
 
-    levels: dict[int, Collection[str]] = {}
+    levels: dict[int, dict[str, list[str]]] = {}
     for i, text in texts.items():
         is_text = table.columns[positions[i]].dtype == pl.String
         apart = _told_apart(text, i, test) if is_text else []
