@@ -288,3 +288,10 @@ def test_a_table_without_time_is_refused():
     X = pl.DataFrame({"a": noise(20), "b": noise(20, 1)})
     with pytest.raises(InputError, match="needs an input that is the time"):
         GPRegressor(kernel="se").fit(X, noise(20, 2)).forecast(3)
+
+
+def test_a_trend_that_keeps_bending_is_carried_on():
+    X, f, y = months(440)
+    bend = 2e-3 * np.arange(440) ** 2
+    gp = GPRegressor(warp=False).fit(X[:400], (y + bend)[:400])
+    assert rmse(gp.predict(X[400:]), (f + bend)[400:]) < 3 and "matern52" in gp.summary()

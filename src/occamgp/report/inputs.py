@@ -8,7 +8,7 @@ import numpy as np
 
 from occamgp.fitted.gp_model import GPModel
 from occamgp.fitted.target import TargetModel
-from occamgp.kernels import Kernel, Periodic, Stationary
+from occamgp.kernels import Kernel, Periodic, Season, Stationary
 from occamgp.kernels.base import parts_of
 from occamgp.model.means import FunctionMean
 from occamgp.model.scales import robust_deviation
@@ -115,7 +115,7 @@ class KernelFindings(InputFindings):
         return [
             (column, float(period))
             for part, columns in self._parts(kernel)
-            if isinstance(part, Periodic)
+            if isinstance(part, Periodic | Season)
             for column, period in np.broadcast(columns, part.period)
             if column in self.varying
         ]

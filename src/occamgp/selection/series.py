@@ -5,20 +5,13 @@ A fixed sum with priors forecasts better than a search among kernels (Corani, Be
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from occamgp.algebra import leave_one_out, state_space
-from occamgp.algebra.systems import System
+from occamgp.algebra import state_space
 from occamgp.errors import NumericalError
-from occamgp.inference import costs
-from occamgp.inference.state_space import StateSpace
 from occamgp.kernels import (
     DampedSlope,
     Intercepts,
@@ -31,76 +24,19 @@ from occamgp.kernels import (
     Season,
 )
 from occamgp.kernels.base import Sum, parts_of, terms_of
-from occamgp.model.dataset import Dataset
 from occamgp.runtime.run import Run
 from occamgp.selection.initialisation import Lead
-from occamgp.selection.occam import occam_penalty
 from occamgp.selection.periods import Spectrum
 from occamgp.selection.pilot import Pilot
 from occamgp.selection.proposals import Proposal
 from occamgp.selection.ranked import ranked_kernel, smooth_part, suits_ranks
+from occamgp.selection.series_pilot import SeriesPilot
 from occamgp.selection.starts import Starts
 from occamgp.selection.structure import TREND_RANGES
 from occamgp.selection.tasks import Task
 from occamgp.selection.timeline import Timeline, calendar_seasons, harmonics_for
 
 _MOST_REGRESSORS, _MOST_HARMONICS = 30, 8
-
-
-class SeriesPilot(Pilot):
-    """Of a kernel that has states in time, and so exact at any length."""
-
-    @cached_property
-    def system(self) -> System:
-        return System(self.candidate.template.covariance, self.task.data.inputs.numpy())
-
-    @cached_property
-    def _inference(self) -> StateSpace:
-        return StateSpace(self.task.data, self.run, self.system).on_training_rows(self.candidate.gp)
-
-    @property
-    def _is_exact(self) -> bool:
-        return True
-
-    @property
-    def training_data(self) -> Dataset:
-        return self._inference.data
-
-    def optimise(self, most: int = 100) -> None:
-        self._inference.optimise(self.candidate, most)
-
-    def trained(self) -> Pilot:
-        self.optimise(self.run.policy.glance)
-        return self
-
-    def whitener(self) -> Callable[[Tensor], Tensor]:
-        if len(self.task.data) <= self.run.policy.pilot_exactly_up_to:
-            return super().whitener()
-        given = self.system, self.candidate.point[None], self.model.noise.numpy()[None]
-
-        def whiten(targets: Tensor) -> Tensor:
-            errors, variances = state_space.innovations(*given, targets.numpy()[:, None])
-            return torch.from_numpy(errors[0, :, 0] / np.sqrt(variances[0]))
-
-        return whiten
-
-    def evidence(self) -> float:
-        return self.candidate.value * self.task.data.rows / self.trained_rows
-
-    @property
-    def errors_cost(self) -> float:
-        return 4 * costs.filtering(self.system)
-
-    def _merged_errors(self) -> leave_one_out.Errors:
-        return leave_one_out.in_time(self.model, self.system)
-
-    @property
-    def trained_rows(self) -> int:
-        return self._inference.data.rows
-
-    @property
-    def worth(self) -> float:
-        return self.candidate.value - occam_penalty(self.candidate, self.trained_rows)
 
 
 class SeriesSearch:
@@ -170,15 +106,13 @@ class SeriesSearch:
         return SeriesPilot(self._task, start, self._run)
 
     def _or_better(
-        self, best: SeriesPilot, terms: list[Kernel], margin: float, *, afresh: bool = False
+        self, best: SeriesPilot, terms: list[Kernel], *, afresh: bool = False
     ) -> SeriesPilot:
-        """The sum of these terms, if it is more probable and its evidence gains `margin` nats."""
+        """The sum of these terms, if it is more probable and its evidence clearly higher."""
         if not self._run.budget.allows(0.0):
             return best
-        found, wanted = (
-            self._started(terms, None if afresh else best),
-            best.candidate.value + margin,
-        )
+        found = self._started(terms, None if afresh else best)
+        wanted = best.candidate.value + self._policy.observation_margin
         found.optimise(self._policy.glance // (1 if afresh else 2))
         if found.candidate.value > wanted - self._policy.observation_margin / 2:
             found.optimise()
@@ -192,47 +126,35 @@ class SeriesSearch:
 
     def _without_idle_seasons(self, best: SeriesPilot) -> SeriesPilot:
         """A long series shows which of the calendar's it lacks, and each state costs time."""
-        terms, model = self._as_trained(best), best.model.of(best.training_data)
-
-        def value(kept: list[Kernel]) -> float:
-            system = System(
-                replace(model.gp, kernel=Sum(kept)).covariance, model.data.inputs.numpy()
-            )
-            errors, variances = state_space.innovations(
-                system,
-                system.theta[None],
-                model.noise.numpy()[None],
-                model.targets.numpy()[:, None],
-            )
-            return -0.5 * float(np.sum(errors[..., 0] ** 2 / variances + np.log(variances)))
-
+        terms = self._as_trained(best)
         seasons = [term for term in terms if any(type(each) is Season for each in term.modules())]
-        least = value(terms) - 1
-        idle = [
-            term for term in seasons if value([each for each in terms if each is not term]) > least
-        ]
-        if not idle or value(kept := [each for each in terms if each not in idle]) < least - len(
-            idle
-        ):
+        whole = best.value_under(Sum(terms))
+
+        def loss(dropped: list[Kernel]) -> float:
+            return whole - best.value_under(Sum(each for each in terms if each not in dropped))
+
+        idle = [term for term in seasons if loss([term]) < 1]
+        if not idle or loss(idle) > 1 + len(idle):  # two may each stand in for the other
             return best
-        self._terms = [
-            own for own, each in zip(self._terms, terms, strict=True) if each not in idle
-        ]
+        places = [i for i, each in enumerate(terms) if each not in idle]
+        kept, self._terms = ([each[i] for i in places] for each in (terms, self._terms))
         (found := self._started(kept, best)).optimise()
         return found
 
     def _refined(self, best: SeriesPilot) -> SeriesPilot:
         """With a smoother short-term part, and with a trend that curves in place of the line."""
         smoother = self._added(Matern32().on(self._time))
-        best = self._or_better(
-            best, [*self._as_trained(best), *smoother], self._policy.observation_margin
-        )
+        best = self._or_better(best, [*self._as_trained(best), *smoother])
         if self._timeline.keys or best.training_data is not self._task.data:
             return best
         span, variance = float(np.ptp(self._times)), self._task.scales.target
         curve = Matern52(lengthscale=3 * span, variance=30 * variance).on(self._time)
         _, _, *others = self._as_trained(best)
-        return self._or_better(best, [curve, DampedSlope().on(self._time), *others], 0.0)
+        if self._run.budget.allows(0.0):  # a glance would not show its slight gain
+            found = self._started([curve, DampedSlope().on(self._time), *others], best)
+            found.optimise()
+            best = max(best, found, key=lambda each: each.worth)
+        return best
 
     def _with_seasons(self, best: SeriesPilot) -> SeriesPilot:
         """Those that the spectrum shows. Beside a calendar, one must be beyond doubt."""
@@ -255,7 +177,7 @@ class SeriesSearch:
             count = max(1, harmonics_for(line.period, self._step, _MOST_HARMONICS))
             season = Season(period=line.period, harmonics=count).on(self._time)
             terms, before = [*self._terms, *self._added(season)], best
-            best = self._or_better(best, terms, policy.observation_margin, afresh=True)
+            best = self._or_better(best, terms, afresh=True)
             self._terms = self._terms if best is before else terms
         return best
 
