@@ -211,3 +211,14 @@ def test_the_classifier_finds_steps_too(tmp_path):
         for each in (load(tmp_path / "m"), GPClassifier(kernel="matern52").fit(X, y > 1.2))
     )
     assert ours < 0.9 * plain
+
+
+def test_a_quiet_start_before_a_noisy_signal_gets_a_narrow_interval():
+    generator = np.random.default_rng(0)
+    x = generator.uniform(0, 60, 130).round(0)[:, None] + 0.5
+    is_loud = x[:, 0] > 15
+    y = is_loud * 80 * np.sin((x[:, 0] - 15) / 4) + np.where(is_loud, 25, 1.5) * generator.normal(
+        size=130
+    )
+    quiet, loud = GPRegressor().fit(x, y).predict([[6.0], [35.0]], return_std=True)[1]
+    assert quiet < 5 and 18 < loud < 38

@@ -169,7 +169,10 @@ class ObservationSearch:
             self._pilot = pilot = base = rough
             if not (columns := self._telling_inputs()):
                 return
-        trial = pilot.moved(pilot.rows.with_curves(columns).task(self._warp))
+        varying = pilot.rows.with_curves(columns)
+        # A dated series' last noise is carried into every forecast, so its curves start flat.
+        start = None if self._space.times.dates else _first_curves(pilot, varying)
+        trial = pilot.moved(varying.task(self._warp), curves=start)
         gain = trial.candidate.log_posterior - base.candidate.log_posterior
         if not gain > policy.observation_margin + policy.least_curve_gain * pilot.trained_rows:
             return
@@ -252,6 +255,16 @@ def _quadratic(pilot: Pilot, rows: MergedRows) -> Callable[[Warp | None], float]
         return float(whiten(data.targets).square().sum() + (data.scatter / levels).sum())
 
     return quadratic
+
+
+def _first_curves(pilot: Pilot, varying: MergedRows) -> Vector:
+    """By regression of the log squared errors. Their penalty would hold flat curves flat."""
+    features, errors = varying.given.noise_features, pilot.errors[0]
+    assert features is not None
+    some = np.flatnonzero(varying.relative_noise == 1)[:: 1 + len(errors) // 8000]
+    terms = features[some, len(pilot.task.gp.noise.form.gaps) :]
+    terms, sizes = terms - terms.mean(axis=0), np.log(errors[some] ** 2 + 0.01 * errors[some].var())
+    return np.linalg.solve(terms.T @ terms + np.eye(terms.shape[1]), terms.T @ sizes)
 
 
 def _squared_errors(pilot: Pilot, rows: NDArray[np.intp]) -> Vector:
