@@ -213,12 +213,23 @@ def test_the_classifier_finds_steps_too(tmp_path):
     assert ours < 0.9 * plain
 
 
-def test_a_quiet_start_before_a_noisy_signal_gets_a_narrow_interval():
+@pytest.mark.parametrize("options", [{}, {"kernel": "se", "heteroscedastic": True}])
+def test_a_quiet_start_before_a_noisy_signal_gets_a_narrow_interval(options):
     generator = np.random.default_rng(0)
     x = generator.uniform(0, 60, 130).round(0)[:, None] + 0.5
     is_loud = x[:, 0] > 15
     y = is_loud * 80 * np.sin((x[:, 0] - 15) / 4) + np.where(is_loud, 25, 1.5) * generator.normal(
         size=130
     )
-    quiet, loud = GPRegressor().fit(x, y).predict([[6.0], [35.0]], return_std=True)[1]
+    quiet, loud = GPRegressor(**options).fit(x, y).predict([[6.0], [35.0]], return_std=True)[1]
     assert quiet < 5 and 18 < loud < 38
+
+
+def test_near_copies_do_not_draw_a_varying_noise_to_nothing():
+    generator = np.random.default_rng(0)
+    x = generator.uniform(size=(150, 1))
+    y = np.sin(6 * x[:, 0]) + 0.3 * generator.normal(size=150)
+    again = x[:, 0] < 0.3  # entered twice, with other rounding
+    X = np.vstack([x, x[again] + 1e-4])
+    gp = GPRegressor(kernel="matern12", heteroscedastic=True).fit(X, [*y, *(y[again] + 1e-4)])
+    assert gp.predict(x[again], return_std=True)[1].min() > 0.05

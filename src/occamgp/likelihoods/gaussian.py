@@ -113,10 +113,9 @@ class Gaussian(Likelihood):
         if self.resolution:  # rounding alone adds this much (Sheppard 1897)
             low = np.clip(math.log(self.resolution**2 / 12), noise.low, noise.usual)
             noise = replace(noise, low=low)
-        flat = np.zeros(sum(self.form.curves))
-        curves = ParameterRange(
-            OTHER, flat, flat - _LARGEST_CURVE, flat + _LARGEST_CURVE, spread=math.inf
-        )
+        largest = np.full(sum(self.form.curves), _LARGEST_CURVE)
+        first = np.clip(self.shape[len(self.form.gaps) :], -largest, largest)
+        curves = ParameterRange(OTHER, first, -largest, largest, spread=math.inf)
         known = ParameterRange.around(NOISE, self.variance, 1.0, (1.0, 1.0))
         return [*gaps, curves, known if self.known else noise]
 

@@ -29,6 +29,7 @@ _IGNORED = 1e12  # a row's noise, as a multiple of the others'
 # tuned to the few largest targets, which flatters it.
 _WARP_LOSS, _CURVE_LOSS = 0.4, 0.02
 _LEVEL = 1.1  # the ratio of greatest to least, within which a root is as good as straight
+_FEWEST_QUIET = 10  # rows, from whose errors the floor of a varying noise is set
 _LARGEST_SQUARE = 9.0  # of a score, so that a few long errors do not pass for a trend in the noise
 
 
@@ -63,6 +64,8 @@ class ObservationSearch:
                 self._review_warp()
             if self._space.heteroscedastic is None:
                 self._add_curves()
+            elif any(self.task.gp.noise.form.curves):
+                self._restart_curves()
         return self._pilot
 
     @property
@@ -142,6 +145,10 @@ class ObservationSearch:
         best = min(margins, key=lambda w: len(counted) / 2 * math.log(quadratic(w)) + margins[w])
         if margins[best]:
             self._pilot = self._pilot.moved(rows.task(best))
+        elif self._may_choose:  # its covariance, which bends a trend to suit the root, may mislead
+            plain, rooted = self._pilot.moved(rows.task(None)), self._pilot.candidate
+            if plain.candidate.value > rooted.value + self._policy.observation_margin:
+                self._pilot = plain
 
     def _review_warp(self) -> None:
         """Drop one that does not pay, though the kernel has been trained with it."""
@@ -169,15 +176,35 @@ class ObservationSearch:
             self._pilot = pilot = base = rough
             if not (columns := self._telling_inputs()):
                 return
-        varying = pilot.rows.with_curves(columns)
+        rows = pilot.rows.with_curves(columns)
         # A dated series' last noise is carried into every forecast, so its curves start flat.
-        start = None if self._space.times.dates else _first_curves(pilot, varying)
-        trial = pilot.moved(varying.task(self._warp), curves=start)
+        curves, floor = _first_curves(pilot, rows)
+        rows = rows.starting_from(curves * (not self._space.times.dates), floor)
+        trial = pilot.moved(rows.task(self._warp))
         gain = trial.candidate.log_posterior - base.candidate.log_posterior
         if not gain > policy.observation_margin + policy.least_curve_gain * pilot.trained_rows:
             return
         if not _spoils_the_mean(base, trial, _CURVE_LOSS):
-            self._pilot = trial
+            self._settle_curves(trial)
+
+    def _restart_curves(self) -> None:
+        """Those that were asked for began flat and with no floor, and may be stuck or collapsed."""
+        if not self._may_choose:
+            return
+        pilot, rows, point = self._pilot, self._pilot.rows, self._pilot.candidate.point.copy()
+        point[-1 - sum(self.task.gp.noise.form.curves) :] = 0.0
+        point[-1] = math.log(pilot.model.levels.mean())
+        flat = type(pilot)(self.task, pilot.candidate.moved_to(point), pilot.run)
+        curves, floor = _first_curves(flat, rows)
+        shaped = rows.starting_from(curves, floor).task(self._warp)
+        self._settle_curves(pilot.moved(shaped, afresh=True))
+
+    def _settle_curves(self, trial: Pilot) -> None:
+        """Later starts get its curves. Its smaller errors in quiet places may lower the floor."""
+        noise = trial.candidate.gp.noise
+        floor = min(noise.form.floor, _first_curves(trial, trial.rows)[1])
+        rows = trial.rows.starting_from(noise.shape[len(noise.form.gaps) :], floor)
+        self._pilot = trial.moved(rows.task(self._warp))
 
     def _telling_inputs(self) -> list[int]:
         """Those on which the squared errors depend, by forward selection (Koenker 1981)."""
@@ -257,14 +284,25 @@ def _quadratic(pilot: Pilot, rows: MergedRows) -> Callable[[Warp | None], float]
     return quadratic
 
 
-def _first_curves(pilot: Pilot, varying: MergedRows) -> Vector:
-    """By regression of the log squared errors. Their penalty would hold flat curves flat."""
+def _first_curves(pilot: Pilot, varying: MergedRows) -> tuple[Vector, float]:
+    """A start for the noise's curves, as their penalty would hold flat ones flat; and its floor.
+
+    Both come from the left-out errors. Near-copies of rows would draw a curve down to nothing, so
+    the noise stays above half of the mean squared error in the quietest tenth of the rows, or half
+    of the pilot's mean noise if that is less.
+    """
     features, errors = varying.given.noise_features, pilot.errors[0]
     assert features is not None
     some = np.flatnonzero(varying.relative_noise == 1)[:: 1 + len(errors) // 8000]
-    terms = features[some, len(pilot.task.gp.noise.form.gaps) :]
-    terms, sizes = terms - terms.mean(axis=0), np.log(errors[some] ** 2 + 0.01 * errors[some].var())
-    return np.linalg.solve(terms.T @ terms + np.eye(terms.shape[1]), terms.T @ sizes)
+    terms, squares = features[some, len(pilot.task.gp.noise.form.gaps) :], errors[some] ** 2
+    terms = terms - terms.mean(axis=0)
+    sizes = np.log(squares + 0.01 * squares.mean() + np.finfo(float).tiny)
+    weights = np.linalg.solve(terms.T @ terms + np.eye(terms.shape[1]), terms.T)
+    curves, leverages = weights @ sizes, np.sum(terms * weights.T, axis=1)
+    # A row's own error has no say in whether it counts as quiet.
+    expected = (terms @ curves - leverages * (sizes - sizes.mean())) / (1 - leverages)
+    quietest = np.argsort(expected, kind="stable")[: max(_FEWEST_QUIET, len(some) // 10)]
+    return curves, float(min(squares[quietest].mean(), pilot.model.levels.mean())) / 2
 
 
 def _squared_errors(pilot: Pilot, rows: NDArray[np.intp]) -> Vector:

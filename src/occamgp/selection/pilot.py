@@ -30,7 +30,7 @@ _STAGE = "choosing how the target is observed"
 def carried(old: Candidate, starts: Starts) -> Candidate:
     """Its values, for the same kernel under a noise that may have gained curves."""
     size = old.template.noise.form.size
-    added = np.zeros(starts.first.template.noise.form.size - size)  # after any gaps
+    added = starts.first.template.noise.shape[size:]  # after any gaps
     point = np.concatenate([old.point[:-1], added, old.point[-1:]])
     curvature = None if added.size else old.curvature
     return replace(starts.first.moved_to(point), ties=old.ties, curvature=curvature)
@@ -70,15 +70,10 @@ class Pilot:
             self._index = vecchia.find_neighbours(model.tiles, model.points, *sizes)
         return self._index
 
-    def moved(self, task: Task, *, afresh: bool = False, curves: Vector | None = None) -> "Pilot":
-        """Trained on another task: from its own values, and with `afresh` from the usual too.
-
-        A noise that has gained curves starts from these coefficients.
-        """
+    def moved(self, task: Task, *, afresh: bool = False) -> "Pilot":
+        """Trained on another task: from its own values, and with `afresh` from the usual too."""
         old, same = self.candidate, task.data.rows == self.task.data.rows
         found = [carried(old, starts := task.starts(old.gp.kernel))]
-        if curves is not None:
-            found[0].point[-1 - len(curves) : -1] = curves
         found += [found[0].moved_to(starts.usual)] if afresh else []
         index = None if self._is_exact or not same else self._neighbours()
         pilots = [type(self)(task, each, self.run, index).trained() for each in found]

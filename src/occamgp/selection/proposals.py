@@ -42,7 +42,7 @@ class SearchSpace:
     @property
     def observes(self) -> bool:
         """Whether anything is to be found of how the target is observed."""
-        return self.warp is not False or self.heteroscedastic is None or self.outliers
+        return self.warp is not False or self.heteroscedastic is not False or self.outliers
 
     def identity(self) -> list[object]:
         """All in it that a fit's answer depends on, for a checkpoint's digest."""

@@ -179,6 +179,14 @@ class MergedRows:
         )
         return MergedRows(gp, rows, self._run, priors=self._priors)
 
+    def starting_from(self, curves: Vector, floor: float) -> "MergedRows":
+        """With these coefficients in every start, and a noise that stays above this variance."""
+        noise, other = self._gp.noise, copy.copy(self)
+        shape = np.append(noise.shape[: len(noise.form.gaps)], curves)
+        noise = noise.replace(shape=shape, form=replace(noise.form, floor=floor))
+        other._gp = replace(self._gp, likelihood=noise)
+        return other
+
     def warped(self, warp: Warp | None) -> Vector:
         return self.targets if warp is None else warp(self.targets)
 
@@ -196,7 +204,8 @@ class MergedRows:
     def task(self, warp: Warp | None) -> Task:
         (data, mean, variance), noise = self._centred(warp), self._gp.noise
         scales = replace(self._scales, target=variance)
-        form = replace(noise.form, floor=NOISE_FLOOR * variance * any(noise.form.curves))
+        floor = max(noise.form.floor, NOISE_FLOOR * variance) * any(noise.form.curves)
+        form = replace(noise.form, floor=floor)
         noise = noise.replace(form=form, output_warp=warp)
         noise = noise if warp is None else noise.replace(resolution=0.0)
         gp = GP(mean.scaled_to(data, scales), self._gp.kernel, noise)
