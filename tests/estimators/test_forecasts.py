@@ -98,7 +98,7 @@ def test_zoned_times_follow_the_local_clock(saved):
 
 def test_weekends_have_a_day_of_their_own():
     at = pd.date_range("2024-01-01", periods=12 * 35, freq="2h")
-    f = 10 * np.exp(-(((at.hour - np.where(at.dayofweek < 5, 8, 14)).to_numpy() / 3) ** 2))
+    f = 10 * np.exp(-(((at.hour - np.where(at.day_of_week < 5, 8, 14)).to_numpy() / 3) ** 2))
     gp = GPRegressor(warp=False).fit(pd.DataFrame({"at": at[:336]}), f[:336] + 0.3 * noise(336))
     forecast = gp.forecast("1w")
     assert rmse(forecast.steps["y_mean"], f[336:]) < 0.4 and "y_weekend" in forecast.parts.columns
