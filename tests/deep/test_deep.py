@@ -56,8 +56,10 @@ def test_scikit_learn_checks(estimator, check):
 
 def test_the_bound_adds_a_layer_for_a_step_and_none_for_a_smooth_function(stepped):
     assert stepped.layers_ > 1 and stepped.evidence_ == stepped.depths_[stepped.layers_]
-    assert stepped.evidence_.elbo > stepped.depths_[1].elbo + 30
-    assert 0 < stepped.evidence_.elbo_stderr < 3 and stepped.evidence_.lower == -np.inf
+    # The error's size rests on how many paths happen to cross the step, so the gain must clear it.
+    error = stepped.evidence_.elbo_stderr
+    assert stepped.evidence_.elbo - 5 * error > stepped.depths_[1].elbo + 100
+    assert error > 0 and stepped.evidence_.lower == -np.inf
     smooth = np.sin(3 * X[:, 0]) + STEP - 5 * np.sign(X[:, 0])
     gp = DeepGPRegressor(layers="auto", inducing_points=12).fit(X, smooth)
     assert (gp.layers_, list(gp.depths_), gp.stop_reason_) == (1, [1, 2], "tolerance")

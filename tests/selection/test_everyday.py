@@ -75,7 +75,9 @@ def test_so_do_the_steps_of_a_long_table(dense):
     sizes |= {"structure_exactly_up_to": 100, "pilot_exactly_up_to": 100, "cheap_neighbours": 15}
     gp = with_policy(GPRegressor(tolerance=1.0), dense_up_to=dense, **sizes).fit(X, y)
     assert has_ranks(gp.kernel_) and rmse(gp.predict(new), f) < 0.25
-    assert_brackets(gp.evidence_, dense_evidence(gp.kernel_(X), y - gp.mean_, gp.noise_variance_))
+    each = gp.model_.targets[0].row_noises  # errors are larger at the steps, so the noise may vary
+    noise = gp.noise_variance_ if each is None else each
+    assert_brackets(gp.evidence_, dense_evidence(gp.kernel_(X), y - gp.mean_, noise))
 
 
 @pytest.mark.parametrize("seed", range(3))

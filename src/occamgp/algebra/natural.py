@@ -5,7 +5,6 @@ the rows' share of its natural parameters: gram = S^-1 - I and shift = S^-1 m. O
 rows gives the bound at q, and the parameters that a step of length 1 would reach.
 """
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,6 +21,8 @@ from occamgp.parameters import Vector
 
 _MOST_SWEEPS, _PATIENCE, _SHORTEST_STEP = 100, 10, 1e-4
 _DEPTH, _REMEMBERED_ENTRIES = 6, 2**25  # of earlier steps
+# Terms and promises beyond this come from a wild trial, and would overflow in their products.
+_HOPELESS = 1e250
 
 
 class Gaussians:
@@ -94,8 +95,9 @@ class NaturalPass:
             self.variance[rows, number] = left + torch.linalg.vector_norm(whitened, dim=1).square_()
         self.mean[rows] = centred + self.observed.offsets
         terms = self.observed.terms(rows, self.mean[rows], self.variance[rows])
-        if not math.isfinite(terms.value + float(terms.slopes.sum() + terms.precisions.sum())):
-            raise NumericalError("the expected log likelihood is not finite")
+        size = abs(terms.value) + float(terms.slopes.abs().sum() + terms.precisions.abs().sum())
+        if not size < _HOPELESS:
+            raise NumericalError("the expected log likelihood overflows")
         self._terms[rows.start] = terms.value, terms.gradient
         self.slopes[rows], self.precisions[rows] = terms.slopes, terms.precisions
         return site_shares(chunk, terms.precisions, terms.slopes + terms.precisions * centred)
@@ -166,10 +168,6 @@ def from_sites(observed: Observed, projection: Projection, sites: Sites) -> Natu
         projection, lambda rows, chunk: site_shares(chunk, sites.precisions[rows], shifts[rows])
     )
     return NaturalPass(observed, projection, Gaussians(natural))
-
-
-# A promise beyond this comes from a wild trial of the kernel, and would overflow in the mixing.
-_HOPELESS = 1e250
 
 
 class _Step(NamedTuple):

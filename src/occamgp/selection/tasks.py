@@ -181,11 +181,11 @@ class MergedRows:
 
     def starting_from(self, curves: Vector, floor: float) -> "MergedRows":
         """With these coefficients in every start, and a noise that stays above this variance."""
-        noise, other = self._gp.noise, copy.copy(self)
+        noise = self._gp.noise
         shape = np.append(noise.shape[: len(noise.form.gaps)], curves)
         noise = noise.replace(shape=shape, form=replace(noise.form, floor=floor))
-        other._gp = replace(self._gp, likelihood=noise)
-        return other
+        gp = replace(self._gp, likelihood=noise)
+        return MergedRows(gp, self.given, self._run, priors=self._priors)
 
     def warped(self, warp: Warp | None) -> Vector:
         return self.targets if warp is None else warp(self.targets)
