@@ -25,6 +25,8 @@ class Evidence:
     Attributes:
         lower, upper: Proven bounds on the exact log marginal likelihood, up to rounding of
             1e-6 (|evidence| + rows). Infinite where the method proves none.
+        probable_lower, probable_upper, risk: From `certify`, ends that both hold except with
+            probability `risk`, and are never looser than the proven ones. Otherwise NaN.
         estimate, stderr: The best guess at that number, and its standard error. `stderr` is 0
             when the estimate is exact; both are NaN where nothing estimates it.
         elbo, elbo_stderr: A variational bound, which is not proven where it was computed by
@@ -40,6 +42,9 @@ class Evidence:
 
     lower: float = -math.inf
     upper: float = math.inf
+    probable_lower: float = math.nan
+    probable_upper: float = math.nan
+    risk: float = math.nan
     estimate: float = math.nan
     stderr: float = math.nan
     elbo: float = math.nan
@@ -130,15 +135,12 @@ def of_targets(
 
     Their `inputs` (N, ...) mark the rows, if the targets have too few values to do that alone.
     """
-    moved = {
-        name: getattr(evidence, name) + float(log_jacobian)
-        for name in ("lower", "upper", "estimate", "elbo")
-    }
     few = len(np.unique(targets)) <= min(_FEW_VALUES, len(targets) // 2)
     marked = inputs is not None and (few or evidence.measure != "density")
     marks = _row_marks(inputs, targets) if marked else ""
     fingerprint = _fingerprint(targets)
-    return replace(evidence, **moved, rows=len(targets), targets=fingerprint, row_marks=marks)
+    moved = shifted_by(evidence, float(log_jacobian))
+    return replace(moved, rows=len(targets), targets=fingerprint, row_marks=marks)
 
 
 def may_be_of_other_rows(one: Evidence, other: Evidence) -> bool:
@@ -152,6 +154,11 @@ def may_be_of_other_rows(one: Evidence, other: Evidence) -> bool:
     )
     same = any(a == b and (not width or width != also) for (a, _, width), (b, _, also) in pairs)
     return bool(one.targets) and not same
+
+
+def shifted_by(evidence: Evidence, nats: float) -> Evidence:
+    names = "lower", "upper", "probable_lower", "probable_upper", "estimate", "elbo"
+    return replace(evidence, **{name: getattr(evidence, name) + nats for name in names})
 
 
 def best_known(evidence: Evidence) -> float:
@@ -169,6 +176,9 @@ def total(parts: Sequence[Evidence]) -> Evidence:
     return Evidence(
         lower=sum(part.lower for part in parts),
         upper=sum(part.upper for part in parts),
+        probable_lower=sum(part.probable_lower for part in parts),
+        probable_upper=sum(part.probable_upper for part in parts),
+        risk=sum(part.risk for part in parts),
         estimate=sum(part.estimate for part in parts),
         stderr=math.hypot(*(part.stderr for part in parts)),
         elbo=sum(part.elbo for part in parts),
@@ -195,10 +205,11 @@ def integrated(mode: Evidence, gain: float, stderr: float) -> Evidence:
 
     No bound carries over. What was known only from below stays so, as an `elbo`.
     """
-    found, value = (
-        replace(mode, lower=-math.inf, upper=math.inf, method=INTEGRATED),
-        best_known(mode) + gain,
+    uncertified: dict[str, Any] = dict.fromkeys(
+        ["probable_lower", "probable_upper", "risk"], math.nan
     )
+    found = replace(mode, lower=-math.inf, upper=math.inf, method=INTEGRATED, **uncertified)
+    value = best_known(mode) + gain
     if math.isnan(mode.estimate):
         error = 0.0 if math.isnan(mode.elbo_stderr) else mode.elbo_stderr
         return replace(found, elbo=value, elbo_stderr=math.hypot(error, stderr))

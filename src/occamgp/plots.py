@@ -4,7 +4,7 @@ Each function draws a fitted model on `ax`, or on a new figure, and returns the 
 targets, `target` is the name or position of one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Sized
 from functools import partial
 
 from matplotlib.axes import Axes
@@ -14,12 +14,22 @@ from occamgp.errors import InputError
 from occamgp.estimators.classifier import GPClassifier
 from occamgp.estimators.regressor import GPRegressor
 from occamgp.fitted.forecast import Forecast
-from occamgp.report import classes, forecasts, pictures
+from occamgp.fitted.grids import Grid
+from occamgp.report import classes, forecasts, maps, pictures
 from occamgp.report.classes import ClassFindings
 from occamgp.report.findings import Findings
 from occamgp.tables.table import quoted
 
-__all__ = ["bracket", "calibration", "components", "effect", "forecast", "relevance", "residuals"]
+__all__ = [
+    "bracket",
+    "calibration",
+    "components",
+    "effect",
+    "forecast",
+    "map",
+    "relevance",
+    "residuals",
+]
 
 Which = str | int | None
 Plotted = GPRegressor | GPClassifier
@@ -96,6 +106,31 @@ def components(
     if (column := found.main_input(found.terms[number][0])) is None:
         raise InputError(f"Term {number} has no input that varies; plot another.")
     return _drawn(partial(pictures.term, found, number, column), ax)
+
+
+def map(
+    gp: GPRegressor,
+    columns: Sequence[str | int] | None = None,
+    *,
+    ax: Sequence[Axes] | None = None,
+    target: Which = None,
+) -> tuple[Axes, Axes]:
+    """The mean and the standard deviation over two inputs, on a pair of axes.
+
+    By default those are a longitude and a latitude, an x and a y, or the only two numbers.
+    """
+    found = _findings(gp, target)
+    chosen = [columns] if isinstance(columns, str | int) else columns
+    drawn = maps.Map.of(gp.model_, found, Grid.over(gp.model_, chosen, maps.shape_for(found)))
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(1, 2, figsize=(10, 3.8), layout="constrained")[1]
+    if not isinstance(ax, Sized) or len(ax) != 2:
+        raise InputError("A map is two pictures; give ax a pair of Matplotlib axes.")
+    return _drawn(partial(drawn.draw, std=False), ax[0]), _drawn(
+        partial(drawn.draw, std=True), ax[1]
+    )
 
 
 def calibration(gp: Plotted, *, ax: Axes | None = None, target: Which = None) -> Axes:

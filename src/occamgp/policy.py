@@ -13,6 +13,8 @@ class Policy:
 
     # --- The whole fit ---
     effort: float = 1.5e13  # two minutes of training, and as much again for the final solve
+    # Rows between which the effort for products with K grows in proportion.
+    effort_rows: tuple[int, int] = (200_000, 1_000_000)
     most_trained: int = 5  # candidates; the search has ranked them, so later ones seldom win
     # Each class of a softmax has its own covariance to find, where one-hot codes share one.
     softmax_up_to: int = 2000  # rows times classes
@@ -23,8 +25,8 @@ class Policy:
     train_exactly_up_to: int = 2000  # rows; beyond, a bound's gradient is much the cheaper
     infer_exactly_up_to: int = 4000  # rows; one factorisation then still takes under a second
     dense_up_to: int = 8192  # rows (512 MB), for when a bound would cost more to tighten
-    long_table: int = 60_000  # rows, above which products with K would take the whole effort
-    fewest_products: int = 20  # with fewer, conjugate gradients get nowhere
+    long_table: int = 60_000  # rows, above which the searches see only some
+    fewest_products: int = 15  # with fewer, conjugate gradients get nowhere
 
     # --- Neighbours. A count is one less than a whole number of vector registers. ---
     fewest_neighbours: int = 15
@@ -36,7 +38,9 @@ class Policy:
     # If the farther half of the neighbours adds these nats per row, they miss broad directions,
     far_reaching: float = 0.03
     preconditioning_points: int = 256  # and up to so many inducing points help them to precondition
-    local_sample: int = 16_000  # rows of a long table whose conditionals set the hyperparameters
+    # If it adds less than these, Vecchia's likelihood has the same optimum as the bound.
+    screened: float = 0.003
+    local_sample: int = 64_000  # rows of a long table whose conditionals set the hyperparameters
     local_neighbours: int = 63  # the most that every row of such a table can be given
     local_inducing: int = 512  # for its bound, which is loose at any affordable number
 
@@ -116,6 +120,11 @@ class Policy:
     structure_odds: float = 3.0  # against each further idea in a kernel, before any data
     structure_work: float = 3e10  # small, as most tables have none
     seasonal_work: float = 1e12  # once a season shows that this one has
+    field_inputs: int = 4  # among more, rows are too far apart to show several scales
+    field_sample: int = 32_000  # rows whose conditionals compare a field's kernels
+    field_neighbours: int = 47  # half of them far
+    field_margin: float = 3.0  # nats on that sample that a further term must gain, beside its price
+    field_work: float = 1.5e12  # a small part of what products with K will take
     pseudo_data_rows: int = 20_000  # of Gaussian stand-ins, on which other likelihoods search
     # A structure has paid its penalty on the stand-ins, so the bound need only confirm this share.
     confirming_share: float = 1 / 3
@@ -182,3 +191,7 @@ class Policy:
     streamed_sample: tuple[int, int] = (4096, 200_000)
     block_cells: int = 2**20  # read at a time, which keeps a block's copies under 100 MB
     leg_blocks: int = 32  # that each rank reads between two sums, so that it seldom waits
+
+    def effort_for(self, rows: int) -> float:
+        first, last = self.effort_rows
+        return self.effort * min(max(rows, first), last) / first

@@ -60,7 +60,12 @@ def _entries(kernel: Kernel, inputs: Tensor, pairs: Tensor, places: dict[int, sl
             return torch.exp(own["log_variance"] - weights @ steps)
 
         return ranked
-    if not isinstance(kernel, Stationary) or isinstance(kernel, RationalQuadratic):
+    if (
+        not isinstance(kernel, Stationary)
+        or isinstance(kernel, RationalQuadratic)
+        or kernel.geometry.plane
+        or kernel.geometry.is_round
+    ):
         each = torch.vmap(lambda own: functional_call(kernel, own, (inputs, inputs)))
         return lambda settings: each(values(settings))[:, *pairs]
     squares = (

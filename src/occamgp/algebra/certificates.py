@@ -49,7 +49,7 @@ def certify(solver: Solver, x: Tensor, tolerance: float) -> Tensor:
     """
     model, nystrom, tiles = solver.model, solver.nystrom, solver.model.tiles
     v, spreads = solver.weights(0.5 * tolerance), tiles.diag(model.points)
-    r = model.targets - model.multiply(v[:, None])[:, 0]
+    r = model.targets - model.multiply_exactly(v[:, None])[:, 0]
     slack, size_of_v = nystrom.quadratic(r), (spreads @ v.square()).sqrt()
     reaches = tiles.reach(model.points)
 
@@ -62,7 +62,7 @@ def certify(solver: Solver, x: Tensor, tolerance: float) -> Tensor:
             return nystrom.quadratics(state.residual) > enough
 
         z = cg.solve(model.multiply, solver.precondition, cross, unfinished)
-        c = cross - model.multiply(z)  # the recurrence drifts, and the proof needs the true one
+        c = cross - model.multiply_exactly(z)  # the recurrence drifts, and a proof needs the truth
         error, squared_size = nystrom.quadratics(c), prior + spreads @ z.square()
         reach = tiles.reach(points).clamp(max=reaches.max()) + reaches.median()
         rounding = _ROUNDING * (1 + reach / 8)

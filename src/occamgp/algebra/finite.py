@@ -1,5 +1,6 @@
 """A GP with Gaussian noise at a dataset's rows: the normal distribution of their targets."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +16,15 @@ from occamgp.model.dataset import Dataset
 from occamgp.model.gp import GP
 from occamgp.parameters import Vector
 from occamgp.tiles import Tiles, tiles_for
+from occamgp.tiles.base import Products
+
+_DISTORTION = 1e-4  # which costs each bound about as many nats per row
+_ROUGH = 1e4  # times that; an interpolant errs by less than this share of its proven limit
+
+
+def quick_products(tiles: Tiles, points: Tensor, noise: Tensor) -> Products:
+    """With an error that is far below every row's noise (N,)."""
+    return tiles.products(points, _DISTORTION * float(noise.min()))
 
 
 def with_rounding(evidence: Evidence, prior: Tensor, sensitivity: Tensor, rows: int) -> Evidence:
@@ -80,9 +90,28 @@ class FiniteGP:
     def parameter_count(self) -> int:
         return self.tiles.parameter_count + self.noise_slopes.shape[1]
 
+    @cached_property
+    def products(self) -> Products:
+        return quick_products(self.tiles, self.points, self.noise)
+
+    @property
+    def distortion(self) -> float:
+        """d for which `multiply` uses a matrix between (1 - d) Kh and (1 + d) Kh."""
+        return 0.0 if self.products.is_exact else _DISTORTION
+
     def multiply(self, right: Tensor) -> Tensor:
-        """Kh @ right, for right (N, R)."""
-        return self.tiles.product(self.points, right).addcmul_(self.noise[:, None], right)
+        """Kh @ right, for right (N, R), up to the `distortion`."""
+        return self.products.multiply(right).addcmul_(self.noise[:, None], right)
+
+    def multiply_exactly(self, right: Tensor) -> Tensor:
+        found = self.tiles.products(self.points, 0.0).multiply(right)
+        return found.addcmul_(self.noise[:, None], right)
+
+    def roughened(self, tiles: Tiles) -> "FiniteGP":
+        """With these tiles for the same points, and products on which no bound may rest."""
+        other = copy.copy(self)
+        other.tiles, other.products = tiles, quick_products(tiles, self.points, _ROUGH * self.noise)
+        return other
 
     def by_noise(self, by_log_noise: Tensor) -> Vector:
         """The gradient by the noise parameters, from that (N,) by each row's log noise."""

@@ -1,6 +1,5 @@
 """Products with K in single precision, for steps that only lead the way. No bound rests on them."""
 
-import copy
 import math
 
 import numpy as np
@@ -20,13 +19,14 @@ def in_float32(
 ) -> tuple[FiniteGP, float]:
     """The model with quicker products, and about how many nats they move the evidence.
 
-    It is the model itself, and zero, if they would move it by more than `nats`. An error E in K
+    They stay in float64 if they would move it by more than `nats`. An error E in K
     moves y'Kh^-1 y by v'Ev and by v'E Kh^-1 Ev, for v = Kh^-1 y. One random vector gives the
     sizes of both E and Kh^-1.
     """
     tiles, points = model.tiles.in_float32(), model.points
+    in_float64 = model if model.products.is_exact else model.roughened(model.tiles), 0.0
     if tiles is None or len(model) < policy.float32_from or tiles.reach(points).max() > _FARTHEST:
-        return model, 0.0
+        return in_float64
     signs = torch.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], size=(len(model), 1)))
     rough, true = (
         t.cross_product(points[:_TRIED_ROWS], points, signs) for t in (tiles, model.tiles)
@@ -38,7 +38,5 @@ def in_float32(
         policy.float32_margin * math.sqrt(len(model)) * abs(float(ranks.agreed(relative[None])))
     )
     if not (error := first_order + first_order**2) <= nats:
-        return model, 0.0
-    other = copy.copy(model)
-    other.tiles = tiles
-    return other, error
+        return in_float64
+    return model.roughened(tiles), error

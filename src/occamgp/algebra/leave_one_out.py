@@ -14,7 +14,7 @@ from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.observed import Observed
 from occamgp.algebra.posterior import Posterior
 from occamgp.algebra.systems import System
-from occamgp.algebra.vecchia import AT_ONCE
+from occamgp.algebra.vecchia import AT_ONCE, near_and_far
 from occamgp.numerics import dense
 from occamgp.runtime.threads import chunks
 from occamgp.tiles.base import Conditionals
@@ -71,6 +71,39 @@ def locally(model: FiniteGP, sample: int, neighbours: int) -> Errors:
         return Errors.of(model.tiles.condition(points, model.noise, model.targets, index))
 
     return Errors.joined(map(some, chunks(min(sample, size), AT_ONCE // count)))
+
+
+def _members(groups: Tensor) -> list[Tensor]:
+    return list(groups.argsort(stable=True).split(groups.unique(return_counts=True)[1].tolist()))
+
+
+def groups_exactly(model: FiniteGP, groups: Tensor) -> Errors:
+    """Of each merged row, given all those that have another number among the `groups` (N,)."""
+    factor = exact.factorise(model.tiles, model.points, model.noise)
+    weights = dense.cholesky_solve(factor, model.targets[:, None])[:, 0]
+    inverse = dense.mirrored(dense.inverse_lower(factor, threaded=True))
+    errors, deviations = torch.empty_like(weights), torch.empty_like(weights)
+    for rows in _members(groups):
+        covariance = torch.cholesky_inverse(dense.cholesky(inverse[rows[:, None], rows]))
+        errors[rows], deviations[rows] = covariance @ weights[rows], covariance.diagonal().sqrt()
+    return Errors(errors / deviations, deviations)
+
+
+def groups_locally(
+    model: FiniteGP, groups: Tensor, sample: int, neighbours: int, strata: int
+) -> Errors:
+    """As `groups_exactly` for the first `sample` rows, each given only some of those others."""
+    found = model.targets.new_empty(2, min(sample, len(model)))
+    for rows in _members(groups[:sample]):
+        others = (groups != groups[rows[0]]).nonzero()[:, 0]
+        find, limits = model.tiles.finder(model.points[others]), torch.full_like(rows, len(others))
+        for span in chunks(len(rows), AT_ONCE // neighbours):
+            own, count = rows[span], min(neighbours, len(others))
+            near = near_and_far(find, model.points[own], limits[span], count, strata).long()
+            index = torch.cat([others[near].masked_fill(near < 0, -1), own[:, None]], dim=1).int()
+            given = model.tiles.condition(model.points, model.noise, model.targets, index)
+            found[:, own] = torch.stack(Errors.of(given))
+    return Errors(*found)
 
 
 def of_single_rows(

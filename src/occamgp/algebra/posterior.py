@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from occamgp.algebra import exact
+from occamgp.algebra.finite import quick_products
 from occamgp.algebra.state_space import PREDICTED, Smoother
 from occamgp.algebra.systems import System
-from occamgp.algebra.vecchia import VecchiaFactor, find_neighbours
+from occamgp.algebra.vecchia import AT_ONCE, VecchiaFactor, find_neighbours, near_and_far
 from occamgp.errors import InputError
 from occamgp.model.gp import GP
 from occamgp.numerics import cg, dense
@@ -246,25 +247,42 @@ class NeighbourPosterior(ScalarPosterior):
         neighbours: How many of the nearest rows a quick variance is conditioned on.
         residual: (N,) y - Kh weights if the solve was cut short. Each new row's neighbours then
             correct its mean.
+        strata: As in `near_and_far`.
     """
 
     noise: Tensor
     neighbours: int
     residual: Tensor | None = None
+    strata: int = 1
 
     @property
     def _usual_noise(self) -> float:
         return self._kept("_kept_noise", lambda: float(self.noise.median()))
 
+    @property
+    def rows_at_once(self) -> int:
+        return max(super().rows_at_once, len(self.inputs))  # for which products may be quick
+
+    def _weighted_sum(self, tiles: Tiles, x: Tensor) -> Tensor:
+        """For many rows, it may be quickest as part of a product with them and the inputs."""
+        size, known = len(x), len(self.inputs)
+        if 50 * size > known:
+            products = quick_products(tiles, torch.cat([x, self._points(tiles)]), self.noise)
+            if not products.is_exact and products.share * (size + known) ** 2 < 2 * size * known:
+                weights = torch.cat([x.new_zeros(size), self.weights])
+                return products.multiply(weights[:, None])[:size, 0]
+        return super().mean(tiles, x)
+
     def mean(self, tiles: Tiles, x: Tensor) -> Tensor:
-        mean = super().mean(tiles, x)
+        mean = self._weighted_sum(tiles, x)
         return mean if self.residual is None else mean + self._local(tiles, x, self.residual)[0]
 
     def local_weights(self, tiles: Tiles, x: Tensor) -> Tensor | None:
         if self.residual is None:
             return None
         added = x.new_zeros(len(x), len(self.inputs))
-        for line, rows in zip(added, self._nearest(tiles, x).long(), strict=True):
+        for line, named in zip(added, self._nearest(tiles, x).long(), strict=True):
+            rows = named[named >= 0]
             factor = exact.factorise(tiles, self._points(tiles)[rows], self.noise[rows])
             line[rows] = dense.cholesky_solve(factor, self.residual[rows, None])[:, 0]
         return added
@@ -273,19 +291,23 @@ class NeighbourPosterior(ScalarPosterior):
         return self._local(tiles, x, self.noise)[1]
 
     def _nearest(self, tiles: Tiles, x: Tensor, count: int | None = None) -> Tensor:
-        find, size = (
-            self._kept("_kept_finder", lambda: tiles.finder(self._points(tiles))),
-            len(self.inputs),
-        )
-        limits = torch.full((len(x),), size, device=x.device)
-        return find(x, limits, min(count or self.neighbours, size))
+        """(n, count) rows, some of which may be absent."""
+        find = self._kept("_kept_finder", lambda: tiles.finder(self._points(tiles)))
+        limits = torch.full((len(x),), size := len(self.inputs), device=x.device)
+        return near_and_far(find, x, limits, min(count or self.neighbours, size), self.strata)
 
     def _local(self, tiles: Tiles, x: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Mean and variance at x given noisy `values` at its nearest rows."""
+        if len(x) * self.neighbours > AT_ONCE:
+            means, variances = zip(
+                *(self._local(tiles, a, values) for a in x.chunk(2)), strict=True
+            )
+            return torch.cat(means), torch.cat(variances)
         found, known = self._nearest(tiles, x), [self._points(tiles), self.noise, values]
         if 16 * found.numel() < len(values):  # then picking them out is quicker than copying all
             known = [each[found.flatten()] for each in known]
-            found = torch.arange(found.numel(), device=x.device).view_as(found).int()
+            places = torch.arange(found.numel(), device=x.device).view_as(found).int()
+            found = places.masked_fill(found < 0, -1)
         points, noise, values = known
         own = torch.arange(len(points), len(points) + len(x), device=x.device, dtype=found.dtype)
         # Noise on the new row keeps its block as well conditioned as a training row's.
@@ -300,7 +322,10 @@ class NeighbourPosterior(ScalarPosterior):
         return -given.residuals * deviation, deviation.square() - own_noise
 
     def _multiply(self, tiles: Tiles, right: Tensor) -> Tensor:
-        return tiles.product(self._points(tiles), right).addcmul_(self.noise[:, None], right)
+        products = self._kept(
+            "_kept_products", lambda: quick_products(tiles, self._points(tiles), self.noise)
+        )
+        return products.multiply(right).addcmul_(self.noise[:, None], right)
 
     def _solve(self, tiles: Tiles, right: Tensor, enough: float) -> Tensor:
         """Kh^-1 right, until each column's r'Kh^-1 r seems below `enough`."""
@@ -354,7 +379,9 @@ class LocalPosterior(NeighbourPosterior):
     def near(self, tiles: Tiles, x: Tensor) -> ExactPosterior:
         """Given the neighbours of all the x together: fewer of each, if they are too many."""
         count = self.neighbours
-        while len(rows := self._nearest(tiles, x, count).unique().long()) > _MOST_JOINED:
+        while (
+            len(rows := self._nearest(tiles, x, count).clamp(min=0).unique().long()) > _MOST_JOINED
+        ):
             if (count := count // 2) < _FEWEST_EACH:
                 raise InputError(
                     f"This model predicts from neighbours, and {len(x):,} rows have too many for "

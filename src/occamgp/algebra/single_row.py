@@ -47,7 +47,8 @@ class SingleRow:
     @staticmethod
     def serves(posterior: ScalarPosterior, tiles: Tiles) -> bool:
         if isinstance(posterior, NeighbourPosterior):
-            return isinstance(tiles, CompiledTiles) and posterior.residual is None
+            plain = posterior.residual is None and posterior.strata == 1
+            return plain and isinstance(tiles, CompiledTiles)
         known = isinstance(posterior, ExactPosterior | InducingPosterior)
         return known and isinstance(tiles, CompiledTiles | ComposedTiles)
 

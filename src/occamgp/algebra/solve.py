@@ -158,15 +158,18 @@ def certified_solve(
     shortfall = min(
         slack, abs(float(residual @ preconditioner.precondition(residual[:, None])[:, 0]))
     )
+    # These bound the form of a matrix that may differ from Kh, and so lie a little below Qh.
+    distortion = model.distortion
+    above = (1 + distortion) * (below + slack / (1 - distortion))
     excess = logdet_excess()
     stderr = math.hypot(excess.stderr, excess.truncation * float(cg.energy[1:].abs().mean()))
     return Solve(
         best,
         residual,
-        below,
-        shortfall,
+        below - distortion * abs(below),
+        shortfall + distortion * abs(below),
         steps,
-        below + slack,
+        above,
         preconditioner.logdet + excess.value,
         stderr,
         converged=slack <= 4 * nats + 0.1,

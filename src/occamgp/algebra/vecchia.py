@@ -5,7 +5,8 @@ raise each of them. So these conditionals give a proven upper bound on logdet Kh
 of neighbours. Their quadratic term bounds nothing; it only leads the way to good hyperparameters.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from occamgp.numerics.sparse import SparseTriangle
 from occamgp.parameters import Vector
 from occamgp.runtime import ranks
 from occamgp.runtime.threads import chunks
-from occamgp.tiles.base import Conditionals, Tiles, Wanted
+from occamgp.tiles.base import Conditionals, Find, Tiles, Wanted
 
 AT_ONCE = 2**22  # neighbours, in a pass that keeps none
 
@@ -32,6 +33,20 @@ def find_neighbours(tiles: Tiles, points: Tensor, count: int, sample: int | None
     rows = (2 * torch.arange(taken, device=points.device) + 1) * size // (2 * taken)
     found = tiles.nearest(points[rows], points, rows, min(count, size - 1))
     return torch.cat([found, rows[:, None].to(found.dtype)], dim=1)
+
+
+def near_and_far(find: Find, queries: Tensor, limits: Tensor, count: int, strata: int) -> Tensor:
+    """As `find`, but with several `strata` half of them come from ever sparser samples.
+
+    Each is the first eighth of the last. A row that is found twice leaves a place absent.
+    """
+    if strata == 1:
+        return find(queries, limits, count)
+    far = [count // 2 // (strata - 1)] * (strata - 1)
+    each = (find(queries, limits // 8**i, n) for i, n in enumerate([count - sum(far), *far]))
+    found = torch.cat(list(each), dim=1).sort(dim=1).values
+    found[:, 1:].masked_fill_(found[:, 1:] == found[:, :-1], -1)
+    return found
 
 
 def logdet_from(rows: Tensor, size: int) -> float:
@@ -50,9 +65,10 @@ def in_turn(
         yield tiles.condition(points, noise, y, torch.cat([found, own[span, None].int()], dim=1))
 
 
-def _terms(found: Conditionals) -> Tensor:
+def _terms(found: Conditionals, weights: Tensor | float = 1.0) -> Tensor:
     """Its rows' shares of the quadratic term and of the log-determinant."""
-    return torch.stack([found.residuals.square().sum(), -2 * found.rows[:, -1].log().sum()])
+    each = torch.stack([found.residuals.square(), -2 * found.rows[:, -1].log()])
+    return (each * weights).sum(dim=1)
 
 
 def terms_of_all(model: FiniteGP, count: int) -> list[float]:
@@ -63,29 +79,56 @@ def terms_of_all(model: FiniteGP, count: int) -> list[float]:
     return total.tolist()
 
 
-def likelihood(model: FiniteGP, index: Tensor, *, gradient: bool = True) -> Evaluation:
-    """Vecchia's approximation to the evidence, scaled up to all rows if `index` is a sample."""
+def likelihood(
+    model: FiniteGP, index: Tensor, *, gradient: bool = True, shares: Vector | None = None
+) -> Evaluation:
+    """Vecchia's approximation to the evidence, scaled up to all rows if `index` is a sample.
+
+    `shares` (n,) are how many rows each stands for, over the average.
+    """
     wanted: Wanted = "likelihood" if gradient else None
     size, weight = model.parameter_count, len(model) / len(index)
     with ranks.divided(sums := torch.zeros(2 + size, dtype=torch.float64)) as mine:
         found = model.tiles.condition(
             model.points, model.noise, model.targets, index[mine], wanted, model.noise_slopes
         )
-        sums[:2] = _terms(found)
+        scores = found.scores if shares is None else shares[mine, None] * found.scores
+        sums[:2] = _terms(found, 1.0 if shares is None else torch.from_numpy(shares[mine]))
         if gradient:
-            sums[2:] = torch.from_numpy(np.einsum("ij->j", found.scores))
+            sums[2:] = torch.from_numpy(np.einsum("ij->j", scores))
     value = model.evidence(*(weight * sums[:2]).tolist())
 
     def information() -> Vector:
         """The scores' outer products, which estimate the Fisher information."""
         with ranks.divided(products := sums.new_zeros(size, size)):
-            products += torch.from_numpy(found.scores.T @ found.scores)
+            products += torch.from_numpy(found.scores.T @ scores)
         return model.with_repeats(weight * products.numpy())
 
     if not gradient:
         return Evaluation(value, np.empty(0))
     slope = model.evidence_gradient(2 * weight * sums[2:].numpy())
     return Evaluation(value, slope, information if model.tiles.scores_per_row else None)
+
+
+def coarse_to_fine(
+    model: FiniteGP, count: int, sample: int, strata: int
+) -> Callable[[FiniteGP], Evaluation]:
+    """The `likelihood` of about `sample` rows, with `count` neighbours in this model's metric.
+
+    The rows are in random order, so the early ones have far neighbours, and show the long range.
+    The sample holds all the earliest, and ever fewer of the later. Given only their nearest, the
+    later would each take a trend for a slope of their own, so they get several `strata`.
+    """
+    size, tiles, points = len(model), model.tiles, model.points
+    if not tiles.scores_per_row:
+        return partial(likelihood, index=find_neighbours(tiles, points, count, sample))
+    ends = np.arange(size + 1)
+    if sample < size:
+        ends = np.unique(np.round(size * np.linspace(0, 1, sample + 1) ** 3).astype(np.int64))
+    rows = torch.from_numpy((ends[:-1] + ends[1:]) // 2)
+    found = near_and_far(tiles.finder(points), points[rows], rows, min(count, size - 1), strata)
+    index = torch.cat([found, rows[:, None].int()], dim=1)
+    return partial(likelihood, index=index, shares=np.diff(ends) * len(rows) / size)
 
 
 class VecchiaFactor:
@@ -125,5 +168,8 @@ class VecchiaFactor:
 
     def probes(self, generator: np.random.Generator, count: int) -> Tensor:
         """(N, count) columns U^-1 z for random signs z."""
-        signs = generator.choice([-1.0, 1.0], size=(len(self._noise), count))
-        return self._triangle.solve(torch.from_numpy(signs).to(self._noise.device))
+        return self.coloured(generator.choice([-1.0, 1.0], size=(len(self._noise), count)))
+
+    def coloured(self, white: Vector) -> Tensor:
+        """U^-1 white, for (N, R)."""
+        return self._triangle.solve(torch.from_numpy(white).to(self._noise.device))

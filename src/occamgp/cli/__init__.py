@@ -32,10 +32,8 @@ TimeLimit = Annotated[
 ]
 Device = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
 Seed = Annotated[int, typer.Option(help="The same seed gives the same model.")]
-Data = Annotated[
-    Path,
-    typer.Argument(help="A CSV, TSV, Parquet or xlsx file, maybe gzipped; - for standard input."),
-]
+_FILES = "A CSV, TSV, Parquet or xlsx file, maybe gzipped; - for standard input."
+Data = Annotated[Path, typer.Argument(help=_FILES)]
 FeatureNames = Annotated[
     list[str] | None,
     typer.Option(help="The only inputs, as a,b; by default all other columns."),
@@ -161,6 +159,12 @@ def fit(
             "deep GP may still be gaining (0.02)."
         ),
     ] = None,
+    certify: Annotated[
+        bool,
+        typer.Option(
+            "--certify", help="Also bracket the evidence closely, with a risk of one in a million."
+        ),
+    ] = False,
     layers: Annotated[str | None, _deep("Fit a deep GP with so many layers, or auto.")] = None,
     inducing_points: Annotated[int | None, _deep("In each layer; 100 by default.")] = None,
     global_inducing: Annotated[
@@ -219,6 +223,7 @@ def fit(
         options,
         deep,
         checkpoint=checkpoint,
+        certify=certify,
         policy=context.obj,
         force=force,
         as_json=json,
@@ -229,7 +234,14 @@ def fit(
 def predict(
     context: typer.Context,
     model: Annotated[Path, typer.Argument(help="A model file written by fit.")],
-    data: Data,
+    data: Annotated[Path | None, typer.Argument(help=f"{_FILES} Leave it out with --grid.")] = None,
+    grid: Annotated[
+        str | None,
+        typer.Option(help="Predict a map, with so many points along each side: 100, or 200x100."),
+    ] = None,
+    over: Annotated[
+        list[str] | None, typer.Option(help="The map's two inputs, as a,b, if that is not plain.")
+    ] = None,
     output: Predictions = None,
     force: Force = False,
     level: Level = 0.95,
@@ -246,11 +258,14 @@ def predict(
     number_repeats: NumberRepeats = False,
 ) -> None:
     """Add each target's mean, std and interval to each row; or its classes' probabilities."""
+    if (data is None) == (grid is None) or (over and grid is None):
+        raise InputError("Give either a file of rows to predict, or --grid with any --over.")
+    from occamgp.cli.grid import GridRequest
     from occamgp.cli.predict import predict_file
 
     predict_file(
         model,
-        data,
+        data or GridRequest.of(str(grid), over or []),
         _hints(context),
         output,
         level=level,

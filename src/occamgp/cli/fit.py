@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import occamgp
+from occamgp import evidence
 from occamgp.cli.columns import known_noise, names_in, possible_names, tell
 from occamgp.cli.deep import check_deep, deep_estimator
 from occamgp.cli.outputs import check_outputs, save_model
@@ -262,6 +263,15 @@ def _estimator(options: dict[str, Any], deep: dict[str, Any], *, classifies: boo
     return occamgp.GPRegressor(**options)
 
 
+def _certified(gp: Any, seed: int, *, silent: bool) -> dict[str, Any]:
+    from occamgp.fitted.evidence_words import certificate_in_words
+
+    found = gp.certify(random_state=seed)
+    if not silent:
+        print(f"{'Certified':<14}the evidence is {certificate_in_words(found)}")
+    return {"evidence": evidence.as_json(found)}
+
+
 def fit_file(
     path: Path,
     hints: Hints,
@@ -272,6 +282,7 @@ def fit_file(
     deep: dict[str, Any],
     *,
     checkpoint: Path | None,
+    certify: bool,
     policy: Policy,
     force: bool,
     as_json: bool,
@@ -290,6 +301,11 @@ def fit_file(
         report=report,
         checkpoint=checkpoint is not None,
     )
+    gaussian = options["likelihood"] in ("auto", "gaussian") and table.classes is None
+    if certify and (deep or table.source is not None or not gaussian):
+        raise InputError(
+            "--certify needs one layer, Gaussian noise and a table that memory holds; leave it out."
+        )
     # Only now is torch imported, so that a bad file is refused without waiting for it.
     gp = _estimator(options, deep, classifies=table.classes is not None)
     gp.policy, plain = policy, checkpoint is None and ranks == 1
@@ -306,7 +322,14 @@ def fit_file(
                 "notes": table.notices,
                 "output": str(output),
             }
-            print(json.dumps(facts) if as_json else f"{gp.summary()}\n{'Saved':<14}{output}")
+            if not as_json:
+                print(f"{gp.summary()}\n{'Saved':<14}{output}", flush=True)
+            try:
+                if certify and sys.exc_info()[0] is None:
+                    facts |= _certified(gp, options["random_state"], silent=as_json)
+            finally:
+                if as_json:
+                    print(json.dumps(facts))
     if ranks > 1:
         from occamgp.runtime.ranks import disband
 

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 import occamgp
 from occamgp import checks
 from occamgp.cli.columns import is_number, known_noise, names_in, tell
+from occamgp.cli.grid import GridRequest
 from occamgp.cli.outputs import check_outputs, opened
 from occamgp.errors import InputError
 from occamgp.fitted.deep_model import DeepModel
@@ -218,7 +219,7 @@ def print_predictions(model: TableModel, cells: Cells) -> None:
 
 def predict_file(
     model_path: Path,
-    path: Path,
+    rows: Path | GridRequest,
     hints: Hints,
     output: Path | None,
     *,
@@ -231,7 +232,9 @@ def predict_file(
 ) -> None:
     asked = {f"q{each}": each for each in _quantiles(quantiles)}
     probabilities = dict(zip(("lower", "upper"), checks.interval_ends(level), strict=True)) | asked
-    check_outputs([model_path, path], force=force, predictions=output)
+    check_outputs(
+        [model_path, *([rows] if isinstance(rows, Path) else [])], force=force, predictions=output
+    )
     model = occamgp.load(model_path).model_
     if not isinstance(model, TableModel):
         raise InputError(
@@ -254,7 +257,11 @@ def predict_file(
 
     def pieces() -> Iterator[Table]:
         expected = model.layout.names if model.layout.named else ()
-        for table in read_pieces(path, hints, expected, policy.block_cells):
+        for table in (
+            read_pieces(rows, hints, expected, policy.block_cells)
+            if isinstance(rows, Path)
+            else rows.pieces(model, policy.block_cells)
+        ):
             check_fits(table, file_name, count, predicting.done)
             yield predicting.extended(Cells(table, hints))
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from occamgp.algebra.projection import JITTERS, through_factor
 from occamgp.kernels import Kernel, SquaredExponential
+from occamgp.kernels.geometry import Geometry
 from occamgp.numerics import dense
 from occamgp.numerics.pivoted import greedy_pivots
 from occamgp.tiles.orbits import base_kernel
@@ -17,7 +18,7 @@ _JITTER = JITTERS[-1]  # fixed, as points that move may come as close as they li
 
 def covariance(kernel: Kernel, a: Tensor, b: Tensor) -> Tensor:
     """(..., A, B) for points a (..., A, D), and b (B, D) or (S, B, D)."""
-    if type(kernel) is SquaredExponential and not kernel.geometry.compressed:
+    if type(kernel) is SquaredExponential and kernel.geometry == Geometry():
         inverse, centre = torch.exp(-kernel.log_lengthscale), b.detach().mean(dim=-2, keepdim=True)
         unit = base_kernel((a - centre) * inverse, (b - centre) * inverse)
         is_unit = not (kernel.log_variance.requires_grad or kernel.log_variance)

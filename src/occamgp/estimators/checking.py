@@ -14,6 +14,7 @@ from occamgp.algebra import leave_one_out
 from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.posterior import Posterior
 from occamgp.errors import NumericalError
+from occamgp.estimators.blocks import blocks_left_out
 from occamgp.fitted import scores
 from occamgp.fitted.target import Classes
 from occamgp.inference import costs
@@ -74,6 +75,7 @@ class Checked:
     coverage: float | None = None
     limits_matter: bool = True
     unresolved: float = 0.0
+    blocks: list[float] | None = None
 
 
 def _coverage(model: FiniteGP, run: Run) -> tuple[dict[float, float], int]:
@@ -189,7 +191,9 @@ def check_gaussian(selection: Selection, run: Run, floored: int) -> Checked:
         *of_noise,
         *_calibration(coverage, rows, _OTHER_NOISE, noise_free=noise_free),
     ]
-    return Checked(warnings, coverage.get(0.95), unresolved=_unresolved(model, run.policy))
+    blocks = blocks_left_out(selection.task, model, run) if factorises else None
+    unresolved = _unresolved(model, run.policy)
+    return Checked(warnings, coverage.get(0.95), unresolved=unresolved, blocks=blocks)
 
 
 def _rows_to_leave_out(run: Run) -> int:

@@ -97,6 +97,7 @@ def diagnose(selection: Selection, run: Run, names: list[str], checked: Checked)
             if selection.searched
         ],
         unresolved=checked.unresolved,
+        blocks=checked.blocks,
         structure=best.proposal.structure,
         trace=_thinned(run.budget.trace),
         brackets=_thinned(best.brackets),
@@ -112,5 +113,6 @@ def after_update(old: Diagnostics, new: Diagnostics, added: int) -> Diagnostics:
         structure=old.structure,
         kernels=old.kernels,
         unresolved=old.unresolved,
+        blocks=old.blocks,
         added_rows=old.added_rows + added,
     )

@@ -17,7 +17,7 @@ from occamgp.fitted.error_bars import error_bars
 from occamgp.fitted.gp_model import GPModel
 from occamgp.fitted.scores import RowScores
 from occamgp.fitted.training_rows import training_rows
-from occamgp.runtime import threads
+from occamgp.runtime import progress, threads
 
 
 def _joined(found: list[RowScores]) -> RowScores:
@@ -38,6 +38,7 @@ def _given_count(given: Any, count: int) -> int:
 
 class Explaining(Estimator[GPModel]):
     tolerance: float
+    verbose: bool | str
 
     def hyperparameters(self, *, level: float = 0.95) -> pl.DataFrame:
         """Each learned value, with its prior's interval and Laplace's for its posterior."""
@@ -54,6 +55,22 @@ class Explaining(Estimator[GPModel]):
         )
         frame = pl.DataFrame(found, schema | {"note": pl.String})
         return frame if len(model.targets) > 1 else frame.drop("target")
+
+    def certify(
+        self, risk: float = 1e-6, *, random_state: int | np.random.RandomState | None = 0
+    ) -> Evidence:
+        """`evidence_`, with a `probable_lower` and a `probable_upper` that are both close to it.
+
+        Both hold, except with probability `risk` over the probes that `random_state` seeds.
+        """
+        risk, seed = checks.share("risk", risk), checks.seed_from(random_state)
+        targets, shown = training_rows(self.model_, self.policy), progress.Display(self.verbose)
+        found = []
+        for each in targets:
+            run = options.run_from(self.tolerance, None, seed, self.policy, each.device, shown.show)
+            with threads.team(), shown:
+                found.append(scores.certificate(each, risk / len(targets), run))
+        return evidence.total(found)
 
     def leave_one_out(self) -> RowScores:
         """Each training row predicted from all the others."""

@@ -8,9 +8,11 @@ import torch
 from numpy.typing import ArrayLike
 
 from occamgp import checks
+from occamgp.algebra.finite import FiniteGP
 from occamgp.errors import InputError
 from occamgp.estimators import options
 from occamgp.evidence import Evidence, of_targets
+from occamgp.inference.certificate import certified
 from occamgp.kernels import Kernel
 from occamgp.likelihoods.gaussian import Gaussian
 from occamgp.model.dataset import Groups
@@ -33,11 +35,14 @@ def log_evidence(
     time_limit: float | None = None,
     device: str | torch.device = "auto",
     random_state: int | None = 0,
+    certify: bool = False,
+    risk: float = 1e-6,
 ) -> Evidence:
     """The log marginal likelihood of y (N,) at inputs X (N, D) under a zero-mean GP.
 
     Nothing is fitted, centred or scaled. `noise_variance`, one or one per row, is in y's units
-    squared. The other options are those of `GPRegressor`.
+    squared. With `certify` it also has probable ends, which hold except with probability `risk`.
+    The other options are those of `GPRegressor`.
     """
     if not isinstance(kernel, Kernel):
         raise InputError(
@@ -46,6 +51,7 @@ def log_evidence(
         )
     method, place = options.method_from(method), options.device_for(device, X)
     run = options.run_from(tolerance, time_limit, random_state, Policy(), place)
+    certify, risk = checks.switch("certify", certify), checks.share("risk", risk)
     inputs, targets = finite_rows(X, y, "X")
     noises = as_noise(noise_variance, np.ones((len(targets), 1), bool))[:, 0]
     checks.positive("noise_variance", float(noises.min()), "in y's units, squared")
@@ -53,5 +59,7 @@ def log_evidence(
     with threads.team():
         kernel = copy.deepcopy(kernel).to(device=place, dtype=torch.float64)
         data = Groups(inputs, run.seed, place, relative_noise=noises / noise).merge(targets)
-        found = evidence_at(GP(ZeroMean(), kernel, Gaussian(noise)), data, method, run)
+        found = evidence_at(gp := GP(ZeroMean(), kernel, Gaussian(noise)), data, method, run)
+        if certify:
+            found = certified(found, FiniteGP(gp, data), run.share(1), risk)
     return of_targets(found, targets, inputs=inputs)

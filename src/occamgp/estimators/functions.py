@@ -76,7 +76,7 @@ def _as_observed(found: Floats, target: TargetModel) -> Floats:
 
 def _certified(rows: TrainingRows, encoded: Floats, tolerance: float) -> Floats:
     """(4, n) the fields of `Certified`. A mixture's follow from those of its components."""
-    if not affords_products(rows.model, rows.policy):
+    if not affords_products(rows.model, rows.policy, exactly=True):
         raise InputError(
             "A certificate multiplies by all of K, which takes too long for "
             f"{len(rows.model):,} distinct rows; use predict, or fit fewer rows."

@@ -27,6 +27,7 @@ from occamgp.selection.tasks import TargetRows, Task, task_for
 from occamgp.selection.warping import check_values
 from occamgp.tables.features import MOST_NOISE_INPUTS, Features, learn_features
 from occamgp.tables.layout import LARGEST
+from occamgp.tables.places import place_of
 from occamgp.tables.table import Floats, quoted
 from occamgp.tables.training import TrainingTable
 
@@ -79,6 +80,7 @@ class TargetColumn:
 
     def rows(self) -> TargetRows:
         features, known = self.features, self.table.known_noise
+        place = place_of(layout := self.table.layout)
         return TargetRows(
             inputs=features.inputs(self.encoded),
             targets=self.values,
@@ -88,6 +90,8 @@ class TargetColumn:
             noise_features=features.noise_features(self.encoded),
             known_noise=None if known is None else known[self.present, self.index],
             curves=self,
+            place=place,
+            in_degrees=place is not None and layout.columns[place[0]].west is not None,
         )
 
     def curve_terms(self, rows: NDArray[np.intp]) -> Iterator[tuple[int, Floats]]:

@@ -15,6 +15,7 @@ STOPS = {
     budget.TIME_LIMIT: "the time limit was reached",
     budget.INTERRUPTED: "interrupted; this is the best state so far",
 }
+_USEFUL = 0.5  # nats per row, which is what errors 65% larger would lose
 OF_CODES = "a density of the one-hot codes, not a probability of the labels"
 
 
@@ -39,11 +40,30 @@ def evidence_from_below(evidence: Evidence) -> str:
     return f"ELBO {evidence.elbo:,.2f}{error} nats, with {proven} proven"
 
 
+def is_useful(evidence: Evidence, bound: float) -> bool:
+    """Whether that proven end is near enough to the estimate to say anything."""
+    return not abs(bound - evidence.estimate) > _USEFUL * evidence.rows
+
+
+def proven_in_words(evidence: Evidence, digits: int) -> str:
+    lower, upper = (f"{each:,.{digits}f}" for each in (evidence.lower, evidence.upper))
+    if not is_useful(evidence, evidence.lower):
+        return "without a useful bound: proving one would have taken too long"
+    if not is_useful(evidence, evidence.upper):
+        return f"proven to be at least {lower} nats"
+    return f"proven between {lower} and {upper} nats"
+
+
+def certificate_in_words(evidence: Evidence) -> str:
+    ends = f"{evidence.probable_lower:,.2f} and {evidence.probable_upper:,.2f}"
+    return f"between {ends} nats, except with probability {evidence.risk:g}"
+
+
 def evidence_lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
     if is_from_below(evidence):
         yield "Evidence", evidence_from_below(evidence)
         return
-    yield "Evidence", f"proven between {evidence.lower:,.2f} and {evidence.upper:,.2f} nats"
+    yield "Evidence", proven_in_words(evidence, 2)
     if math.isnan(evidence.estimate):
         yield "", "no estimate"
     elif math.isnan(evidence.stderr):
@@ -52,5 +72,5 @@ def evidence_lines(evidence: Evidence) -> Iterator[tuple[str, str]]:
         yield "", f"exactly {evidence.estimate:,.2f}"
     else:
         gap = (evidence.estimate - evidence.lower) / evidence.rows
-        estimate = f"estimate {evidence.estimate:,.2f} +/- {evidence.stderr:,.2f}"
-        yield "", f"{estimate}, {gap:.2g} per row above the lower bound"
+        above = f", {gap:.2g} per row above the lower bound" * is_useful(evidence, evidence.lower)
+        yield "", f"estimate {evidence.estimate:,.2f} +/- {evidence.stderr:,.2f}{above}"

@@ -16,6 +16,7 @@ from occamgp.fitted.evidence_words import (
     evidence_from_below,
     evidence_lines,
     is_from_below,
+    proven_in_words,
     stop_in_words,
 )
 from occamgp.fitted.summary import (
@@ -104,7 +105,7 @@ def _part_values(
     if isinstance(part, Season):
         yield f"period {length_in_words(part.period, units_of(model.layout, columns[0]))}"
         yield from ["at weekends"] * part.weekends
-    for name in part.value_names:
+    for name in (name for name in part.value_names if name != "skew"):
         values = part.value_of(name)
         if isinstance(part, Temporal) and name != "variance" and name != "smoothness":
             if name == "lengthscale":
@@ -115,6 +116,17 @@ def _part_values(
             yield from (pair if i else f"{name}: {pair}" for i, pair in enumerate(pairs))
         elif values != 1 or name not in part.fixed_names():  # a factor's variance of 1 says nothing
             yield f"{name} {written(values)}"
+
+
+def _direction(kernel: Stationary, names: list[str]) -> list[str]:
+    """In the inputs' own units, the axes of the ellipse on which a correlation is constant."""
+    if not (plane := list(kernel.geometry.plane)):
+        return []
+    lengths = np.broadcast_to(kernel.lengthscale, len(names))[plane]
+    axes, sizes, _ = np.linalg.svd(lengths[:, None] * [[1, 0], [kernel.log_of("skew").item(), 1]])
+    angle = (math.degrees(math.atan2(axes[1, 0], axes[0, 0])) + 90) % 180 - 90
+    turn = f"{angle:.0f} degrees from {printable(names[plane[0]])} to {printable(names[plane[1]])}"
+    return [f"turned: {sizes[0]:.4g} at {turn}", f"{sizes[1]:.4g} across that"]
 
 
 def _kernel_lines(model: GPModel, target: TargetModel) -> Lines:
@@ -130,12 +142,14 @@ def _kernel_lines(model: GPModel, target: TargetModel) -> Lines:
             pairs.append(
                 f"{shared[0]:.4g} {words}" if alike else f"one {words}, each in units of its spread"
             )
-        yield from in_lines("Lengthscales", pairs)
+        yield from in_lines("Lengthscales", [*pairs, *_direction(kernel, names)])
     else:
         yield "Kernel", name
         is_category = target.features.categorical_inputs
         for label, part, columns in parts:
             values = list(_part_values(model, target, part, columns))
+            if isinstance(part, Stationary):
+                values += _direction(part, [names[column] for column in columns])
             if isinstance(part, Ranked) and part.is_category.sum() > is_category[columns].sum():
                 values.insert(0, "of whole numbers as categories")
             yield from in_lines(f"  {label}", values)
@@ -145,6 +159,11 @@ def _kernel_lines(model: GPModel, target: TargetModel) -> Lines:
         if isinstance(part, Stationary) and not has_ranks(kernel)  # there, all numbers are
         for each in part.geometry.compressed
     }
+    for _, part, columns in parts:
+        if isinstance(part, Stationary) and (sphere := part.geometry.sphere) is not None:
+            east, north = (printable(names[columns[each]]) for each in sphere.columns)
+            yield "Globe", f"{east} and {north}; their lengthscales are in degrees of 111 km"
+            break
     yield from in_lines("Compressed", [printable(names[column]) for column in sorted(compressed)])
     if (found := target.diagnostics.structure) is not None:
         yield (
@@ -259,6 +278,13 @@ def _inference_lines(target: TargetModel) -> Lines:
             "Calibration",
             f"{diagnostics.coverage:.1%} of left-out rows lie in their 95% interval",
         )
+    if diagnostics.blocks is not None:
+        count, error, inside, single = diagnostics.blocks
+        yield "Gaps", f"RMSE {error:.3g} with each of {count:.0f} blocks of the map left out, and"
+        yield (
+            "",
+            f"{inside:.1%} in their 95% interval; with single rows left out, RMSE {single:.3g}",
+        )
     yield "Stopped", f"{diagnostics.stop_reason}: {stop_in_words(target)}"
 
 
@@ -281,13 +307,14 @@ def _lines(model: GPModel, target: TargetModel) -> Lines:
 
 def _evidence_in_words(target: TargetModel) -> str:
     evidence, reason = target.evidence, target.diagnostics.stop_reason
-    words = f"The evidence provably lies from {evidence.lower:,.1f} to {evidence.upper:,.1f} nats"
+    words = f"The evidence is {proven_in_words(evidence, 1)}"
     if is_from_below(evidence):
         words = f"Its evidence: {evidence_from_below(evidence)}"
     elif evidence.stderr == 0:
         words = f"The evidence is {evidence.estimate:,.1f} nats, computed exactly"
     elif not math.isnan(evidence.estimate):
-        words += f", and is estimated at {evidence.estimate:,.1f} ± {evidence.stderr:,.2f}"
+        words += f". It is estimated at {evidence.estimate:,.1f}"
+        words += "" if math.isnan(evidence.stderr) else f" ± {evidence.stderr:,.2f}"
     words += f"; it is {OF_CODES}" * evidence.method.startswith(OneHot.builtin_name)
     return words + "." + f" The fit stopped early: {STOPS[reason]}." * (reason != budget.TOLERANCE)
 

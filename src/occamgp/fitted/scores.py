@@ -22,6 +22,7 @@ from occamgp.evidence import Evidence
 from occamgp.fitted.mixtures import Mixture
 from occamgp.fitted.prediction import Predictive, ThroughLikelihood
 from occamgp.fitted.training_rows import TrainingRows
+from occamgp.inference.certificate import certified
 from occamgp.inference.costs import affords_products
 from occamgp.likelihoods import Likelihood
 from occamgp.likelihoods.tabulated import NotNormalised
@@ -31,6 +32,7 @@ from occamgp.policy import Policy
 from occamgp.runtime.run import Run
 from occamgp.runtime.threads import chunks
 from occamgp.selection.fixed import evidence_of
+from occamgp.selection.resumption import weights_for
 from occamgp.selection.solvers import is_dense
 from occamgp.tables.table import Floats
 
@@ -200,3 +202,11 @@ def conditional(rows: TrainingRows, given: list[np.ndarray], run: Run) -> Eviden
         targets=evidence.total([whole, summed]).targets,
         row_marks=whole.row_marks,
     )
+
+
+def certificate(rows: TrainingRows, risk: float, run: Run) -> Evidence:
+    """The fit's evidence, with probable ends."""
+    model, jacobian = rows.model, float(rows.log_slopes.sum())
+    known = evidence.shifted_by(rows.target.evidence, -jacobian)
+    weights = weights_for(rows.target.function, model.data)
+    return evidence.shifted_by(certified(known, model, run, risk, weights), jacobian)

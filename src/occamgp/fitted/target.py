@@ -28,6 +28,8 @@ class Diagnostics:
         structure: The nats that the search's structure gained on a plain kernel, and its penalty.
         kernels: Where the kernel was searched for, each one's name and posterior probability.
         unresolved: The variance of the kernel's terms that are shorter than the rows' spacing.
+        blocks: On a map, how many blocks were left out in turn, the RMSE and the coverage that
+            gave, and the RMSE of single rows.
         added_rows: How many rows have come since the hyperparameters were trained.
         sampled_rows: Of a streamed table, how many the kernel and the sizes were chosen on.
         trace, brackets: As in `Budget`.
@@ -49,6 +51,7 @@ class Diagnostics:
     structure: tuple[float, float] | None = None
     kernels: list[tuple[str, float]] = field(default_factory=list)
     unresolved: float = 0.0
+    blocks: list[float] | None = None
     added_rows: int = 0
     sampled_rows: int = 0
     trace: list[tuple[float, float]] = field(default_factory=list)

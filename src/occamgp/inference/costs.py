@@ -33,7 +33,13 @@ def whitening(tiles: Tiles, data: Dataset, rows: int, inducing: int) -> float:
 
 def product(model: FiniteGP, columns: int = 1) -> float:
     """One product with K."""
-    return _OVERHEAD + len(model) ** 2 / 2 * (_entry(model) + (24 if columns > 1 else 0))
+    by_columns = 3 * max(columns, 8) if columns > 1 else 0
+    return _OVERHEAD + len(model) ** 2 / 2 * (_entry(model) + by_columns)
+
+
+def multiplication(model: FiniteGP, columns: int = 1) -> float:
+    """One `FiniteGP.multiply`, which in few inputs is far less."""
+    return _OVERHEAD + (product(model, columns) - _OVERHEAD) * model.products.share
 
 
 def search(model: FiniteGP, rows: int, neighbours: int) -> float:
@@ -73,7 +79,9 @@ def optimiser_step(parameters: int) -> float:
     return _OVERHEAD + 20.0 * parameters**3
 
 
-def affords_products(model: FiniteGP, policy: Policy) -> bool:
+def affords_products(model: FiniteGP, policy: Policy, *, exactly: bool = False) -> bool:
     """Whether conjugate gradients could get anywhere, within the bound on effort."""
-    affordable = policy.fewest_products * product(model) <= 2 * policy.effort * ranks.count()
-    return affordable or len(model) <= policy.long_table
+    if len(model) <= policy.long_table:
+        return True
+    cost = product(model) if exactly else multiplication(model)
+    return policy.fewest_products * cost <= 2 * policy.effort_for(len(model)) * ranks.count()

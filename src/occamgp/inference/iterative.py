@@ -23,6 +23,8 @@ class Iterative(Inference):
 
     def __init__(self, data: Dataset, run: Run, size: int, weights: Tensor | None = None) -> None:
         super().__init__(data, run)
+        if len(data) > run.policy.effort_rows[0]:
+            run.budget.effort = run.policy.effort_for(len(data))
         self.size = size
         self.weights = weights
         self._last: tuple[FiniteGP, Solve] | None = None
@@ -45,7 +47,7 @@ class Iterative(Inference):
             step = next(taken, None)
             if stage is not None and step is not None:
                 self.budget.report(f"{stage}, step {step}")
-            cost = costs.product(model, columns)
+            cost = costs.multiplication(model, columns)
             return step is not None and self.budget.take(cost, final=stage is not None)
 
         return permit
@@ -64,7 +66,7 @@ class Iterative(Inference):
 
     def _allowance(self, model: FiniteGP, steps: float) -> float:
         """The nats that the final solve may leave unsettled: fewer while steps come cheap."""
-        effort = steps * costs.product(model) / self.policy.cheap_solve
+        effort = steps * costs.multiplication(model) / self.policy.cheap_solve
         share = min(0.03, 1e-5 + 1e-3 * min(1.0, len(model) / 20000) ** 2 + 0.01 * effort**2)
         return share * min(self.run.tolerance, 1.0) * len(model)
 
@@ -87,10 +89,10 @@ class Iterative(Inference):
         known = self._last[1] if self._last and self._last[0] is model else None
         if known is not None and not known.logdet_stderr < 0.005 * len(model):
             known = None
-        permit = self._permit(model, self.policy.final_cg_steps, "solving for the bound")
+        rough, error = in_float32(model, preconditioner, self.run.gain(len(self.data)), self.policy)
+        permit = self._permit(rough, self.policy.final_cg_steps, "solving for the bound")
         seed = self.run.seed if known is None else None
         solver = partial(certified_solve, model, preconditioner, nystrom, permit=permit)
-        rough, error = in_float32(model, preconditioner, self.run.gain(len(self.data)), self.policy)
         multiply = journal.products(self.budget, rough)
         watching = watch if rough is model else None  # rough steps prove nothing on the way
         solve = solver(self.weights, nats, seed=seed, watch=watching, multiply=multiply)

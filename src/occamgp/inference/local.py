@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
 import torch
 
@@ -23,14 +22,14 @@ class LocalVecchia(Inference):
     name = "neighbours"
 
     def optimise(self, candidate: Candidate) -> None:
-        data, sample, count = self.data, self.policy.local_sample, self.policy.local_neighbours
+        data, count = self.data, self.policy.local_neighbours
+        sample = min(len(data), self.policy.local_sample)
         model, self.cut_short = candidate.model(data), True
         if not self.budget.take(costs.search(model, sample, count)):
             return
-        index = vecchia.find_neighbours(model.tiles, model.points, count, sample)
         self._maximise(
             candidate,
-            partial(vecchia.likelihood, index=index),
+            vecchia.coarse_to_fine(model, count, sample, sizes.strata(model, self.policy)),
             stage=f"optimising with {count} neighbours",
             cost=costs.conditionals(model, sample, count),
             gain=max(1.0, len(data) / sample),
@@ -82,5 +81,6 @@ class LocalVecchia(Inference):
             noise=model.noise,
             neighbours=sizes.prediction_neighbours(wanted, self.policy),
             residual=model.targets,
+            strata=sizes.strata(model, self.policy),
         )
         return Inferred(gp=gp, evidence=found, posterior=posterior, neighbours=count)

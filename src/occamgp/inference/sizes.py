@@ -13,6 +13,8 @@ from occamgp.algebra import vecchia
 from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.nystrom import Nystrom, select_points
 from occamgp.inference import costs, memory
+from occamgp.kernels.base import parts_of
+from occamgp.kernels.stationary import Stationary
 from occamgp.policy import Policy
 from occamgp.runtime.run import Run
 
@@ -88,7 +90,7 @@ def free_inducing_count(model: FiniteGP, policy: Policy) -> int:
         policy.fewest_inducing,
         min(policy.cheap_inducing, memory.most_inducing(model.data)),
     )
-    while count < most and costs.nystrom(model, 2 * count) < costs.product(model):
+    while count < most and costs.nystrom(model, 2 * count) < costs.multiplication(model):
         count *= 2
     return count
 
@@ -166,3 +168,11 @@ def inducing_count_on_a_sample(model: FiniteGP, run: Run) -> int | None:
 def prediction_neighbours(count: int, policy: Policy) -> int:
     """For new rows, after a fit with `count`."""
     return min(max(count, policy.cheap_neighbours), policy.prediction_neighbours)
+
+
+def strata(model: FiniteGP, policy: Policy) -> int:
+    """Of neighbours. In a map's gap, the nearest rows all lie on one of its edges."""
+    parts = parts_of(model.gp.kernel, list(range(inputs := model.data.inputs.shape[1])))
+    shapes = (part.geometry for part, _ in parts if isinstance(part, Stationary))
+    is_map = inputs < policy.field_inputs or any(each.sphere or each.plane for each in shapes)
+    return max(1, min(4, int(math.log(len(model) / 4, 8)))) if is_map else 1

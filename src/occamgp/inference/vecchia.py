@@ -41,9 +41,16 @@ class Vecchia(Iterative):
 
     @classmethod
     def sized_for(cls, gp: GP, data: Dataset, run: Run, *, to_train: bool) -> Inference:
-        if not costs.affords_products(model := FiniteGP(gp, data), run.policy):
+        model, policy = FiniteGP(gp, data), run.policy
+        found, held = cls(data, run, 0), memory.most_neighbours(data) >= policy.fewest_neighbours
+        if len(data) > policy.long_table and not (
+            held
+            and costs.affords_products(model, policy)
+            and run.budget.allows(4 * costs.multiplication(model), final=True)
+        ):
             return LocalVecchia(data, run)
-        return cls(data, run, sizes.neighbour_count(model, run, run.policy.cheap_neighbours))
+        found.size = sizes.neighbour_count(model, run, policy.cheap_neighbours)
+        return found
 
     def index(self, model: FiniteGP) -> Tensor:
         """The neighbours, which are found again only if the metric or the size has changed."""
@@ -61,6 +68,9 @@ class Vecchia(Iterative):
         slopes = model.noise_slopes if gradient else None
         return vecchia.VecchiaFactor(model.tiles, model.points, model.noise, index, slopes)
 
+    def _reach(self, model: FiniteGP) -> float:
+        return sizes.last_doubling(model, min(self.size, self.policy.cheap_neighbours), self.run)
+
     def _joint_preconditioner(
         self, model: FiniteGP, factor: Callable[[], vecchia.VecchiaFactor]
     ) -> JointPreconditioner | None:
@@ -72,8 +82,7 @@ class Vecchia(Iterative):
         ):
             return None
         with suppress(NumericalError):
-            reach = sizes.last_doubling(model, min(self.size, policy.cheap_neighbours), self.run)
-            if reach > policy.far_reaching and budget.take(
+            if self._reach(model) > policy.far_reaching and budget.take(
                 3 * costs.nystrom(model, count), final=True
             ):
                 rows = select_points(model.of(model.data.sample(8 * count)), count)
@@ -85,6 +94,12 @@ class Vecchia(Iterative):
     def optimise(self, candidate: Candidate) -> None:
         data = self.data
         model, gain = candidate.model(data), self.run.gain(len(data))
+        if len(data) > self.policy.long_table or not model.products.is_exact:
+            # The bound's gradient takes all of K, and is worth that only if far rows matter.
+            (local := LocalVecchia(data, self.run)).optimise(candidate)
+            model, self.cut_short = candidate.model(data), local.cut_short
+            if self._reach(model) < self.policy.screened:
+                return
         blocks, product = costs.conditionals(model, len(data), self.size), costs.product(model)
         self.cut_short = True
         if not self.budget.allows(product + blocks):
@@ -140,6 +155,7 @@ class Vecchia(Iterative):
             noise=model.noise,
             neighbours=sizes.prediction_neighbours(self.size, policy),
             residual=residual,
+            strata=sizes.strata(model, policy),
         )
         evidence = bounds.bracket(self.name, nystrom, solve, logdet)
         return Inferred(
@@ -155,7 +171,8 @@ class Vecchia(Iterative):
         too_large = 2 * self.size + 1 > memory.most_neighbours(model.data)
         if too_large or self.size >= min(self.policy.most_neighbours, len(model) - 1):
             return math.inf
-        return costs.conditionals(model, len(model), 2 * self.size + 1) + 3 * costs.product(model)
+        blocks = costs.conditionals(model, len(model), 2 * self.size + 1)
+        return blocks + 3 * costs.multiplication(model)
 
     def refine(self, excess: float) -> None:
         self.size = sizes.more_neighbours(self.size, excess, self.policy)

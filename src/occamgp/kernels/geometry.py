@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from occamgp.kernels.sphere import Sphere
+
 
 @dataclass(frozen=True)
 class Compression:
@@ -30,10 +32,23 @@ class Geometry:
     categorical: Columns of whole-number codes, whose difference is 0 if equal and 1 if not. That
         is the distance between corners of a simplex, so every radial profile stays valid.
     compressed: Numeric columns whose long tails are drawn in.
+    sphere: The columns that are a longitude and a latitude, if any are.
+    plane: Two numeric columns between which the kernel has a skew, or none.
     """
 
     categorical: tuple[int, ...] = ()
     compressed: tuple[Compression, ...] = ()
+    sphere: Sphere | None = None
+    plane: tuple[int, ...] = ()
+
+    @property
+    def is_round(self) -> bool:
+        """Whether distances are chords through the globe."""
+        return self.sphere is not None and not self.sphere.centre
+
+    def sources(self, inputs: int) -> list[int]:
+        """For each of the `coordinates`, the input whose lengthscale it has."""
+        return [*range(inputs), *([self.sphere.longitude] if self.sphere and self.is_round else [])]
 
     def __deepcopy__(self, memo: object) -> "Geometry":
         return self  # it is frozen, and may list thousands of columns
@@ -47,8 +62,10 @@ class Geometry:
         ]
         return np.array([each.column for each in self.compressed], np.int64), np.array(numbers).T
 
-    def compress(self, inputs: Tensor) -> Tensor:
-        """The inputs (..., D) with their tails drawn in."""
+    def coordinates(self, inputs: Tensor) -> Tensor:
+        """(..., D or D + 1) the inputs (..., D) with their tails drawn in, and on any sphere."""
+        if self.sphere is not None:
+            inputs = self.sphere.coordinates(inputs)
         if not self.compressed:
             return inputs
         columns = torch.tensor(self._tails[0], device=inputs.device)
@@ -57,19 +74,17 @@ class Geometry:
         return inputs.index_copy(-1, columns, drawn_in)
 
     def differences(self, a: Tensor, b: Tensor) -> Tensor:
-        """(n, D) by column, between each row of a (n, D) and the same row of b."""
-        found, coded = self.compress(a) - self.compress(b), list(self.categorical)
+        """By coordinate, between each row of a (n, D) and the same row of b."""
+        found, coded = self.coordinates(a) - self.coordinates(b), list(self.categorical)
         found[:, coded] = found[:, coded].sign()
         return found
 
-    def distance(self, a: Tensor, b: Tensor, inverse_lengthscale: Tensor) -> Tensor:
-        """Scaled distances (A, B) between the rows of a (A, D) and b (B, D)."""
-        a, b, inverse = self.compress(a), self.compress(b), inverse_lengthscale
+    def distance(self, a: Tensor, b: Tensor, inverse: Tensor) -> Tensor:
+        """(A, B) between coordinates a (A, C) and b (B, C), with `inverse` lengthscales (C,)."""
         if not self.categorical:
             return _euclidean(a, b, inverse)
         numeric = a.new_ones(a.shape[-1])
         numeric[list(self.categorical)] = 0.0
-        inverse = inverse.expand(a.shape[-1])
         squared = _euclidean(a, b, inverse * numeric).square()
         for column in self.categorical:
             differ = a[..., :, None, column] != b[..., None, :, column]

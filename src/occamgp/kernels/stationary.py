@@ -28,7 +28,7 @@ class Stationary(Parametrised):
         fixed: The names among these two that fitting must not change.
 
     Outside a fit, a value that was left out is 1. A fitted kernel also knows which columns are
-    categories and which it compresses.
+    categories, which it compresses and which are a place on the globe; and it may have a `skew`.
     """
 
     log_lengthscale: nn.Parameter
@@ -58,20 +58,61 @@ class Stationary(Parametrised):
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         self.check_columns(a.shape[-1])
-        distance = self.geometry.distance(a, b, torch.exp(-self.log_lengthscale))
+        inverse = self.inverse_lengthscales(a.shape[-1])
+        distance = self.geometry.distance(self.coordinates(a), self.coordinates(b), inverse)
         return self.log_variance.exp() * self.profile(distance)
+
+    def inverse_lengthscales(self, inputs: int) -> Tensor:
+        """(C,) those of the `coordinates`."""
+        return torch.exp(-self.log_lengthscale).expand(inputs)[self.geometry.sources(inputs)]
+
+    def coordinates(self, inputs: Tensor) -> Tensor:
+        """(..., C) along whose axes the lengthscales are measured, from inputs (..., D)."""
+        found = self.geometry.coordinates(inputs)
+        if not self.geometry.plane:
+            return found
+        first, second = self.geometry.plane
+        lengths = self.log_lengthscale.expand(inputs.shape[-1])
+        slope = self.log_of("skew") * torch.exp(lengths[second] - lengths[first])
+        is_second = torch.arange(found.shape[-1], device=found.device) == second
+        return found - slope * found[..., first, None] * is_second
+
+    def tilt(self, plane: Iterable[int]) -> None:
+        """Let it learn anisotropy at any angle between two columns, by one more parameter.
+
+        Along its ridges, the second rises by log(skew) lengthscales for each of the first.
+        """
+        self.geometry = replace(self.geometry, plane=tuple(plane))
+        if "skew" not in self.value_names:
+            self.value_names = [*self.value_names, "skew"]
+            self.log_skew = nn.Parameter(self.log_variance.new_zeros(()))
+
+    def as_kind(self, kind: type["Stationary"], *, afresh: bool = False) -> "Stationary":
+        """Another profile that treats the columns alike, and has its values unless `afresh`."""
+        other = kind() if afresh else kind(lengthscale=self.lengthscale, variance=self.variance)
+        other.geometry = self.geometry
+        if self.geometry.plane:
+            other.tilt(self.geometry.plane)
+            other.log_skew.detach().copy_(self.log_skew.detach())
+        return other
 
     def diag(self, a: Tensor) -> Tensor:
         return self.log_variance.exp() * self.profile(a.new_zeros(a.shape[:-1]))
 
     def compressing(self, compressed: Iterable[Compression]) -> Self:
-        """With the same parameters, and just these inputs compressed."""
-        other, in_order = copy.copy(self), tuple(sorted(compressed, key=lambda each: each.column))
+        """With the same parameters, and just these inputs compressed, unless on the sphere."""
+        other, sphere = copy.copy(self), self.geometry.sphere
+        kept = (each for each in compressed if not (sphere and each.column in sphere.columns))
+        in_order = tuple(sorted(kept, key=lambda each: each.column))
         other.geometry = replace(self.geometry, compressed=in_order)
         return other
 
     def check_columns(self, columns: int) -> None:
         special = [*self.geometry.categorical, *(c.column for c in self.geometry.compressed)]
+        special += [
+            *self.geometry.plane,
+            *(self.geometry.sphere.columns if self.geometry.sphere else ()),
+        ]
         if not all(0 <= column < columns for column in special):
             raise InputError(
                 f"This {type(self).__name__} was fitted to more than {columns} input columns; give "
@@ -85,6 +126,8 @@ class Stationary(Parametrised):
             text += f"<categorical {list(self.geometry.categorical)}>"
         if self.geometry.compressed:
             text += f"<compressed {[each.column for each in self.geometry.compressed]}>"
+        if self.geometry.sphere:
+            text += f"<sphere {list(self.geometry.sphere.columns)}>"
         return text
 
 

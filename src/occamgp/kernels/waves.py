@@ -91,14 +91,15 @@ def _by_code(
 
 
 def _stationary(kernel: Stationary, centre: Tensor, generator: np.random.Generator) -> Features:
-    geometry, inverse = kernel.geometry, np.ones(len(centre)) / kernel.lengthscale
-    numeric = [column for column in range(len(centre)) if column not in geometry.categorical]
+    geometry, origin = kernel.geometry, kernel.coordinates(centre).detach()
+    inverse = kernel.inverse_lengthscales(len(centre)).detach().cpu().numpy()
+    numeric = [column for column in range(len(origin)) if column not in geometry.categorical]
     frequencies, weights, scale = _spectrum(kernel, max(1, len(numeric)), generator)
     speeds = centre.new_tensor(frequencies[: len(numeric)] * inverse[numeric, None])
-    origin, seed = geometry.compress(centre), int(generator.integers(2**62))
+    seed = int(generator.integers(2**62))
 
     def angles(x: Tensor) -> Tensor:
-        found = (geometry.compress(x) - origin)[:, numeric] @ speeds
+        found = (kernel.coordinates(x) - origin)[:, numeric] @ speeds
         for column in geometry.categorical:
             # Each category is a corner of a simplex with its own frequency.
             corners, which = _by_code(x, column, seed, lambda own: own.standard_normal(COUNT))

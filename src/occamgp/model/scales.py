@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from occamgp.kernels.sphere import Sphere
 from occamgp.parameters import Vector
 from occamgp.runtime.threads import chunks
 
@@ -19,6 +20,8 @@ class Scales:
         inputs, widest: (D,) each input's spread without its outliers, and with them.
         constant, categorical: (D,) which inputs are so.
         target: The target's variance.
+        place: The inputs that run east and north, if the rows are on a map.
+        sphere: If those are a longitude and a latitude.
     """
 
     inputs: Vector
@@ -26,6 +29,20 @@ class Scales:
     constant: NDArray[np.bool_]
     categorical: NDArray[np.bool_]
     target: float
+    place: tuple[int, int] | None = None
+    sphere: Sphere | None = None
+
+    @property
+    def seam(self) -> int | None:
+        """A longitude that goes round the globe. It has no order, as its ends meet."""
+        return None if self.sphere is None or self.sphere.centre else self.sphere.longitude
+
+    @property
+    def ordered(self) -> list[int]:
+        """The inputs that vary along a line."""
+        return [
+            int(c) for c in np.flatnonzero(~self.categorical & ~self.constant) if c != self.seam
+        ]
 
 
 def _deviation(values: Vector) -> Vector:

@@ -21,7 +21,7 @@ class LogDeterminant(NamedTuple):
     truncation: float
 
 
-def _quadrature(coefficients: Sequence[tuple[float, float]]) -> tuple[Vector, Vector]:
+def quadrature(coefficients: Sequence[tuple[float, float]]) -> tuple[Vector, Vector]:
     """Nodes and weights (summing to 1) for one probe's spectral measure."""
     length, momentum = np.array(coefficients).T
     diagonal = 1 / length
@@ -46,7 +46,7 @@ def estimate_log_determinant(
     """
     if not coefficients or not all(coefficients):
         return LogDeterminant(math.nan, math.nan, 1.0)
-    rules = [_quadrature(probe) for probe in coefficients]
+    rules = [quadrature(probe) for probe in coefficients]
     nodes = np.concatenate([rule[0] for rule in rules])
     weights = np.concatenate([w * norm for (_, w), norm in zip(rules, squared_norms, strict=True)])
     weights /= len(rules)

@@ -7,9 +7,10 @@ import numpy as np
 
 from occamgp.fitted.error_bars import ErrorBar, error_bars
 from occamgp.fitted.gp_model import GPModel
+from occamgp.fitted.grids import Grid, map_columns
 from occamgp.fitted.summary import length_in_words, printable, units_of
 from occamgp.policy import Policy
-from occamgp.report import pictures, sections
+from occamgp.report import maps, pictures, sections
 from occamgp.report.display import Html, table
 from occamgp.report.drawing import MOST_BARS
 from occamgp.report.findings import Findings
@@ -35,6 +36,17 @@ def _effects(found: Findings) -> Iterator[Html]:
     words = {} if found.target.is_gaussian else {"whole": "the function's usual spread"}
     words |= {"curve": "median observation"} if found.target.has_own_likelihood else {}
     return sections.effects(found, partial(pictures.effect, found), **words)
+
+
+def _map(model: GPModel, found: Findings) -> Iterator[Html]:
+    if (columns := map_columns(model)) is None or not set(columns) <= set(found.varying):
+        return
+    drawn = maps.Map.of(model, found, Grid.over(model, columns, maps.shape_for(found)))
+    note = "What a new observation would be, and how uncertain that is."
+    if len(found.varying) > 2:
+        note += " The other inputs are at their medians or commonest categories."
+    both = (picture(partial(drawn.draw, std=std), HALF, 3.4) for std in (False, True))
+    yield section("The map", note, *both)
 
 
 def _components(found: Findings) -> Html:
@@ -103,7 +115,7 @@ def drawn(model: GPModel, index: int, policy: Policy) -> Drawn:
     # Unless a user's own log_prob sums to 1, only the function is known.
     observable = not np.isnan(found.left_out.residual[found.rows.present]).any()
     own = (
-        [*_effects(found), _components(found), _checks(found)]
+        [*_map(model, found), *_effects(found), _components(found), _checks(found)]
         if observable
         else [_components(found)]
     )

@@ -97,7 +97,7 @@ def bracket(found: KernelFindings) -> Html:
     else:
         note += (
             "The bounds are on the evidence at the hyperparameters of the moment. Judge the fit by "
-            "the lower one: the upper one is a proof that usually stays loose."
+            "the lower one. The upper one is a proof that stays loose; certify gives a close one."
         )
     return section("The evidence over time", note, picture(partial(pictures.bracket, found), WIDE))
 

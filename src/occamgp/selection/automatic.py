@@ -11,7 +11,6 @@ from occamgp.inference.base import Inference, Inferred
 from occamgp.inference.blockwise import Blockwise
 from occamgp.inference.exact import Exact
 from occamgp.inference.inducing import CGLB
-from occamgp.inference.local import LocalVecchia
 from occamgp.inference.methods import AUTO, METHODS, is_variational
 from occamgp.inference.one_hot import CodeRegression
 from occamgp.inference.state_space import StateSpace
@@ -80,7 +79,7 @@ def pick(name: str, gp: GP, data: Dataset, run: Run, *, to_train: bool) -> Infer
     if len(data) > policy.long_table:
         points = sizes.inducing_count_on_a_sample(model, run)
         if points is None:
-            return LocalVecchia(data, run)
+            return Vecchia.sized_for(gp, data, run, to_train=to_train)
         return SVGP(data, run, count=points, thorough=False)
     # Neighbours and inducing points both bound the log-determinant; take the tighter for its cost.
     vecchia = Vecchia(data, run, sizes.neighbour_count(model, run, policy.cheap_neighbours))

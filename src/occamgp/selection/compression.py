@@ -53,7 +53,7 @@ class CompressionSearch:
 
     def __init__(self, data: Dataset, scales: Scales, optimise: Optimise, margin: float) -> None:
         inputs, self._optimise, self._margin = data.inputs[:_SAMPLE].cpu().numpy(), optimise, margin
-        numeric = np.flatnonzero(~scales.categorical & ~scales.constant).tolist()
+        numeric = [c for c in scales.ordered if c not in (scales.place or ())]
         self._options: dict[int, list[Compression]] = {}
         for span in chunks(len(numeric), 1 + 2**18 // len(inputs)):
             self._options |= _compressions(numeric[span], inputs.T[numeric[span]])

@@ -138,6 +138,8 @@ class Driver:
             each for each in structured[:1] if each.structure and operator.gt(*each.structure)
         ]
         self._proposed = [*structured, *plain]
+        if leading and not automatic.may_be_dense(self._task.data, self._run.policy):
+            leading, plain = [], leading  # training is dear, and the search has ranked them
         if ranked is not None and repays_its_cost(
             ranked, plain[0].candidate, self._task, self._run
         ):
@@ -201,7 +203,8 @@ class Driver:
 
         Its blocks are blind to what lies between their rows, which the pilot's neighbours see.
         """
-        if not self._trained or len(self._task.data) <= 1.5 * self._run.policy.block_rows:
+        short = len(self._task.data) <= 1.5 * self._run.policy.block_rows
+        if not self._trained or short or self._task.scales.place:
             return False
         inferred = self._best.inferred
         weights = inferred.posterior.functions[0].weights

@@ -5,7 +5,6 @@ variance. That matters only where the data say next to nothing.
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 from occamgp.algebra import exact, state_space, vecchia
 from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.posterior import ScalarPosterior
-from occamgp.inference import costs
+from occamgp.inference import costs, sizes
 from occamgp.inference.candidate import Candidate
 from occamgp.inference.ties import Ties, penalised
 from occamgp.model.dataset import Dataset
@@ -99,10 +98,9 @@ def deviations(
             assert found.curvature is not None
             precision = directions @ found.curvature() @ directions.T
         elif len(data) > policy.long_table:  # Vecchia's likelihood stands in
-            index = vecchia.find_neighbours(
-                model.tiles, model.points, policy.local_neighbours, policy.local_sample
+            objective = vecchia.coarse_to_fine(
+                model, policy.local_neighbours, policy.local_sample, sizes.strata(model, policy)
             )
-            objective = partial(vecchia.likelihood, index=index)
             precision = _hessian(candidate, data, directions, objective)
         else:
             precision = _information(candidate, data, directions, posterior, policy)

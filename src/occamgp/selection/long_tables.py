@@ -6,18 +6,19 @@ sampled rows that keep their neighbours among all, and so is a start with far sh
 
 import math
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 
 from occamgp.algebra import vecchia
-from occamgp.inference import costs
+from occamgp.inference import costs, sizes
 from occamgp.inference.candidate import Candidate
 from occamgp.model.dataset import Dataset
 from occamgp.policy import Policy
 from occamgp.runtime.run import Run
 from occamgp.selection import multistart
 from occamgp.selection.starts import Starts
+from occamgp.selection.sums import from_each_term
 from occamgp.selection.tasks import Task
 
 _STAGE = "refining the starts among all the rows"
@@ -59,15 +60,12 @@ def _among_all(found: list[Candidate], starts: Starts, data: Dataset, run: Run) 
     if not budget.take(costs.search(model, sample, count)):
         return leader
     # The same neighbours for all, so that their values differ only by the kernels.
-    index = vecchia.find_neighbours(model.tiles, model.points, count, sample)
+    objective = vecchia.coarse_to_fine(model, count, sample, sizes.strata(model, run.policy))
     weight, cost = len(data) / sample, costs.conditionals(model, sample, count)
     del model
 
     def optimised(start: Candidate, most: int) -> Candidate:
-        candidate, objective = (
-            start.moved_to(start.point),
-            partial(vecchia.likelihood, index=index),
-        )
+        candidate = replace(start, value=-math.inf, curvature=None)
         candidate.optimise(data, objective, budget, stage=_STAGE, cost=cost, gain=weight, most=most)
         return candidate
 
@@ -75,6 +73,7 @@ def _among_all(found: list[Candidate], starts: Starts, data: Dataset, run: Run) 
     trials = [
         optimised(each, run.policy.glance) for each in [*found, *_shorter(leader, starts, data)]
     ]
+    trials += from_each_term(starts, lambda start: optimised(start, 30))
     best = max(trials, key=lambda candidate: candidate.value)
     if best.value > leader.value + weight * (3 + best.free_in_kernel):
         return optimised(best, 30)

@@ -19,6 +19,7 @@ from occamgp.model.scales import Scales
 from occamgp.runtime.run import Run
 from occamgp.selection.compression import CompressionSearch
 from occamgp.selection.starts import Starts
+from occamgp.selection.sums import from_each_term
 from occamgp.selection.wide import WideSearch, needs_ties
 
 
@@ -120,6 +121,7 @@ class MultiStart:
         first = starts.first
         screened = [first if screened_first else self._screen(first.moved_to(first.point))]
         screened += map(self._screen, starts.other_periods())
+        screened += from_each_term(starts, self._screen)
         for tried, candidate in enumerate(
             starts.alternatives(self._generator, self._policy.most_starts)
         ):

@@ -115,5 +115,6 @@ def log_prior_of(kernel: Kernel, inputs: int, policy: Policy) -> float:
     seasons = sum(isinstance(part, Periodic) for part, _ in parts)
     kinds = {(type(part), len(seen)) for part, seen in parts if not isinstance(part, Periodic)}
     ideas = seasons + max(len(kinds) - 1, len(parts) > 1 and not seasons)
+    ideas += first is not None and bool(first.geometry.plane)
     smoothness = _SMOOTHNESS.get(NAME_OF.get(type(first), ""), 0.25)
     return math.log(smoothness) - math.log(policy.structure_odds) * ideas

@@ -83,7 +83,7 @@ class Pilot:
         """Of a stationary kernel: trained again as a Matern 1/2."""
         own = self.candidate.gp.kernel
         assert isinstance(own, Stationary)
-        (rough := Matern12()).geometry = own.geometry
+        rough = own.as_kind(Matern12, afresh=True)
         start = replace(self.task.starts(rough).first, ties=self.candidate.ties)
         return Pilot(
             self.task, start.moved_to(self.candidate.point), self.run, self._index

@@ -27,6 +27,7 @@ from occamgp.kernels import (
 from occamgp.kernels.base import Columns, Combination, Product
 from occamgp.kernels.parametrised import Parametrised
 from occamgp.kernels.ranked import Ranked, has_ranks
+from occamgp.kernels.sphere import Sphere
 from occamgp.kernels.temporal import Accumulating
 from occamgp.model.dataset import Dataset
 from occamgp.model.scales import Scales
@@ -38,6 +39,7 @@ from occamgp.selection.time_ranges import TimeScales
 _VARIANCE = (1e-8, 1e4)  # any higher, and rounding in K would show beside the noise floor
 _LENGTHSCALE = _PERIOD = (1e-6, 1e5)
 _WITHOUT_UNITS = (1e-2, 1e3)
+_SKEW = math.exp(-30), math.exp(30)
 _NO_EFFECT = 1e30  # the lengthscale of a constant input, of which the data say nothing
 # Priors: the median over the start, and the logarithm's standard deviation. A smooth function looks
 # like a piece of one that varies far more, so its variance may be well above the targets'.
@@ -132,6 +134,9 @@ def _ranges_of(
     found = {"variance": ParameterRange.around(VARIANCE, variance, 1.0, _VARIANCE)}
     if isinstance(part, Stationary):
         found["lengthscale"] = _lengthscales(part, columns, scales, repeat)
+    if "skew" in part.value_names:
+        own = ParameterRange.around(OTHER, 1.0, 1.0, _SKEW)
+        found["skew"] = own.with_prior(*_UNITLESS_PRIOR)
     if isinstance(part, RationalQuadratic):
         found["alpha"] = ParameterRange.around(OTHER, 1.0, 1.0, _WITHOUT_UNITS)
     if isinstance(part, Periodic):
@@ -183,6 +188,14 @@ def _related(
     )
 
 
+def _put_on(sphere: Sphere, part: Stationary, columns: list[int]) -> None:
+    if set(sphere.columns) <= set(columns):
+        east, north = map(columns.index, sphere.columns)
+        own = replace(sphere, longitude=east, latitude=north)
+        part.geometry = replace(part.geometry, sphere=own)
+        part.geometry = part.compressing(part.geometry.compressed).geometry
+
+
 def _shape(part: Parametrised, columns: Positions, scales: Scales, data: Dataset) -> None:
     """Size what was left out of a part to its columns, and tell it what they are."""
     for name in part.left_out.intersection(part.per_input):
@@ -190,6 +203,8 @@ def _shape(part: Parametrised, columns: Positions, scales: Scales, data: Dataset
     categorical = tuple(np.flatnonzero(scales.categorical[columns]).tolist())
     if isinstance(part, Stationary):
         part.geometry = replace(part.geometry, categorical=categorical)
+        if scales.sphere and "lengthscale" in part.left_out:
+            _put_on(scales.sphere, part, columns.tolist())
     elif isinstance(part, Ranked):
         if not len(part.knots):
             part.rank_among(data.inputs[:, columns], scales.categorical[columns])

@@ -30,30 +30,30 @@ _SAMPLE, _ROWS_PER_CODE = 50_000, 3
 _NOISE_FREE = 1e-4  # of the target's variance
 
 
-def _numeric(task: Task) -> list[int]:
-    return list(map(int, np.flatnonzero(~task.scales.categorical & ~task.scales.constant)))
-
-
 def smooth_part(task: Task) -> Kernel:
     """A Matern 5/2 that no long tail of an input can mislead."""
     middles, widths = task.data.centre.tolist(), (_STRAIGHT * task.scales.inputs).tolist()
-    tails = (Compression(c, middles[c], widths[c], middles[c]) for c in _numeric(task))
+    tails = (Compression(c, middles[c], widths[c], middles[c]) for c in task.scales.ordered)
     return Matern52().compressing(tails)
 
 
 def _possible_codes(task: Task) -> list[int]:
     """The inputs whose whole numbers repeat, as those of a store or a subject would."""
     inputs = task.data.inputs[:_SAMPLE].cpu().numpy()
-    whole = (column for column in _numeric(task) if not np.any(inputs[:, column] % 1))
+    whole = (column for column in task.scales.ordered if not np.any(inputs[:, column] % 1))
     return [c for c in whole if 3 <= len(np.unique(inputs[:, c])) <= len(inputs) / _ROWS_PER_CODE]
 
 
 def ranked_kernel(task: Task) -> Kernel:
-    found, inputs = smooth_part(task) + Trees() + Effects(), task.data.inputs
+    inputs, seam = task.data.inputs, task.scales.seam
+    rough: list[Kernel] = [Trees(), Effects()]
+    if seam is not None:
+        rough = [each.on(c for c in range(inputs.shape[1]) if c != seam) for each in rough]
+    found = smooth_part(task) + rough[0] + rough[1]
     if codes := _possible_codes(task):
         (intercepts := Effects()).rank_among(inputs[:, codes], np.ones(len(codes), dtype=bool))
         found += intercepts.on(codes)
-    if (numeric := _numeric(task)) and task.gp.mean.covariance is None:
+    if (numeric := task.scales.ordered) and task.gp.mean.covariance is None:
         found += Linear().levelling_off(inputs[:, numeric], _STRAIGHT_RANGES).on(numeric)
     return found
 
@@ -92,9 +92,9 @@ class RankedSearch:
         task, policy, rows = self._task, self._run.policy, self._block[0].stop
         if _is_smooth(plain, task) or not self._run.budget.allows(0.0):
             return None
-        smoothest, own = SquaredExponential(), plain.template.kernel
+        own = plain.template.kernel
         assert isinstance(own, Stationary)
-        smoothest.geometry = own.geometry
+        smoothest = own.as_kind(SquaredExponential, afresh=True)
         rival = plain.value
         if len(task.data) > policy.exact_search_up_to:  # the plain kernels are still to be searched
             start = replace(task.starts(smoothest).first, ties=plain.ties).moved_to(plain.point)

@@ -158,9 +158,8 @@ class Earlier:
             return named(data, run, count=self.size * (name == self.method))
         if name not in (AUTO, self.method) or kind is None or not issubclass(kind, Iterative):
             return None
-        long = name == AUTO and len(data) > policy.long_table
         grown = len(data) > 1.5 * self.distinct_rows
-        if long or grown or not costs.affords_products(FiniteGP(gp, data), policy):
+        if grown or not costs.affords_products(FiniteGP(gp, data), policy):
             return None
         size = max(self.size, 2 * policy.fewest_inducing)
         if kind is Vecchia:

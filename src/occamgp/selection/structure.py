@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from occamgp.algebra import exact, vecchia
@@ -27,6 +28,7 @@ from occamgp.kernels import (
     Stationary,
 )
 from occamgp.kernels.base import Sum, parts_of, terms_of
+from occamgp.parameters import Vector
 from occamgp.runtime.run import Run
 from occamgp.selection.occam import log_prior_of, measure_curvature, occam_penalty
 from occamgp.selection.periods import MOST_OVERTONES, Line, Spectrum
@@ -35,6 +37,8 @@ from occamgp.selection.tasks import Task
 
 STAGE = "searching for structure"
 TREND_RANGES = 3.0  # beyond the rows; a forecast seldom looks further, and a mistyped input does
+_MOST_SCALES = 4
+_FADED = 1.0  # a lengthscale over its input's spread, below which it spans only part of the rows
 _SMOOTHER = (Matern12, Matern32, Matern52, SquaredExponential)
 
 
@@ -52,13 +56,6 @@ class Structure:
         return self.candidate.value - self.penalty
 
 
-def _as_kind(kind: type[Stationary], model: Stationary, *, afresh: bool = False) -> Stationary:
-    """A kernel that treats the columns as `model` does, and has its values unless `afresh`."""
-    kernel = kind() if afresh else kind(lengthscale=model.lengthscale, variance=model.variance)
-    kernel.geometry = model.geometry
-    return kernel
-
-
 class StructureSearch:
     """Under Gaussian noise. Inputs that only mark gaps get no terms of their own."""
 
@@ -73,7 +70,9 @@ class StructureSearch:
         )
         self._columns = list(range(len(scales.inputs)))
         self._varying = np.flatnonzero(~scales.constant[: len(self._columns) - task.flags]).tolist()
-        self._numeric = [column for column in self._varying if not scales.categorical[column]]
+        self._numeric = [column for column in self._varying if column in scales.ordered]
+        self._is_field = bool(scales.place) or len(self._varying) <= run.policy.field_inputs
+        self._plane = scales.place or self._numeric * (len(self._numeric) == 2)
         self._tried: list[tuple[int, float]] = []
         self._seen: list[Structure] = []
         # On larger tables two kernels get different neighbours, which alone moves their values.
@@ -104,6 +103,8 @@ class StructureSearch:
             self._add_second_scale()
             self._add_trend()
             self._separate_inputs()
+            self._add_longer_scale()
+            self._add_skew()
         if self._found:
             self._add_seasons(self._lines())
             self._simplify()
@@ -142,6 +143,7 @@ class StructureSearch:
     def _proceed(self) -> bool:
         seasonal = self._seasons(self._best.candidate.template.kernel)
         allowed = self._policy.seasonal_work if seasonal else self._policy.structure_work
+        allowed = self._policy.field_work if self._scales.place else allowed
         return self._budget.spent < self._first_work + allowed and self._budget.allows(0.0)
 
     def _optimise(self, candidate: Candidate, most: int) -> bool:
@@ -242,7 +244,7 @@ class StructureSearch:
         season = Periodic(period=line.period, variance=0.1 * self._scales.target)
         if plain and (clear or len(self._varying) == 1) and isinstance(terms[0], Stationary):
             # The plain kernel has bent itself round the season, so it starts afresh.
-            afresh = _as_kind(type(terms[0]), terms[0], afresh=True)
+            afresh = terms[0].as_kind(type(terms[0]), afresh=True)
             kept = self._try([afresh, season.on(column)], 2 * self._glance, urgent=clear)
             if len(self._varying) > 1 or not kept:
                 kept |= self._try([*terms, season.on(column)], urgent=clear)
@@ -274,19 +276,44 @@ class StructureSearch:
         shape = Periodic(period=season.period, lengthscale=season.lengthscale, fixed="variance")
         return envelope.on(columns) * shape.on(column)
 
-    def _add_second_scale(self) -> None:
+    def _add_second_scale(self) -> bool:
         first, *others = self._terms()
-        if isinstance(first, Stationary):
-            shorter = np.minimum(first.lengthscale, self._scales.inputs) / 10
-            rough = Matern12(
-                lengthscale=np.where(self._scales.constant, first.lengthscale, shorter),
-                variance=math.exp(self._best.candidate.point[-1]),
-            )
-            rough.geometry = first.geometry
-            smooth = first if type(first) is not Matern12 else _as_kind(Matern52, first)
-            self._try([smooth, *others, rough])
+        if not isinstance(first, Stationary):
+            return False
+        shorter = np.minimum(first.lengthscale, self._scales.inputs) / 10
+        rough = self._scaled(first, Matern12, shorter, math.exp(self._best.candidate.point[-1]))
+        smooth = first if type(first) is not Matern12 else first.as_kind(Matern52)
+        return self._try([smooth, *others, rough])
+
+    def _add_longer_scale(self) -> bool:
+        """If even the longest has faded well within the rows, it may hide one that has not."""
+        terms, spreads = self._terms(), self._scales.inputs
+        if not (plain := self._scales_among(terms)) or self._length(longest := plain[-1]) > _FADED:
+            return False
+        lengths = np.maximum(longest.lengthscale, np.minimum(spreads, 10 * longest.lengthscale))
+        variance = min(longest.variance, self._scales.target) / 2
+        longest.log_variance.detach().sub_(math.log(2))
+        return self._try([*terms, self._scaled(longest, Matern32, lengths, variance)])
+
+    def _scaled(
+        self, model: Stationary, kind: type[Stationary], lengths: Vector, variance: float
+    ) -> Stationary:
+        found = model.as_kind(kind)
+        lengths = np.where(self._scales.constant, model.lengthscale, lengths)
+        found.log_lengthscale.detach().copy_(torch.from_numpy(np.log(lengths)))
+        found.log_variance.detach().fill_(math.log(variance))
+        return found
+
+    def _add_skew(self) -> None:
+        terms = self._terms()
+        plain = [term for term in terms if isinstance(term, Stationary)]
+        if self._plane and plain and self._scales.seam is None:
+            for term in plain:
+                term.tilt(self._plane)
+            self._try(terms)
 
     def _add_trend(self) -> None:
+        """A further term that reaches across the rows is already a trend, and one that may bend."""
         first, *others = self._terms()
         has_one = self._task.gp.mean.covariance is not None
         if has_one or not self._numeric or not isinstance(first, Stationary):
@@ -295,11 +322,23 @@ class StructureSearch:
         trend = Linear().levelling_off(inputs, TREND_RANGES).on(self._numeric)
         if np.all(first.lengthscale > 2 * self._scales.inputs) and self._try([trend, *others]):
             return
-        self._try([first, *others, trend])
+        if all(self._length(each) < _FADED for each in others if isinstance(each, Stationary)):
+            self._try([first, *others, trend])
+
+    def _length(self, term: Stationary) -> float:
+        """Its least lengthscale across the map, or any number, over that input's spread."""
+        relative = term.lengthscale / self._scales.inputs
+        return float(relative[list(self._plane or self._numeric)].min())
+
+    def _scales_among(self, terms: list[Kernel]) -> list[Stationary]:
+        """A field's plain terms, the shortest first; none if it may have no more."""
+        found = [term for term in terms if isinstance(term, Stationary)]
+        allowed = self._is_field and self._numeric and len(found) < _MOST_SCALES
+        return sorted(found, key=self._length) if allowed else []
 
     def _separate_inputs(self) -> None:
         """One effect for each input, in place of their joint ones."""
-        if len(self._varying) > 1 and self._exactly:
+        if len(self._varying) > 1 and self._exactly and self._scales.seam is None:
             seasons = [term for term in self._terms() if self._seasons(term)]
             self._try([*(Matern52().on(column) for column in self._varying), *seasons])
 
@@ -320,7 +359,7 @@ class StructureSearch:
                 before = self._best
                 for kind in kinds:
                     terms = self._terms()
-                    terms[place] = _as_kind(kind, terms[place])  # type: ignore[arg-type]
+                    terms[place] = terms[place].as_kind(kind)  # type: ignore[operator]
                     if not self._try(terms, self._glance // 2):
                         break
                 if self._best is not before:

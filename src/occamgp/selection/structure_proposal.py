@@ -6,6 +6,7 @@ from occamgp.errors import NumericalError
 from occamgp.inference.schedule import Schedule
 from occamgp.inference.variational import Variational
 from occamgp.runtime.run import Run
+from occamgp.selection.fields import FieldSearch
 from occamgp.selection.long_tables import searched_rows
 from occamgp.selection.proposals import Proposal, Trained
 from occamgp.selection.structure import StructureSearch
@@ -30,6 +31,8 @@ def propose_structure(
     # The search moves the plain candidate too, which must not happen to one that is trained.
     start = plain.candidate.moved_to(plain.candidate.point) if trained else plain.candidate
     found = StructureSearch(task.on(data), run).search(plain.starts, start)
+    if not found or data is not task.data:
+        found = FieldSearch(task, run).against(found, plain.starts, start)
     return [
         Proposal(each.candidate, each.starts, structure=(each.gain, each.penalty)) for each in found
     ]

@@ -15,6 +15,7 @@ from occamgp.inference.base import Inferred
 from occamgp.inference.batches import shuffled
 from occamgp.inference.elbo import Remembered
 from occamgp.kernels.base import Kernel
+from occamgp.kernels.sphere import Sphere
 from occamgp.likelihoods.gaussian import NOISE_FLOOR, Gaussian, NoiseForm
 from occamgp.likelihoods.one_hot import Codes, OneHot
 from occamgp.likelihoods.warps import Warp
@@ -52,6 +53,7 @@ class TargetRows:
         noise_features, known_noise: For Gaussian noise, (N, Q) and any variances (N,).
         relative_noise: (N,) if there are outliers, each row's noise over an ordinary row's.
         curves, varied: What the noise may vary with, and the inputs that a fit has chosen of those.
+        place, in_degrees: The inputs that run east and north, and whether on the globe.
     """
 
     inputs: Vector
@@ -64,6 +66,16 @@ class TargetRows:
     relative_noise: Vector | None = None
     curves: NoiseCurves | None = None
     varied: tuple[int, ...] = ()
+    place: tuple[int, int] | None = None
+    in_degrees: bool = False
+
+    def scales(self, variance: float) -> Scales:
+        found = scales_of(self.inputs, self.categorical, variance)
+        if self.place is None or found.constant[list(self.place)].all():
+            return found
+        inputs = torch.from_numpy(self.inputs)
+        sphere = Sphere.around(inputs, *self.place) if self.in_degrees else None
+        return replace(found, place=self.place, sphere=sphere)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -120,7 +132,7 @@ def task_for(gp: GP, rows: TargetRows, run: Run, *, priors: bool = False) -> Tas
         values = likelihood.first_sites(proxy.targets)[1][:, -1]
         values = values if proxy.offsets is None else values - proxy.offsets
         proxy = replace(proxy, targets=values - values.mean())
-    scales = scales_of(inputs, rows.categorical, variance)
+    scales = replace(rows, inputs=inputs).scales(variance)
     gp = replace(gp, mean=mean.scaled_to(data, scales))
     return Task(gp=gp, data=data, scales=scales, proxy=proxy, flags=rows.flags, priors=priors)
 
@@ -151,7 +163,7 @@ class MergedRows:
             noise = noise.replace(variance=float(np.median(self.known_noise)), known=True)
             relative = self.known_noise / noise.variance
         self._gp, self._flags, self._run = replace(gp, likelihood=noise), rows.flags, run
-        self._scales = scales_of(rows.inputs, rows.categorical, variance)
+        self._scales = rows.scales(variance)
         self._groups = Groups(
             rows.inputs,
             run.seed,

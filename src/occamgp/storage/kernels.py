@@ -48,6 +48,8 @@ def restore(tree: dict[str, Any], template: Any) -> Kernel:
     kernel = _own(tree["class"], template) if kind == "custom" else _built_in(tree)
     if isinstance(kernel, Stationary):
         kernel.geometry = tree["geometry"]
+        if kernel.geometry.plane:
+            kernel.tilt(kernel.geometry.plane)
     if type(kernel) is Linear:
         kernel.limits = tree["values"].get("limits")
     slots = {_key(name): slot for name, slot in kernel.state_dict(keep_vars=True).items()}

@@ -38,6 +38,7 @@ from occamgp.invariance.solving import Solved
 from occamgp.invariance.subset import OrbitParameters, Subset
 from occamgp.kernels.base import Kernel
 from occamgp.kernels.geometry import Compression, Geometry
+from occamgp.kernels.sphere import Sphere
 from occamgp.likelihoods.base import Likelihood
 from occamgp.likelihoods.calibration import Calibration
 from occamgp.likelihoods.classes import Softmax
@@ -111,7 +112,7 @@ def _softmax(stored: dict[str, Any], templates: Templates) -> Softmax:
     return found
 
 
-_POSTERIOR = "centre inputs weights"
+_POSTERIOR, _NEIGHBOURS = "centre inputs weights", "noise neighbours residual strata"
 _LIKELIHOOD = ("name", "scale", "values", "fingerprint")
 
 _OF_ANY_MODEL = [
@@ -124,7 +125,7 @@ _OF_ANY_MODEL = [
     record(
         "column",
         Column,
-        "name kind categories reason convention unit dash_is_zero usual zone spellings",
+        "name kind categories reason convention unit dash_is_zero usual zone spellings west",
     ),
     record("features", Features, "categorical gaps flagged precision curves", quantiles="knots"),
     record("rows", KeptRows, "targets", inputs="encoded"),
@@ -133,8 +134,8 @@ _OF_ANY_MODEL = [
     record("exact_posterior", ExactPosterior, f"{_POSTERIOR} noise"),
     record("inducing_posterior", InducingPosterior, f"{_POSTERIOR} inducing factor inner_factor"),
     record("root_posterior", RootPosterior, f"{_POSTERIOR} noise root"),
-    record("neighbour_posterior", NeighbourPosterior, f"{_POSTERIOR} noise neighbours residual"),
-    record("local_posterior", LocalPosterior, f"{_POSTERIOR} noise neighbours residual"),
+    record("neighbour_posterior", NeighbourPosterior, f"{_POSTERIOR} {_NEIGHBOURS}"),
+    record("local_posterior", LocalPosterior, f"{_POSTERIOR} {_NEIGHBOURS}"),
     record("state_space_posterior", StateSpacePosterior, f"{_POSTERIOR} noise targets"),
     record("independent_posteriors", IndependentPosteriors, "centre inputs parts"),
     record("posterior_means", MeansOnly, _POSTERIOR),
@@ -175,7 +176,8 @@ _OF_TABLES = [
         lambda kernel: {"tree": kernels.describe(kernel)},
         lambda stored, templates: kernels.restore(stored["tree"], templates.kernel),
     ),
-    record("geometry", Geometry, "categorical compressed"),
+    record("geometry", Geometry, "categorical compressed sphere plane"),
+    record("sphere", Sphere, "longitude latitude centre"),
     record("compression", Compression, "column anchor width typical"),
     record(
         "gaussian",
@@ -209,7 +211,7 @@ _OF_TABLES = [
         Diagnostics,
         "stop_reason tolerance path distinct_rows inducing neighbours cg_steps jitter noise_floor "
         "tried tied coverage warnings structure added_rows sampled_rows trace brackets "
-        "kernels unresolved",
+        "kernels unresolved blocks",
     ),
 ]
 _OF_DEEP_MODELS = [

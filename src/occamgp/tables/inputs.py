@@ -85,6 +85,9 @@ def encode_tensor(layout: Layout, X: Tensor) -> Tensor:
     for position, column in enumerate(layout.columns):
         if column.kind == UNUSED:
             encoded[:, position] = 0.0
+        elif column.west is not None:
+            own = values[:, position]
+            encoded[:, position] += encoded.new_tensor(column.wrapped(own) - own)
         elif column.kind == CATEGORY:
             if not all(re.fullmatch(r"-?[.\d]+|true|false", each) for each in column.categories):
                 raise InputError(

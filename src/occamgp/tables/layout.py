@@ -35,6 +35,7 @@ class Column(Notation):
         reason: Why it is unused.
         spellings: How each of the categories was first written.
         zone: The name of its dates' time zone.
+        west: For a longitude, where the 360 degrees begin into which its values are brought.
     """
 
     name: str
@@ -43,6 +44,13 @@ class Column(Notation):
     reason: str | None = None
     zone: str | None = None
     spellings: list[str] = field(default_factory=list, compare=False)
+    west: float | None = None
+
+    def wrapped(self, values: Floats) -> Floats:
+        """Those that are already inside stay exactly as they are."""
+        if self.west is None:
+            return values
+        return np.asarray(values - 360 * np.floor((values - self.west) / 360))
 
     def label(self, code: float) -> str | None:
         """A category as the user wrote it. A model does not keep the names of added ones."""
@@ -79,7 +87,7 @@ class Layout:
     @cached_property
     def is_plain(self) -> bool:
         """Whether an array of numbers is already encoded."""
-        return all(column.kind == NUMBER for column in self.columns) and not self.missing
+        return all(c.kind == NUMBER and c.west is None for c in self.columns) and not self.missing
 
     def completing(self, hints: Hints) -> Hints:
         """`hints`, and those of the training file."""
@@ -148,7 +156,7 @@ def _encode(column: Column, cells: Cells, position: int) -> Floats:
     if column.kind == NUMBER:
         found = finite_numbers(cells, position, column)
         usual = column.usual if cells.table.named else None  # an array is taken as it is
-        return np.where(cells.codes_for_gaps(position, found, usual), np.nan, found)
+        return column.wrapped(np.where(cells.codes_for_gaps(position, found, usual), np.nan, found))
     if column.kind == CATEGORY:
         return categories.encode(
             as_text(cells.plain(position, column.categories)), column.categories

@@ -13,6 +13,7 @@ from occamgp.tables import categories
 from occamgp.tables.cells import Cells
 from occamgp.tables.layout import CATEGORY, NUMBER, UNUSED, Column, Layout, temporal_kind
 from occamgp.tables.numbering import numbers_the_rows
+from occamgp.tables.places import with_longitude
 from occamgp.tables.spellings import SpellingTest
 from occamgp.tables.table import MOST_CATEGORIES, Floats, as_text, quoted, tally, tidied
 
@@ -210,4 +211,5 @@ def learn_layout(
     for i, own in enumerate(values):
         if own.dtype == pl.Datetime and columns[i].kind not in (CATEGORY, UNUSED):
             _check_resolution(cells, positions[i], own, encoded[:, i])
-    return layout, encoded
+    # A user's own kernel is given the numbers as they are.
+    return with_longitude(layout, encoded) if isinstance(purpose.kernel, str) else (layout, encoded)

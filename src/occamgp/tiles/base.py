@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -20,6 +21,7 @@ Wanted = Literal[None, "logdet", "likelihood"]
 # From queries (Q, D), limits (Q,) and a count to (Q, count) int32: the rows of some points, among
 # the first limits[i], that are nearest to query i; -1 where there are too few.
 Find = Callable[[Tensor, Tensor, int], Tensor]
+_NEAREST_AT_ONCE = 2**22  # as a sum's search holds several copies of them
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,21 @@ class Conditionals:
     rows: Tensor
     residuals: Tensor
     scores: Vector
+
+
+@dataclass(frozen=True)
+class Products:
+    """A way to `multiply` k(x, x) by (N, R).
+
+    Attributes:
+        share: Its work over that of `Tiles.product`.
+        is_exact: If not, it multiplies by a symmetric matrix whose distance from k(x, x), in the
+            spectral norm, is proven to be under the error that was allowed.
+    """
+
+    multiply: Callable[[Tensor], Tensor]
+    share: float = 1.0
+    is_exact: bool = True
 
 
 class Tiles(ABC):
@@ -92,11 +109,17 @@ class Tiles(ABC):
 
         return self._symmetric(x, work, right.shape[1])
 
+    def products(self, x: Tensor, error: float) -> Products:
+        """The quickest way to many products with k(x, x), if they may have this error."""
+        return Products(partial(self.product, x))
+
     def nearest(self, queries: Tensor, points: Tensor, limits: Tensor, count: int) -> Tensor:
         """One use of a `finder`."""
         found = limits.new_zeros(len(queries), count, dtype=torch.int32)
         with ranks.divided(found) as mine:
-            found[mine] = self.finder(points)(queries[mine], limits[mine], count)
+            find, own = self.finder(points), torch.arange(len(queries), device=self.device)[mine]
+            for rows in own.split(_NEAREST_AT_ONCE // max(count, 1)):
+                found[rows] = find(queries[rows], limits[rows], count)
         return found
 
     def condition(

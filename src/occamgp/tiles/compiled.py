@@ -13,9 +13,11 @@ from occamgp.kernels import Matern12, Matern32, Matern52, SquaredExponential, St
 from occamgp.numerics.simd import LANES
 from occamgp.numerics.sparse import pad_columns
 from occamgp.parameters import Vector
-from occamgp.tiles.base import Find, Tiles, Wanted
+from occamgp.runtime import ranks
+from occamgp.tiles.base import Find, Products, Tiles, Wanted
 from occamgp.tiles.finders import Finder
 from occamgp.tiles.loops import blocks, conditionals, profiles, single
+from occamgp.tiles.multipole import MOST_INPUTS, Multipole
 
 PROFILES: dict[type, int] = {
     SquaredExponential: profiles.SQUARED_EXPONENTIAL,
@@ -38,6 +40,10 @@ class Packed(NamedTuple):
 
 
 _MANY_PARAMETERS = 1000
+# A skew's gradient needs the products of two differences, and the loops give only squares. So a
+# point begins with the sum of those two coordinates, times this, which no distance can feel.
+_FAINT = 2.0**-28
+_MULTIPOLE_FROM = 8192  # points, below which the boxes are too few
 
 
 def _array(tensor: Tensor) -> Any:
@@ -54,18 +60,23 @@ class CompiledTiles(Tiles):
         super().__init__(kernel, centre.device)
         kernel.check_columns(len(centre))
         self.kind = PROFILES[type(kernel)]
-        self.geometry = kernel.geometry
-        self._centre = self.geometry.compress(centre).numpy()
-        scale = profiles.DISTANCE_FACTOR[self.kind] / kernel.lengthscale * np.ones(len(centre))
-        is_category = np.zeros(len(centre), dtype=bool)
-        is_category[list(self.geometry.categorical)] = True
-        self.order = np.argsort(is_category, kind="stable")  # the loops want categories last
+        self.geometry = geometry = kernel.geometry
+        self._centre = geometry.coordinates(centre).numpy()
+        self._sources = np.array(geometry.sources(len(centre)))
+        lengths = (kernel.lengthscale * np.ones(len(centre)))[self._sources]
+        scale = profiles.DISTANCE_FACTOR[self.kind] / lengths
+        is_category = np.zeros(len(scale), dtype=bool)
+        is_category[list(geometry.categorical)] = True
+        self._order = np.argsort(is_category, kind="stable")  # the loops want categories last
         self.caps = scale[is_category] ** 2
         # Codes go twice as far apart as the cap, so that rounding cannot bring them under it.
         self._scale = scale * (1 + is_category)
-        self.variance = kernel.variance
+        self.variance, self._inputs = kernel.variance, len(centre)
+        self._slope = kernel.log_of("skew").item() if geometry.plane else 0.0
+        self._extra = int(bool(geometry.plane))
+        self.width = self._extra + len(scale)  # of a point
         self._shared_lengthscale = kernel.log_lengthscale.numel() == 1
-        self._learns = (kernel.log_lengthscale.requires_grad, kernel.log_variance.requires_grad)
+        self._learned = [name for name in kernel.value_names if name not in kernel.fixed_names()]
 
     def points(self, inputs: Tensor) -> Tensor:
         return torch.from_numpy(self.scaled(inputs.numpy()))
@@ -75,12 +86,16 @@ class CompiledTiles(Tiles):
 
     def scaled(self, inputs: Vector) -> Vector:
         """`points`, for arrays."""
-        if self.geometry.compressed:
-            inputs = self.geometry.compress(torch.from_numpy(inputs)).numpy()
+        if self.geometry.compressed or self.geometry.sphere:
+            inputs = self.geometry.coordinates(torch.from_numpy(inputs)).numpy()
         points = inputs - self._centre
         points *= self._scale
-        if self.caps.size:
-            points = points.take(self.order, axis=1)
+        if self._extra:
+            u, v = (points[:, column] for column in self.geometry.plane)
+            v -= self._slope * u
+            points = np.column_stack([_FAINT * (u + v), points.take(self._order, axis=1)])
+        elif self.caps.size:
+            points = points.take(self._order, axis=1)
         # The limit keeps squared distances finite, however far out a new row lies.
         np.minimum(np.maximum(points, -1e100, out=points), 1e100, out=points)
         return np.ascontiguousarray(points)
@@ -138,7 +153,27 @@ class CompiledTiles(Tiles):
         products = self._symmetric(x, work, self.parameter_count)
         return u.numpy() @ products.numpy(), products
 
-    def in_float32(self) -> Tiles | None:
+    def products(self, x: Tensor, error: float) -> Products:
+        points = np.ascontiguousarray(x.numpy()[:, self._extra :])
+        suits = len(x) >= _MULTIPOLE_FROM and points.shape[1] <= MOST_INPUTS and not self.caps.size
+        # No row of a symmetric matrix sums to less than its spectral norm.
+        each = min(error / (len(x) * self.variance), 1e-3)
+        if not (suits and each > 0 and (plan := Multipole.plan(self.kind, points, each))):
+            return super().products(x, error)
+
+        def exchange(*arrays: Vector) -> tuple[Vector, Vector]:
+            share, mirrored = self._product(*map(torch.from_numpy, arrays))
+            assert mirrored is not None
+            return share.numpy(), mirrored.numpy()
+
+        def multiply(right: Tensor) -> Tensor:
+            with ranks.divided(out := right.new_zeros(right.shape)) as mine:
+                out += torch.from_numpy(plan.product(points, right.numpy(), exchange, mine))
+            return out
+
+        return Products(multiply, plan.entries / (len(x) ** 2 / 2), is_exact=False)
+
+    def in_float32(self) -> "CompiledTiles | None":
         other = copy.copy(self)
         other.precision = np.float32
         return other
@@ -146,15 +181,27 @@ class CompiledTiles(Tiles):
     def _operand(self, tensor: Tensor) -> Any:
         return np.ascontiguousarray(tensor.numpy(), self.precision)
 
+    def by_name(self, gradient: Vector) -> dict[str, Vector]:
+        """From (..., width + 1), by each column's log scale and the log variance, to parameters."""
+        lengths, found = gradient[..., self._extra : -1], {"variance": gradient[..., -1:]}
+        if self.caps.size or self._extra or self.geometry.is_round:
+            lengths = lengths[..., np.argsort(self._order)]
+        if self._extra:
+            u, v = (lengths[..., column] for column in self.geometry.plane)
+            mixed = (gradient[..., 0] / _FAINT**2 - u - v) / 2
+            u -= self._slope * mixed
+            v += self._slope * mixed
+            found["skew"] = mixed[..., None]
+        if self.geometry.is_round:
+            lengths[..., self._sources[-1]] += lengths[..., -1]
+        return found | {"lengthscale": lengths[..., : self._inputs]}
+
     def _trainable_part(self, gradient: Vector) -> Vector:
-        """From (..., D + 1) by each log lengthscale and the log variance, to the flat order."""
-        lengths, variance = gradient[..., :-1], gradient[..., -1:]
-        if self.caps.size:
-            lengths = lengths[..., np.argsort(self.order)]
+        """`by_name`, in the flat order."""
+        found = self.by_name(gradient)
         if self._shared_lengthscale:
-            lengths = lengths.sum(axis=-1, keepdims=True)
-        kept = [p for p, learns in zip((lengths, variance), self._learns, strict=True) if learns]
-        return np.concatenate([gradient[..., :0], *kept], axis=-1)
+            found["lengthscale"] = found["lengthscale"].sum(axis=-1, keepdims=True)
+        return np.concatenate([gradient[..., :0], *map(found.__getitem__, self._learned)], axis=-1)
 
     def _side(self, count: int) -> int:
         # Diagonal tiles are evaluated whole and each job has a fixed cost; this balances the two.
@@ -205,14 +252,12 @@ class CompiledTiles(Tiles):
         residuals: Tensor,
     ) -> Vector:
         arguments = points, noise, y, index, wanted, noise_slopes, out, residuals
-        scores, by_noise, _ = condition_rows(self.kind, self.caps, self.variance, None, *arguments)
+        scores, by_noise, _ = condition_rows([self], None, *arguments)
         return np.concatenate([self._trainable_part(scores), by_noise], axis=1)
 
 
 def condition_rows(
-    kind: int,
-    caps: Vector,
-    variance: float,
+    terms: list[CompiledTiles],
     given: Vector | None,
     points: Tensor,
     noise: Tensor,
@@ -223,15 +268,26 @@ def condition_rows(
     out: Tensor,
     residuals: Tensor,
 ) -> tuple[Vector, Vector, Vector]:
-    """Run `conditionals.condition`: scores by the kernel, scores by the noise, and `partners`."""
-    scores = np.empty((len(index) if wanted else 0, points.shape[1] + 2))
+    """Run `conditionals.condition`: scores by the kernel, scores by the noise, and `partners`.
+
+    The kernel is the sum of the `terms`, or else its blocks are `given`.
+    """
+    if given is None:
+        kinds, caps = [each.kind for each in terms], np.array([each.caps for each in terms])
+        variances = np.array([each.variance for each in terms])
+    else:
+        kinds, caps = [0], np.empty((1, 0))
+        variances = np.array([given[:, -1, -1].max() + float(noise[0])])
+    dims = sum(each.width for each in terms)
+    scores = np.empty((len(index) if wanted else 0, dims + len(kinds) + 1))
     by_row = np.empty((len(scores), 0 if noise_slopes is None else index.shape[1]))
     partners = np.empty((len(scores), 0 if given is None else index.shape[1]))
     conditionals.condition(
-        kind,
+        np.array(kinds),
+        variances / variances.sum(),
         caps,
         *map(_array, (points, noise, y, index)),
-        variance,
+        float(variances.sum()),
         _GRADIENTS[wanted],
         out.numpy(),
         residuals.numpy(),

@@ -4,9 +4,10 @@ A point holds the inputs as they are, followed by each part's own scaled or embe
 Arrays have a leading axis of groups, so that tiles and neighbours' blocks share the code.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,11 @@ from occamgp.kernels.parametrised import Parametrised
 from occamgp.parameters import Vector, places_of, trainable
 from occamgp.runtime.threads import chunks, run
 from occamgp.tiles import parts, temporal_parts
-from occamgp.tiles.base import Find, Wanted
-from occamgp.tiles.compiled import Packed, condition_rows
+from occamgp.tiles.base import Find, Products, Tiles, Wanted
+from occamgp.tiles.compiled import CompiledTiles, Packed, condition_rows
 from occamgp.tiles.finders import Finder
 from occamgp.tiles.loops import single
+from occamgp.tiles.multipole import MOST_INPUTS
 from occamgp.tiles.portable import TorchTiles
 
 _PARTS = parts.BY_TYPE | temporal_parts.BY_TYPE
@@ -44,6 +46,11 @@ class _Leaf:
     part: parts.Part
     span: slice
     places: dict[str, slice]
+
+    def add(self, gradients: dict[str, Vector], out: Vector) -> None:
+        for name, place in self.places.items():
+            found, shared = gradients[name], place.stop - place.start == 1
+            out[..., place] += found.sum(axis=-1, keepdims=True) if shared else found
 
 
 @dataclass(frozen=True)
@@ -75,16 +82,17 @@ def _add_gradients(
     node: _Leaf | _Branch, a: Vector, b: Vector, weights: Vector, out: Vector
 ) -> None:
     if isinstance(node, _Leaf):
-        found = node.part.gradients(a[..., node.span], b[..., node.span], weights)
-        for name, place in node.places.items():
-            shared = place.stop - place.start == 1
-            out[..., place] += found[name].sum(axis=-1, keepdims=True) if shared else found[name]
+        node.add(node.part.gradients(a[..., node.span], b[..., node.span], weights), out)
         return
     factors = [_block(child, a, b) for child in node.children if node.join is np.multiply]
     for i, child in enumerate(node.children):
         _add_gradients(
             child, a, b, reduce(np.multiply, factors[:i] + factors[i + 1 :], weights), out
         )
+
+
+def _through_features(features: Tensor, right: Tensor) -> Tensor:
+    return features @ (features.T @ right)
 
 
 class ComposedTiles(TorchTiles):
@@ -102,6 +110,13 @@ class ComposedTiles(TorchTiles):
         # An entry costs as much as ten inputs do, in each part.
         self.slowdown = 1.5 * sum(10 + x.part.width for x in self._leaves) / (10 + self._width)
         self.has_trees = bool(self._metrics())
+        # A sum of plain and linear terms is multiplied one term at a time, each in its own way.
+        plain = [x for x in terms if isinstance(x, _Leaf) and (x.part.tiles or x.part.is_linear)]
+        self._plain: list[tuple[slice, CompiledTiles | None]]
+        self._plain = [(x.span, x.part.tiles) for x in plain] * (len(plain) == len(terms))
+        # Plain terms with equally many columns also share one pass over neighbours' blocks.
+        shapes = {tiles and (tiles.width, tiles.caps.size) for _, tiles in self._plain}
+        self._alike = [tiles for _, tiles in self._plain if tiles and len(shapes) == 1]
 
     def _grow(self, kernel: Kernel, columns: list[int], centre: Tensor) -> _Leaf | _Branch:
         if isinstance(kernel, Columns):
@@ -154,6 +169,39 @@ class ComposedTiles(TorchTiles):
     def _forward(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.from_numpy(_block(self._root, a.numpy()[None], b.numpy()[None])[0])
 
+    def in_float32(self) -> Tiles | None:
+        other = copy.copy(self)
+        other._plain = [(span, tiles and tiles.in_float32()) for span, tiles in self._plain]
+        return other if self._plain else None
+
+    def cross_product(self, a: Tensor, b: Tensor, right: Tensor) -> Tensor:
+        if not self._plain:
+            return super().cross_product(a, b, right)
+        shares = (
+            a[:, span] @ (b[:, span].T @ right)
+            if tiles is None
+            else tiles.cross_product(a[:, span].contiguous(), b[:, span].contiguous(), right)
+            for span, tiles in self._plain
+        )
+        return reduce(torch.add, shares)
+
+    def products(self, x: Tensor, error: float) -> Products:
+        if not self._plain:
+            return super().products(x, error)
+        terms, share = [], 0.0
+        for span, tiles in self._plain:
+            own = x[:, span].contiguous()
+            if tiles is None:
+                terms.append(Products(partial(_through_features, own)))
+            else:
+                terms.append(tiles.products(own, error / len(self._plain)))
+                share += terms[-1].share * (10 + tiles.width) / (10 + self._width) / self.slowdown
+        return Products(
+            lambda right: reduce(torch.add, (each.multiply(right) for each in terms)),
+            share,
+            all(each.is_exact for each in terms),
+        )
+
     def _row_gradients(self, a: Vector, b: Vector, weights: Vector) -> Vector:
         out = np.zeros((*a.shape[:2], self.parameter_count))
         _add_gradients(self._root, a, b, np.ascontiguousarray(weights), out)
@@ -176,7 +224,7 @@ class ComposedTiles(TorchTiles):
         return u.numpy() @ products.numpy(), products
 
     def _blocks_per_job(self, size: int, dims: int) -> int:
-        return 8 * max(1, 2**14 // (size * size))
+        return 8 * max(1, 2 ** (17 if self._alike else 14) // (size * size))
 
     def _condition(
         self,
@@ -189,12 +237,20 @@ class ComposedTiles(TorchTiles):
         out: Tensor,
         residuals: Tensor,
     ) -> Vector:
+        if self._alike:
+            own = points, noise, y, index, wanted, noise_slopes, out, residuals
+            scores, by_noise, _ = condition_rows(self._alike, None, *own)
+            by_kernel, each = np.zeros((len(scores), self.parameter_count)), len(self._alike)
+            for leaf, tiles, share in zip(
+                self._leaves, self._alike, np.split(scores, each, axis=1), strict=True
+            ):
+                leaf.add(tiles.by_name(share), by_kernel)
+            return np.hstack([by_kernel, by_noise])
         named = index.numpy()
         groups = points.numpy()[np.where(named >= 0, named, named[:, -1:])]
         given = _block(self._root, groups, groups)
-        scale = float(given[:, -1, -1].max() + noise[0])
-        arguments = points[:, :0], noise, y, index, wanted, noise_slopes, out, residuals
-        _, by_noise, partners = condition_rows(0, parts.NO_CAPS, scale, given, *arguments)
+        arguments = points, noise, y, index, wanted, noise_slopes, out, residuals
+        _, by_noise, partners = condition_rows([], given, *arguments)
         if wanted is None:
             return np.empty((0, self.parameter_count + 1))
         weights = np.multiply(out.numpy()[:, :, None], partners[:, None, :], out=given)
@@ -207,6 +263,12 @@ class ComposedTiles(TorchTiles):
 
     def finder(self, points: Tensor) -> Find:
         """The terms take turns to pick: a season wants rows in phase, a rough term the nearest."""
+        seen = {leaf.part.columns.tobytes() for leaf in self._leaves}
+        if self._alike and len(seen) == 1 and self._columns < MOST_INPUTS:  # the scales of a field
+            extents = [points[:4096, leaf.span].numpy().var(axis=0).sum() for leaf in self._leaves]
+            span = self._leaves[shortest := int(np.argmax(extents))].span
+            own = self._alike[shortest].finder(points[:, span])
+            return lambda queries, limits, count: own(queries[:, span], limits, count)
         if not (terms := [_TermFinder(leaves, points.numpy()) for leaves in self._metrics()]):
             return super().finder(points)
 

@@ -22,24 +22,34 @@ def most_compared(count: int) -> int:
     return 6000 + 100 * count
 
 
+def halved(
+    points: Vector, depth: int, widest: Vector | float = np.inf
+) -> tuple[Any, list[tuple[Any, Vector]]]:
+    """Split points (N, D) at the median of the input that is widest, up to `widest`, `depth` times.
+
+    Returns the rows (2^depth, n) of each part, and each level's columns and medians. All the parts
+    of a level are equally large: row N + i stands for a repeat of row i.
+    """
+    size, dims = points.shape
+    rows, splits = np.arange(-(-size >> depth) << depth)[None], []
+    for _ in range(depth):
+        own, nodes, half = rows % size, np.arange(len(rows)), rows.shape[1] // 2
+        spreads = points[own[:, :: max(1, half // 8)]].std(axis=1)
+        columns = np.minimum(spreads, widest).argmax(axis=1)
+        values = points.take(own * dims + columns[:, None])
+        order = np.argpartition(values, half, axis=1)
+        splits.append((columns, values[nodes, order[:, half]]))
+        rows = np.take_along_axis(rows, order, axis=1).reshape(-1, half)
+    return rows, splits
+
+
 class _Tree:
-    """Halves the points (N, D) at the median of the widest input, until the leaves are small."""
+    """A k-d tree of points (N, D), with small leaves."""
 
     def __init__(self, points: Vector, caps: Vector) -> None:
         size, dims = points.shape
-        depth = max(1, math.ceil(math.log2(size / _LEAF)))
-        # Repeats fill it up, so that all the nodes of a level are equally large.
-        rows = np.arange(-(-size >> depth) << depth)[None]
         widest = np.append(np.full(dims - caps.size, np.inf), np.sqrt(caps) / 2)
-        self._splits = []
-        for _ in range(depth):
-            own, nodes, half = rows % size, np.arange(len(rows)), rows.shape[1] // 2
-            spreads = points[own[:, :: max(1, half // 8)]].std(axis=1)
-            columns = np.minimum(spreads, widest).argmax(axis=1)
-            values = points.take(own * dims + columns[:, None])
-            order = np.argpartition(values, half, axis=1)
-            self._splits.append((columns, values[nodes, order[:, half]]))
-            rows = np.take_along_axis(rows, order, axis=1).reshape(-1, half)
+        rows, self._splits = halved(points, max(1, math.ceil(math.log2(size / _LEAF))), widest)
         rows = np.pad(np.sort(rows, axis=1), ((0, 0), (0, -rows.shape[1] % WIDE)), "edge")
         names = np.where((rows < size) & (np.diff(rows, axis=1, prepend=-1) > 0), rows, np.inf)
         self._leaves = np.empty((len(rows), rows.shape[1] // WIDE, dims + 1, WIDE))

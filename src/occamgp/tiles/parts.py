@@ -23,11 +23,15 @@ class Part(ABC):
 
     Attributes:
         metric, caps: How many of those, from the first, measure nearness; and as in the loops.
+        tiles: Its own, if it has any that are quicker than its blocks.
+        is_linear: Whether a block is the inner products of the points.
     """
 
     width: int
     metric = 0
     caps = NO_CAPS
+    tiles: CompiledTiles | None = None
+    is_linear = False
 
     def __init__(self, kernel: Any, columns: list[int]) -> None:
         kernel.check_columns(len(columns))
@@ -80,25 +84,26 @@ class _Radial(Part):
 
 
 class _Stationary(_Radial):
+    tiles: CompiledTiles
+
     def __init__(self, kernel: Stationary, columns: list[int], centre: Tensor) -> None:
         super().__init__(kernel, columns)
-        self._tiles = tiles = CompiledTiles(kernel, centre[columns])
-        self.width = self.metric = len(columns)
+        self.tiles = tiles = CompiledTiles(kernel, centre[columns])
+        self.width = self.metric = tiles.width
         self._kind, self._variance, self.caps = tiles.kind, tiles.variance, tiles.caps
 
     def scaled(self, inputs: Vector) -> Vector:
-        return self._tiles.scaled(inputs)
+        return self.tiles.scaled(inputs)
 
     def reach(self, points: Tensor) -> Tensor:
-        return self._tiles.reach(points)
+        return self.tiles.reach(points)
 
     def gradients(self, a: Vector, b: Vector, weights: Vector) -> dict[str, Vector]:
         out = np.zeros((*a.shape[:2], self.width + 1))
         blocks.row_gradients(
             self._kind, self.caps, *map(np.ascontiguousarray, (a, b, weights)), out
         )
-        out *= self._variance
-        return {"lengthscale": out[..., np.argsort(self._tiles.order)], "variance": out[..., -1:]}
+        return self.tiles.by_name(self._variance * out)
 
 
 def _pieces(array: Vector, count: int) -> Vector:
@@ -140,6 +145,8 @@ class _Periodic(_Radial):
 
 
 class _Linear(Part):
+    is_linear = True
+
     def __init__(self, kernel: Linear, columns: list[int], centre: Tensor) -> None:
         super().__init__(kernel, columns)
         self._kernel, self._halves = kernel, 1 if kernel.limits is None else 2

@@ -34,15 +34,16 @@ class TorchTiles(Tiles):
     def diag(self, a: Tensor) -> Tensor:
         return self.kernel.diag(a).contiguous()
 
+    @torch.no_grad()
     def reach(self, points: Tensor) -> Tensor:
         """A tile's distances are measured from a point between zero and its own rows."""
         found = super().reach(points)
         for part, columns in parts_of(self.kernel, list(range(points.shape[1]))):
             if isinstance(part, Stationary):
-                own = part.geometry.compress(points[:, columns])
+                own = part.coordinates(points[:, columns])
                 apart = own.abs().minimum(own.amax(dim=0) - own.amin(dim=0))
                 apart[:, list(part.geometry.categorical)] = 0.0
-                found += (apart / points.new_tensor(part.lengthscale)).square().sum(dim=1).sqrt()
+                found += (apart * part.inverse_lengthscales(len(columns))).norm(dim=1)
         return found
 
     @torch.enable_grad()

@@ -54,13 +54,15 @@ def pack(source: Any, start: int, packed: Any) -> None:
 
 
 @compiled
-def squared_distances(caps: Any, a: Any, start: int, packed: Any, tile: Any) -> None:
-    """Fill `tile` for up to ROWS rows of `a`. Its other rows keep what they held."""
+def squared_distances(
+    caps: Any, a: Any, start: int, packed: Any, tile: Any, width: int = COLUMNS
+) -> None:
+    """Fill `tile` for up to ROWS rows of `a`, and `width` columns. The rest may stay as it was."""
     last, dims = a.shape[0] - 1, a.shape[1]
     numeric = dims - caps.size
     for i in range(0, min(ROWS, last + 1 - start), 2):
         upper, lower = min(start + i, last) * dims, min(start + i + 1, last) * dims
-        for j in range(0, COLUMNS, _stride(a)):
+        for j in range(0, width, _stride(a)):
             first = second = _zeros(a)
             for d in range(numeric):
                 columns = load_wide(packed, d * COLUMNS + j)
@@ -77,10 +79,13 @@ def squared_distances(caps: Any, a: Any, start: int, packed: Any, tile: Any) -> 
 
 
 @compiled
-def correlations(kind: int, caps: Any, a: Any, start: int, packed: Any, tile: Any) -> None:
-    squared_distances(caps, a, start, packed, tile)
-    for at in range(0, min(ROWS, a.shape[0] - start) * COLUMNS, _stride(a)):
-        store(tile, at, profile(kind, load_wide(tile, at))[0])
+def correlations(
+    kind: int, caps: Any, a: Any, start: int, packed: Any, tile: Any, width: int
+) -> None:
+    squared_distances(caps, a, start, packed, tile, width)
+    for line in range(0, min(ROWS, a.shape[0] - start) * COLUMNS, COLUMNS):
+        for at in range(line, line + width, _stride(a)):
+            store(tile, at, profile(kind, load_wide(tile, at))[0])
 
 
 @compiled
@@ -89,11 +94,12 @@ def block(kind: int, caps: Any, a: Any, b: Any, variance: float, out: Any) -> No
     packed, tile = scratch(b.shape[1] * COLUMNS), scratch(TILE)
     for column in range(0, b.shape[0], COLUMNS):
         pack(b, column, packed)
+        columns = min(COLUMNS, b.shape[0] - column)
         for row in range(0, a.shape[0], ROWS):
-            correlations(kind, caps, a, row, packed, tile)
+            correlations(kind, caps, a, row, packed, tile, columns)
             for i in range(min(ROWS, a.shape[0] - row)):
                 at = (row + i) * b.shape[0] + column
-                for j in range(min(COLUMNS, b.shape[0] - column)):
+                for j in range(columns):
                     store(out, at + j, variance * load_scalar(tile, i * COLUMNS + j))
 
 
@@ -190,7 +196,7 @@ def matrix_product(
         pack(b, column, packed)
         columns = min(COLUMNS, b.shape[0] - column)
         for row in range(0, a.shape[0], ROWS):
-            correlations(kind, caps, a, row, packed, tile)
+            correlations(kind, caps, a, row, packed, tile, columns)
             rows = min(ROWS, a.shape[0] - row)
             _multiply(tile, COLUMNS, 1, rows, columns, on_b[column:], out_a[row:])
             if mirror:
@@ -295,12 +301,12 @@ def row_gradients(kind: int, caps: Any, a: Any, b: Any, weights: Any, out: Any) 
             pack(b[group], column, packed)
             columns = min(COLUMNS, b.shape[1] - column)
             for row in range(0, a.shape[1], ROWS):
-                squared_distances(caps, a[group], row, packed, tile)
+                squared_distances(caps, a[group], row, packed, tile, columns)
                 for i in range(min(ROWS, a.shape[1] - row)):
                     own = group * a.shape[1] + row + i
                     for j in range(columns):
                         store(line, j, load_scalar(weights, own * b.shape[1] + column + j))
-                    for j in range(columns, COLUMNS):
+                    for j in range(columns, min(columns + WIDE, COLUMNS)):
                         store(line, j, 0.0)
                     summed = wide(0.0)
                     for j in range(0, columns, WIDE):

@@ -179,8 +179,46 @@ def _contract(
 
 
 @compiled
+def _mix(shares: Any, values: Any, row: int, factor: Any) -> None:
+    """One panel of a sum, from those of its terms."""
+    each, panel = values.size // shares.size, _panel(row)
+    for at in range(panel, panel + (row + 4) * WIDE, WIDE):
+        summed = wide(0.0)
+        for term in range(shares.size):
+            summed = fma(load_wide(values, term * each + at), shares[term], summed)
+        store(factor, at, summed)
+
+
+@compiled
+def _by_term(
+    shares: Any,
+    caps: Any,
+    x: Any,
+    size: int,
+    values: Any,
+    slopes: Any,
+    u: Any,
+    t: Any,
+    sums: Any,
+) -> None:
+    """`_contract` for each term of a sum, followed by u' K t for its variance."""
+    dims, each = x.size // (shares.size * size * LANES), _panel(size)
+    for term in range(shares.size):
+        own, points = sums[term * (dims + 1) * LANES :], x[term * dims * size * LANES :]
+        _contract(caps[term], points, dims, size, slopes[term * each :], u, t, own)
+        _contract(caps[term], points, 0, size, values[term * each :], u, t, own)
+        summed = wide(0.0)
+        for at in range(term * each, (term + 1) * each, WIDE):
+            summed += load_wide(values, at)
+        store(own, dims * LANES, fold(summed))
+        for at in range(0, (dims + 1) * LANES, LANES):
+            store(own, at, load_narrow(own, at) * shares[term])
+
+
+@compiled
 def condition(
-    kind: int,
+    kinds: Any,
+    shares: Any,
     caps: Any,
     points: Any,
     noise: Any,
@@ -197,22 +235,28 @@ def condition(
 ) -> None:
     """Condition the last row named in each line of `index` (n, m + 1) on the others.
 
-    -1 marks an absent neighbour. With L the block's Cholesky factor, `rows` (n, m + 1) gets
-    u = L^-T e_last and `residuals` (n,) gets u'y. `scores` (n, D + 2) gets the gradient of
-    -log u_last, or of -log p(y_last | others), by the log lengthscales, variance and noise.
-    `by_row`, unless empty, gets that by the log noise of each row in `index`.
+    The kernel is a sum of terms with these `kinds`, `shares` of the variance and `caps` (T, C).
+    Each has its own D columns, which together end the points.
 
-    Any other kernel's blocks may be `given` (n, m + 1, m + 1), with points of no columns and a
+    -1 marks an absent neighbour. With L the block's Cholesky factor, `rows` (n, m + 1) gets
+    u = L^-T e_last and `residuals` (n,) gets u'y. `scores` (n, T (D + 1) + 1) gets the gradient of
+    -log u_last, or of -log p(y_last | others), by each term's log lengthscales and variance, and by
+    the log noise. `by_row`, unless empty, gets that by the log noise of each row in `index`.
+
+    Any other kernel's blocks may be `given` (n, m + 1, m + 1), as one term of no columns, with a
     `variance` of their size. `partners` (n, m + 1) then gets t, for the gradient u' dK t.
     """
     count, padding = index.shape[0], -index.shape[1] % 4
     size = padding + index.shape[1]
-    dims, last = points.shape[1], (size - 1) * LANES
+    dims, last = scores.shape[1] - kinds.size - 1, (size - 1) * LANES
     unit = 1.0 / math.sqrt(variance)
-    x, sums = scratch(dims * size * LANES), scratch((dims + 3) * LANES)
+    terms, each = kinds.size, _panel(size)
+    width, learned = dims // terms, dims + terms
+    x, sums = scratch(dims * size * LANES), scratch((learned + 2) * LANES)
     diagonal, inverse = scratch(size * LANES), scratch(size * LANES)
     u, t = scratch(size * LANES), scratch(size * LANES)
-    factor, slopes = scratch(_panel(size)), scratch(_panel(size) if wanted and dims else 0)
+    factor, slopes = scratch(each), scratch(terms * each if wanted and dims else 0)
+    values = scratch(terms * each) if terms > 1 else factor
     for start in range(0, count, LANES):
         for lane in range(LANES):
             line = min(start + lane, count - 1)
@@ -222,15 +266,20 @@ def condition(
                 relative_noise = ABSENT_NOISE if named < 0 else noise[source] * unit * unit
                 store(diagonal, i * LANES + lane, relative_noise)
                 store(t, i * LANES + lane, y[source] * unit)
+                first = (source + 1) * points.shape[1] - dims
                 for d in range(dims):
-                    store(x, (d * size + i) * LANES + lane, load_scalar(points, source * dims + d))
+                    store(x, (d * size + i) * LANES + lane, load_scalar(points, first + d))
         for first in range(0, size, _BAND):
             stop = min(first + _BAND, size)
             for row in range(first, stop, 4):
                 if given.size:
                     _copy(given, start, row, unit * unit, factor)
-                else:
-                    _fill(kind, caps, x, dims, size, row, factor, slopes)
+                    continue
+                for term in range(terms):
+                    own, at = x[term * width * size * LANES :], term * each
+                    _fill(kinds[term], caps[term], own, width, size, row, values[at:], slopes[at:])
+                if terms > 1:
+                    _mix(shares, values, row, factor)
             _factorise(first, stop, diagonal, factor, inverse)
         for at in range(0, last, LANES):
             store(u, at, narrow(0.0))
@@ -239,7 +288,7 @@ def condition(
         residual = narrow(0.0)
         for at in range(0, size * LANES, LANES):
             residual = fma(load_narrow(u, at), load_narrow(t, at), residual)
-        store(sums, (dims + 2) * LANES, residual)
+        store(sums, (learned + 1) * LANES, residual)
 
         if wanted:
             # The gradient is u' dK t, with t = L^-T (-z z_1, ..., -z z_m, (1 - z^2) / 2) for the
@@ -257,24 +306,26 @@ def condition(
                 for lane in range(min(LANES, count - start)):
                     for i in range(size - padding):
                         partners[start + lane, i] = unit * t[(padding + i) * LANES + lane]
+            elif terms > 1:
+                _by_term(shares, caps, x, size, values, slopes, u, t, sums)
             else:
-                _contract(caps, x, dims, size, slopes, u, t, sums)
+                _contract(caps[0], x, dims, size, slopes, u, t, sums)
             by_noise = narrow(0.0)
             for at in range(0, size * LANES, LANES):
                 weighted = load_narrow(u, at) * load_narrow(diagonal, at)
                 store(t, at, weighted * load_narrow(t, at))
                 by_noise += load_narrow(t, at)
-            # Variance and noise together scale the whole block.
-            store(sums, dims * LANES, by_scale - by_noise)
-            store(sums, (dims + 1) * LANES, by_noise)
+            if terms == 1:  # its variance and the noise together scale the whole block
+                store(sums, dims * LANES, by_scale - by_noise)
+            store(sums, learned * LANES, by_noise)
 
         for lane in range(min(LANES, count - start)):
-            residuals[start + lane] = load_scalar(sums, (dims + 2) * LANES + lane)
+            residuals[start + lane] = load_scalar(sums, (learned + 1) * LANES + lane)
             for i in range(size - padding):
                 entry = unit * load_scalar(u, (padding + i) * LANES + lane)
                 rows[start + lane, i] = entry if index[start + lane, i] >= 0 else 0.0
             if wanted:
-                for d in range(dims + 2):
+                for d in range(learned + 1):
                     scores[start + lane, d] = load_scalar(sums, d * LANES + lane)
                 for i in range(by_row.shape[1]):
                     by_row[start + lane, i] = load_scalar(t, (padding + i) * LANES + lane)
