@@ -1,5 +1,7 @@
 """What serves long tables, with its thresholds lowered so that dense algebra can check it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from oracles import evidence_under, with_policy
@@ -23,11 +25,12 @@ LOWERED = Policy(
     long_subset=150,
     long_sample=400,
 )
+NO_PRODUCTS = replace(LOWERED, fewest_products=10**9)
 
 
 @pytest.fixture(scope="module")
 def local():
-    return with_policy(GPRegressor(kernel="matern12"), LOWERED).fit(X, ROUGH)
+    return with_policy(GPRegressor(kernel="matern12"), NO_PRODUCTS).fit(X, ROUGH)
 
 
 def dense_evidence(kernel, noise, y):
@@ -42,7 +45,7 @@ def test_the_bounds_hold_without_any_product(seed, monkeypatch):
     length, noise = np.exp(np.random.default_rng(seed).uniform([-4, -7], [0, 0]))
     kernel = [kernels.Matern12, kernels.Matern32][seed % 2](lengthscale=length, variance=1.0)
     kernel = kernel + kernels.Periodic(period=0.3).on(0) if seed == 3 else kernel
-    found = evidence_under(LOWERED, X, ROUGH, kernel, noise)
+    found = evidence_under(NO_PRODUCTS, X, ROUGH, kernel, noise)
     exact = dense_evidence(kernel, noise, ROUGH)
     assert -np.inf < found.lower <= exact <= found.upper
     assert np.isnan(found.stderr)
@@ -67,9 +70,19 @@ def test_a_rough_table_is_predicted_from_neighbours(local, tmp_path):
 def test_a_loose_bound_is_not_mistaken_for_a_model_of_noise():
     # In 150 rows, the first input shows only by chance.
     gp = with_policy(
-        GPRegressor(kernel="matern12"), LOWERED, local_inducing=16, long_subset=500
+        GPRegressor(kernel="matern12"), NO_PRODUCTS, local_inducing=16, long_subset=500
     ).fit(X, ROUGH)
     assert gp.evidence_.lower < -2 * len(X) and gp.noise_variance_ < 0.05 * ROUGH.var()
+    assert "without a useful bound" in gp.summary() and "proven" not in gp.summary()
+
+
+def test_a_long_table_has_one_posterior_and_a_close_bound():
+    gp = with_policy(GPRegressor(kernel="matern12"), LOWERED).fit(X, ROUGH)
+    exact, found = dense_evidence(gp.kernel_, gp.noise_variance_, ROUGH - gp.mean_), gp.evidence_
+    assert exact - 0.01 * len(X) < found.lower <= exact
+    assert abs(found.estimate - exact) < 4 * found.stderr and gp.stop_reason_ == "tolerance"
+    mean, std = gp.predict(NEW, return_std=True, latent=True)
+    assert np.all(np.abs(gp.sample_functions(100)(NEW).mean(axis=1) - mean) < 0.4 * std)
 
 
 def test_what_follows_such_a_fit(local):
@@ -112,7 +125,7 @@ def test_structure_between_the_subsets_rows_is_found():
     [
         ({"method": "exact"}, 300_000, "needs 725 GB.*'auto' or 'svgp'"),
         ({"method": "exact", "memory_limit": "1.2GB"}, 9000, "memory limit leaves 0.55 GB"),
-        ({"method": "cglb"}, 300_000, "takes too long.*'auto' or 'svgp'"),
+        ({"method": "cglb"}, 500_000, "takes too long.*'auto' or 'svgp'"),
         ({"memory_limit": 1e9}, 300_000, "memory limit is 1 GB; stream them"),
         ({"memory_limit": "4"}, 9, "such as '4GB'"),
         ({"memory_limit": "2GB", "method": "inverse_free"}, 9, "use 'svgp'"),

@@ -171,6 +171,6 @@ class CGLB(Inducing):
     @classmethod
     def check(cls, gp: GP, data: Dataset, run: Run) -> None:
         if len(data) > run.policy.long_table and not costs.affords_products(
-            FiniteGP(gp, data), run.policy
+            FiniteGP(gp, data), run.policy, exactly=True
         ):
             cls._refuse_products(data)

@@ -19,24 +19,26 @@ from occamgp.selection.tasks import Task
 class FieldSearch(StructureSearch):
     def __init__(self, task: Task, run: Run) -> None:
         super().__init__(task, run)
+        self._exactly = False
         self._sample = min(len(task.data), run.policy.field_sample)
         self._chance = run.policy.field_margin * len(task.data) / self._sample
 
-    def against(
-        self, seasonal: list[Structure], starts: Starts, plain: Candidate
-    ) -> list[Structure]:
-        """Its own best, unless a structure that a subset has shown is clearly better on all rows.
-
-        A season rules out quick products, so it must promise as much as a kernel of ranks.
-        """
-        if self._exactly or not self._is_field or (seasonal and len(self._varying) == 1):
-            return seasonal
+    def beside(self, others: list[Structure], starts: Starts, plain: Candidate) -> list[Structure]:
+        """The best of its own, and of the `others` that the search for seasons has found."""
+        seasonal = bool(others and self._seasons(others[0].candidate.gp.kernel))
+        long = len(self._data) > self._policy.long_table
+        if not self._is_field or len(self._data) <= self._policy.exact_search_up_to:
+            return others
+        if seasonal and not (long and len(self._varying) > 1):
+            return others
         found = self.search(starts, plain)
-        if not seasonal or not self._sees_by(rival := seasonal[0].candidate):
-            return found or seasonal
-        self._optimise(rival, self._glance)
+        if not (long and others):
+            return sorted([*found, *others], key=lambda each: each.penalty - each.gain)
+        # Those were found on a subset. A season rules out quick products, so it must repay that.
+        if self._sees_by(rival := others[0].candidate):
+            self._optimise(rival, self._glance)
         margin = self._policy.least_ranked_gain * len(self._data)
-        return seasonal if rival.value > self._best.candidate.value + margin else found
+        return others if rival.value > self._best.candidate.value + margin else found
 
     def _sees_by(self, candidate: Candidate) -> bool:
         """Take the neighbours in its metric, if there is time."""

@@ -143,7 +143,6 @@ class StructureSearch:
     def _proceed(self) -> bool:
         seasonal = self._seasons(self._best.candidate.template.kernel)
         allowed = self._policy.seasonal_work if seasonal else self._policy.structure_work
-        allowed = self._policy.field_work if self._scales.place else allowed
         return self._budget.spent < self._first_work + allowed and self._budget.allows(0.0)
 
     def _optimise(self, candidate: Candidate, most: int) -> bool:

@@ -31,8 +31,7 @@ def propose_structure(
     # The search moves the plain candidate too, which must not happen to one that is trained.
     start = plain.candidate.moved_to(plain.candidate.point) if trained else plain.candidate
     found = StructureSearch(task.on(data), run).search(plain.starts, start)
-    if not found or data is not task.data:
-        found = FieldSearch(task, run).against(found, plain.starts, start)
+    found = FieldSearch(task, run).beside(found, plain.starts, start)
     return [
         Proposal(each.candidate, each.starts, structure=(each.gain, each.penalty)) for each in found
     ]
