@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchmarks import (
     augmenting,
+    certificates,
     classifiers,
     convolutional,
     curves,
@@ -17,6 +18,7 @@ from benchmarks import (
     inverse_free,
     likelihoods,
     loops,
+    maps,
     net_evidence,
     net_invariances,
     net_sharing,
@@ -78,6 +80,8 @@ PARTS = {
     "training_speed": training_speed.report,
     "speed_search": training_speed.report_search,
     "temperatures": temperatures.report,
+    "maps": maps.report,
+    "certificates": certificates.report,
     "scale": scale.report,
     "scale_peer": scale.report_peer,
     "streaming": scale.report_streaming,

@@ -13,13 +13,8 @@ import numpy as np
 from benchmarks.functions import NEW_ROWS, drawn
 from benchmarks.harness import Bench, Result, print_table
 
-_SIZES = (1000, 10_000, 30_000, 100_000, 1_000_000)
-_FUNCTIONS = {
-    "rough 4": _SIZES,
-    "smooth 8": _SIZES,
-    "smooth 4": _SIZES[-2:],
-    "rough 8": _SIZES[-2:],
-}
+_SIZES = 30_000, 100_000, 1_000_000
+_FUNCTIONS = "rough 4", "smooth 8", "rough 2", "smooth 4"
 _PEER_ROWS, _PEER_SECONDS = (30_000, 100_000), 1200
 _FILE_ROWS, _PART, _LIMIT = 20_000_000, 250_000, "1.2GB"
 
@@ -43,7 +38,7 @@ def _line(name: str, run: Result) -> list[str]:
 
 
 def report(bench: Bench) -> None:
-    runs = [(n, _ours(bench, f"{n} {rows}")) for n, sizes in _FUNCTIONS.items() for rows in sizes]
+    runs = ((name, _ours(bench, f"{name} {rows}")) for name in _FUNCTIONS for rows in _SIZES)
     header = [
         "function, inputs (rows)",
         "chosen",
@@ -53,7 +48,7 @@ def report(bench: Bench) -> None:
     ]
     print_table(
         [*header, "GB", "seconds", "microseconds per row"],
-        (_line(*each) for each in [*runs, ("protein", _ours(bench, "protein"))]),
+        (_line(*each) for each in runs),
     )
 
 
@@ -69,7 +64,7 @@ def report_peer(bench: Bench) -> None:
         return [label, *cells, f"{peer['seconds'] / ours['seconds']:.1f}x"]
 
     header = ["occamgp / GPBoost", "RMSE", "NLPD", "seconds", "speed"]
-    print_table(header, (line(name, n) for name in list(_FUNCTIONS)[:2] for n in _PEER_ROWS))
+    print_table(header, (line(name, n) for name in _FUNCTIONS[:2] for n in _PEER_ROWS))
 
 
 def _write_file(path: str, rows: int) -> None:

@@ -124,6 +124,7 @@ class Policy:
     field_sample: int = 32_000  # rows whose conditionals compare a field's kernels
     field_neighbours: int = 47  # half of them far
     field_margin: float = 3.0  # nats on that sample that a further term must gain, beside its price
+    least_detail_gain: float = 0.002  # nats per row, for a term that makes each product dearer
     field_work: float = 1.5e12  # a small part of what products with K will take
     pseudo_data_rows: int = 20_000  # of Gaussian stand-ins, on which other likelihoods search
     # A structure has paid its penalty on the stand-ins, so the bound need only confirm this share.

@@ -83,7 +83,9 @@ def test_the_compiled_loops_follow_the_geometry(geometry, slope, terms):
     generator = np.random.default_rng(0)
     X = np.column_stack([40 * generator.random((60, 2)), generator.integers(3, size=60)])
     kernel = shaped(kernels.Matern32, [9, 5, 2], geometry, slope)
-    for other in [shaped(kernels.Matern12, 20.0, geometry, 2 * slope), kernels.Linear().on(0)][: terms - 1]:
+    for other in [shaped(kernels.Matern12, 20.0, geometry, 2 * slope), kernels.Linear().on(0)][
+        : terms - 1
+    ]:
         kernel = kernel + other
     model = model_of(X, generator.normal(size=60), kernel, 0.1)
     inputs, points = model.data.inputs.numpy(), model.points
@@ -94,7 +96,10 @@ def test_the_compiled_loops_follow_the_geometry(geometry, slope, terms):
 
 @pytest.mark.parametrize(("centre", "reach"), [((179, -40), 5), ((0, 88), 2), ((0, 0), 180)])
 def test_distances_are_those_on_the_globe(centre, reach):
-    X = centre + np.random.default_rng(0).uniform(-1, 1, (50, 2)) * [10 * reach if centre[1] > 80 else reach, min(reach, 90)]
+    X = centre + np.random.default_rng(0).uniform(-1, 1, (50, 2)) * [
+        10 * reach if centre[1] > 80 else reach,
+        min(reach, 90),
+    ]
     kernel = kernels.Matern12(lengthscale=100.0, variance=1.0)
     kernel.geometry = Geometry(sphere=Sphere.around(torch.from_numpy(X), 0, 1))
     arcs = haversine_distances(np.radians(X[:, ::-1]))
@@ -178,7 +183,9 @@ def test_the_map_and_the_grid_show_the_predictions(mapped, tmp_path, capsys):
     gp.save(path := tmp_path / "m")
     assert run(["predict", str(path), "--grid", "80"]) == 0
     grid = pd.read_csv(io.StringIO(capsys.readouterr().out))
-    assert grid["Longitude"].iloc[[0, 79]].tolist() == pytest.approx(X["Longitude"].agg(["min", "max"]))
+    assert grid["Longitude"].iloc[[0, 79]].tolist() == pytest.approx(
+        X["Longitude"].agg(["min", "max"])
+    )
     assert len(grid) == 6400 and set(grid["soil"]) == {"clay"}
     expected = gp.predict(grid[X.columns], return_std=True)
     np.testing.assert_allclose(grid[["zinc_mean", "zinc_std"]].T, expected, atol=1e-9)
@@ -187,7 +194,12 @@ def test_the_map_and_the_grid_show_the_predictions(mapped, tmp_path, capsys):
     assert "The map" in gp.report()
     with pytest.raises(InputError, match="category"):
         plots.map(gp, ["soil", "Latitude"])
-    for words in (["--grid", "1"], ["--grid", "9", "--over", "Latitude"], [], ["a.csv", "--grid", "9"]):
+    for words in (
+        ["--grid", "1"],
+        ["--grid", "9", "--over", "Latitude"],
+        [],
+        ["a.csv", "--grid", "9"],
+    ):
         assert run(["predict", str(path), *words]) == 2
 
 

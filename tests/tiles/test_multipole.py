@@ -76,6 +76,9 @@ def test_the_bounds_carry_the_products_error(small_boxes, noise, monkeypatch):
     K = kernel(X)
     y = np.linalg.cholesky(K + noise * np.eye(len(X))) @ generator.normal(size=len(X))
     policy = replace(Policy(), infer_exactly_up_to=100, dense_up_to=100)
-    found, truth = evidence_under(policy, X, y, kernel, noise, "neighbours"), dense_evidence(K, y, noise)
+    found, truth = (
+        evidence_under(policy, X, y, kernel, noise, "neighbours"),
+        dense_evidence(K, y, noise),
+    )
     assert_brackets(found, truth)
     assert 0.004 * len(X) < truth - found.lower < 0.02 * len(X)

@@ -19,7 +19,7 @@ from occamgp.tiles import Tiles, tiles_for
 from occamgp.tiles.base import Products
 
 _DISTORTION = 1e-4  # which costs each bound about as many nats per row
-_ROUGH = 1e4  # times that; an interpolant errs by less than this share of its proven limit
+_ROUGH = 1e7  # times that, as an interpolant's errors are far below their limit, and cancel
 
 
 def quick_products(tiles: Tiles, points: Tensor, noise: Tensor) -> Products:

@@ -23,8 +23,7 @@ class Iterative(Inference):
 
     def __init__(self, data: Dataset, run: Run, size: int, weights: Tensor | None = None) -> None:
         super().__init__(data, run)
-        if len(data) > run.policy.effort_rows[0]:
-            run.budget.effort = run.policy.effort_for(len(data))
+        run.allow_for(len(data))
         self.size = size
         self.weights = weights
         self._last: tuple[FiniteGP, Solve] | None = None
@@ -68,6 +67,7 @@ class Iterative(Inference):
         """The nats that the final solve may leave unsettled: fewer while steps come cheap."""
         effort = steps * costs.multiplication(model) / self.policy.cheap_solve
         share = min(0.03, 1e-5 + 1e-3 * min(1.0, len(model) / 20000) ** 2 + 0.01 * effort**2)
+        share += 0.3 * min(1.0, effort / 100) ** 2  # once they have taken minutes
         return share * min(self.run.tolerance, 1.0) * len(model)
 
     def _certified_solve(

@@ -1,4 +1,4 @@
-"""Inference from neighbours alone, in a time that is nearly linear in the rows."""
+"""Inference with no product of K, in a time that is nearly linear in the rows."""
 
 import math
 from dataclasses import replace
@@ -13,6 +13,7 @@ from occamgp.evidence import Evidence
 from occamgp.inference import costs, memory, sizes
 from occamgp.inference.base import Inference, Inferred
 from occamgp.inference.candidate import Candidate
+from occamgp.inference.inducing import SGPR
 from occamgp.model.gp import GP
 
 
@@ -36,11 +37,18 @@ class LocalVecchia(Inference):
         )
 
     def _nystrom(self, model: FiniteGP) -> Nystrom:
-        count = int(min(self.policy.local_inducing, memory.most_inducing(model.data)))
-        while count > 16 and not self.budget.allows(3 * costs.nystrom(model, count), final=True):
+        """A few points for a loose bound; or many, if they promise to beat the neighbours."""
+        policy, run = self.policy, self.run
+        count = int(min(policy.local_inducing, memory.most_inducing(model.data)))
+        if sizes.last_doubling(model, policy.local_neighbours, run) > policy.screened:
+            most = policy.most_inducing, policy.local_neighbours
+            level = sizes.inducing_count_on_a_sample(model, run, *most) or 0
+            count = max(count, min(2 * level, sizes.most_inducing(model, policy)))
+        while count > 16 and not self.budget.allows(2 * costs.nystrom(model, count), final=True):
             count //= 2
         self.budget.spend(costs.nystrom(model, count))
-        rows = select_points(model.of(model.data.sample(self.policy.rows_per_point * count)), count)
+        among = min(policy.rows_per_point * count, policy.one_batch)
+        rows = select_points(model.of(model.data.sample(among)), count)
         return Nystrom(model, rows, model.targets[:, None])
 
     def _affordable(self, model: FiniteGP) -> int:
@@ -64,13 +72,22 @@ class LocalVecchia(Inference):
             quadratic, logdet = vecchia.terms_of_all(model, count)
         self.budget.report("computing the bound on all rows")
         nystrom = self._nystrom(model)
-        _, residuals, above = nystrom.fitted()
+        weights, residuals, above = nystrom.fitted()
         found = Evidence(
             lower=model.evidence(above, min(logdet, nystrom.logdet_above())),
             upper=model.evidence(0.0, nystrom.logdet_below()),
             method=self.name,
         )
         found = model.with_rounding(found, residuals[:, 0] / model.noise)
+        if count and found.lower > model.evidence(quadratic, logdet):
+            # The inducing points then miss less than the neighbours do, and so predict better.
+            return Inferred(
+                gp=gp,
+                evidence=replace(found, method=SGPR.name),
+                posterior=nystrom.posterior(weights[:, 0].contiguous()),
+                inducing=len(nystrom.rows),
+                jitter=nystrom.jitter,
+            )
         if count:
             estimate = min(max(model.evidence(quadratic, logdet), found.lower), found.upper)
             found = replace(found, estimate=estimate)

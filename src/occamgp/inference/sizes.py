@@ -136,20 +136,20 @@ def inducing_count_to_beat(
     return None
 
 
-def inducing_count_on_a_sample(model: FiniteGP, run: Run) -> int | None:
-    """As `inducing_count_to_beat` against the cheap neighbours, in a time independent of N.
+def inducing_count_on_a_sample(model: FiniteGP, run: Run, most: int, neighbours: int) -> int | None:
+    """As `inducing_count_to_beat`, up to `most` against `neighbours`, in a time independent of N.
 
     Both sides are measured above the noise's own log-determinant, per row.
     """
-    compared, neighbours = run.policy.comparison_rows, run.policy.cheap_neighbours
+    compared = run.policy.comparison_rows
     if not run.budget.take(costs.search(model, compared, neighbours), final=True):
         return None
     index = vecchia.find_neighbours(model.tiles, model.points, neighbours, compared)
     rows = model.tiles.condition(model.points, model.noise, model.targets, index).rows
     theirs = vecchia.logdet_from(rows, 1) - float(model.noise[index[:, -1]].log().mean())
-    count, gains = 2 * run.policy.fewest_inducing, DoublingGains()
-    while count <= min(run.policy.cheap_inducing, most_inducing(model, run.policy)):
-        sample = model.data.sample(max(4096, 16 * count))
+    count, before = 2 * run.policy.fewest_inducing, math.inf
+    while count <= min(most, most_inducing(model, run.policy)):
+        sample = model.data.sample(min(max(4096, 16 * count), run.policy.one_batch))
         batch = model.of(sample.weighted(torch.full_like(sample.targets, len(model) / len(sample))))
         if not run.budget.take(2 * costs.nystrom(batch, count), final=True):
             break
@@ -158,10 +158,11 @@ def inducing_count_on_a_sample(model: FiniteGP, run: Run) -> int | None:
         own = (logdet - float(batch.noise.log().sum())) / len(model)
         if own <= theirs:
             return count
-        # While they leave much of the variance, each doubling gains more than the last suggests.
-        if gains.still_to_gain(-math.log(own)) * 3 < math.log(own / max(theirs, 1e-300)):
+        # While they leave much of the variance, each doubling gains more than the last.
+        hoped = own * (own / before) ** (1.5 * math.log2(most / count))
+        if hoped > theirs:
             break
-        count *= 2
+        count, before = 2 * count, own
     return None
 
 

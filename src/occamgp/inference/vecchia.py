@@ -42,15 +42,15 @@ class Vecchia(Iterative):
     @classmethod
     def sized_for(cls, gp: GP, data: Dataset, run: Run, *, to_train: bool) -> Inference:
         model, policy = FiniteGP(gp, data), run.policy
-        found, held = cls(data, run, 0), memory.most_neighbours(data) >= policy.fewest_neighbours
+        held = memory.most_neighbours(data) >= policy.fewest_neighbours
+        run.allow_for(len(data))
         if len(data) > policy.long_table and not (
             held
             and costs.affords_products(model, policy)
             and run.budget.allows(4 * costs.multiplication(model), final=True)
         ):
             return LocalVecchia(data, run)
-        found.size = sizes.neighbour_count(model, run, policy.cheap_neighbours)
-        return found
+        return cls(data, run, sizes.neighbour_count(model, run, policy.cheap_neighbours))
 
     def index(self, model: FiniteGP) -> Tensor:
         """The neighbours, which are found again only if the metric or the size has changed."""

@@ -46,6 +46,11 @@ class Run:
         """The nats that a step on a bound must promise to be worth taking."""
         return max(0.02, min(self.tolerance, 0.5) * rows / 100)
 
+    def allow_for(self, rows: int) -> None:
+        """Raise the budget's effort, if a bound on so many rows is due more."""
+        if rows > self.policy.effort_rows[0]:
+            self.budget.effort = self.policy.effort_for(rows)
+
     def share(self, parts: int, effort: float | None = None) -> Self:
         """With a fresh budget, for one of the `parts` that are left."""
         return replace(self, budget=self.budget.share(parts, effort))

@@ -77,7 +77,9 @@ def pick(name: str, gp: GP, data: Dataset, run: Run, *, to_train: bool) -> Infer
         return METHODS[name].sized_for(gp, data, run, to_train=to_train)
     model = FiniteGP(gp, data)
     if len(data) > policy.long_table:
-        points = sizes.inducing_count_on_a_sample(model, run)
+        points = sizes.inducing_count_on_a_sample(
+            model, run, policy.cheap_inducing, policy.cheap_neighbours
+        )
         if points is None:
             return Vecchia.sized_for(gp, data, run, to_train=to_train)
         return SVGP(data, run, count=points, thorough=False)

@@ -6,6 +6,8 @@ Their values then differ only by the kernels, and show the long range too.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from occamgp.algebra import vecchia
 from occamgp.inference import costs, sizes
@@ -59,16 +61,26 @@ class FieldSearch(StructureSearch):
         self._plain_price = self._price(self._plain.candidate)
         self._add_skew()
         self._add_longer_scale()
-        self._add_direction()
+        with self._for_detail():
+            self._add_direction()
         self._add_longer_scale()
         if self._scales_among(self._terms()):
-            self._add_second_scale()
+            with self._for_detail():
+                self._add_second_scale()
         if len(self._terms()) > 1:
             self._simplify()
             self._change_smoothness()
             self._add_longer_scale()
         self._add_trend()
         return [self._best] if self._found else []
+
+    @contextmanager
+    def _for_detail(self) -> Iterator[None]:
+        """A term for the long range gains only by a few rows. A short one must gain by them all."""
+        usual = self._chance
+        self._chance = max(usual, self._policy.least_detail_gain * len(self._data))
+        yield
+        self._chance = usual
 
     def _add_direction(self) -> None:
         """Detail that runs one way may lie over detail that runs another, or none."""

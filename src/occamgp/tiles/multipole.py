@@ -24,6 +24,7 @@ _LEAF = 256  # points, at least, or Python would take longer than the loops
 _GAPS = 1.0, 2.0, 4.0  # half-widths of a box, from which each trial grid is to serve
 _MOST_NEAR = 128  # pairs for each box; with more, little could be saved
 _WORTHWHILE = 0.4  # of a whole product's entries
+_HANDLING = 300  # covariances that take as long as gathering and scattering one point
 _POINTS_PER_JOB = 8192
 
 Numbers = NDArray[np.intp]
@@ -176,10 +177,10 @@ class Multipole:
 
     @property
     def entries(self) -> float:
-        """How many covariances a product computes, with its interpolation counted as such."""
-        nodes = 0.0 if self.orders is None else float(self.orders.prod())
-        far = sum(each.shape[1] for each in self.pairs[:-1]) * nodes**2
-        near = self.pairs[-1].shape[1] * self.rows.shape[1] ** 2
+        """How many covariances a product computes, with its other work counted as such."""
+        nodes, points = 0.0 if self.orders is None else self.orders.prod(), self.rows.shape[1]
+        far = sum(each.shape[1] for each in self.pairs[:-1]) * nodes * (nodes + _HANDLING)
+        near = self.pairs[-1].shape[1] * points * (points + _HANDLING)
         return float(far + near + self.rows.size * nodes)
 
     def _transfer(self, level: int, inside: Vector, values: Vector, move: Any) -> Vector:
