@@ -82,3 +82,11 @@ def test_the_bounds_carry_the_products_error(small_boxes, noise, monkeypatch):
     )
     assert_brackets(found, truth)
     assert 0.004 * len(X) < truth - found.lower < 0.02 * len(X)
+
+
+def test_the_rough_products_of_cg_stay_positive_definite():
+    generator = np.random.default_rng(0)
+    x = generator.random((8192, 1))
+    y = np.sin(9 * x[:, 0]) + 0.1 * generator.normal(size=len(x))
+    kernel = kernels.SquaredExponential(lengthscale=0.1, variance=1.0)
+    assert evidence_under(Policy(), x, y, kernel, 0.01, "neighbours").stderr < 5

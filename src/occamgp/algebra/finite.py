@@ -22,9 +22,9 @@ _DISTORTION = 1e-4  # which costs each bound about as many nats per row
 _ROUGH = 1e7  # times that, as an interpolant's errors are far below their limit, and cancel
 
 
-def quick_products(tiles: Tiles, points: Tensor, noise: Tensor) -> Products:
+def quick_products(tiles: Tiles, points: Tensor, noise: Tensor, slack: float = 1.0) -> Products:
     """With an error that is far below every row's noise (N,)."""
-    return tiles.products(points, _DISTORTION * float(noise.min()))
+    return tiles.products(points, _DISTORTION * float(noise.min()), slack)
 
 
 def with_rounding(evidence: Evidence, prior: Tensor, sensitivity: Tensor, rows: int) -> Evidence:
@@ -110,7 +110,7 @@ class FiniteGP:
     def roughened(self, tiles: Tiles) -> "FiniteGP":
         """With these tiles for the same points, and products on which no bound may rest."""
         other = copy.copy(self)
-        other.tiles, other.products = tiles, quick_products(tiles, self.points, _ROUGH * self.noise)
+        other.tiles, other.products = tiles, quick_products(tiles, self.points, self.noise, _ROUGH)
         return other
 
     def by_noise(self, by_log_noise: Tensor) -> Vector:

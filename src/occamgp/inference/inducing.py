@@ -54,7 +54,8 @@ class Inducing(Iterative):
         nystrom = Nystrom(model, rows)
         solve = self._quick_solve(model, nystrom)
         found = bounds.cglb_objective(nystrom, solve)
-        self.budget.record_bracket(found.value, model.evidence(solve.below, nystrom.logdet))
+        moved, upper = model.distortion * solve.below, model.evidence(solve.below, nystrom.logdet)
+        self.budget.record_bracket(found.value - moved, upper + moved)
         return found
 
     def _evaluation_cost(self, model: FiniteGP, size: int) -> float:

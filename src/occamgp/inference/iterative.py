@@ -1,5 +1,6 @@
 """How long the methods that use conjugate gradients let them run."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -98,12 +99,15 @@ class Iterative(Inference):
         solve = solver(self.weights, nats, seed=seed, watch=watching, multiply=multiply)
         solve = replace(solve, logdet_stderr=solve.logdet_stderr + error)
         if rough is not model and not solve.converged:  # rounding may have left the residual
+            # A shortfall that is so large means that the probes broke down too.
+            again = seed if solve.shortfall > 0.01 * len(model) else None
             taken, multiply = solve.steps, journal.products(self.budget, model)
             rest = solver(
-                solve.weights, lambda more: nats(taken + more), seed=None, multiply=multiply
+                solve.weights, lambda more: nats(taken + more), seed=again, multiply=multiply
             )
             if rest.above < solve.above:
-                known, solve = known or solve, replace(rest, steps=taken + rest.steps)
+                known = known or (solve if math.isnan(rest.logdet) else None)
+                solve = replace(rest, steps=taken + rest.steps)
         if known is not None:
             solve = replace(solve, logdet=known.logdet, logdet_stderr=known.logdet_stderr)
         self.weights, self._last = solve.weights, (model, solve)

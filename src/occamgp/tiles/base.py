@@ -48,7 +48,7 @@ class Products:
     Attributes:
         share: Its work over that of `Tiles.product`.
         is_exact: If not, it multiplies by a symmetric matrix whose distance from k(x, x), in the
-            spectral norm, is proven to be under the error that was allowed.
+            spectral norm, is proven to be under the error that was allowed, apart from rounding.
     """
 
     multiply: Callable[[Tensor], Tensor]
@@ -109,8 +109,11 @@ class Tiles(ABC):
 
         return self._symmetric(x, work, right.shape[1])
 
-    def products(self, x: Tensor, error: float) -> Products:
-        """The quickest way to many products with k(x, x), if they may have this error."""
+    def products(self, x: Tensor, error: float, slack: float = 1.0) -> Products:
+        """The quickest way to many products with k(x, x), if they may have this error.
+
+        With `slack` the error is likely to be as small, but only so many times as much is proven.
+        """
         return Products(partial(self.product, x))
 
     def nearest(self, queries: Tensor, points: Tensor, limits: Tensor, count: int) -> Tensor:

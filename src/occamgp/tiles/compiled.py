@@ -153,12 +153,12 @@ class CompiledTiles(Tiles):
         products = self._symmetric(x, work, self.parameter_count)
         return u.numpy() @ products.numpy(), products
 
-    def products(self, x: Tensor, error: float) -> Products:
+    def products(self, x: Tensor, error: float, slack: float = 1.0) -> Products:
         points = np.ascontiguousarray(x.numpy()[:, self._extra :])
         suits = len(x) >= _MULTIPOLE_FROM and points.shape[1] <= MOST_INPUTS and not self.caps.size
         # No row of a symmetric matrix sums to less than its spectral norm.
         each = min(error / (len(x) * self.variance), 1e-3)
-        if not (suits and each > 0 and (plan := Multipole.plan(self.kind, points, each))):
+        if not (suits and each > 0 and (plan := Multipole.plan(self.kind, points, each, slack))):
             return super().products(x, error)
 
         def exchange(*arrays: Vector) -> tuple[Vector, Vector]:

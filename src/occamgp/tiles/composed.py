@@ -185,7 +185,7 @@ class ComposedTiles(TorchTiles):
         )
         return reduce(torch.add, shares)
 
-    def products(self, x: Tensor, error: float) -> Products:
+    def products(self, x: Tensor, error: float, slack: float = 1.0) -> Products:
         if not self._plain:
             return super().products(x, error)
         terms, share = [], 0.0
@@ -194,7 +194,7 @@ class ComposedTiles(TorchTiles):
             if tiles is None:
                 terms.append(Products(partial(_through_features, own)))
             else:
-                terms.append(tiles.products(own, error / len(self._plain)))
+                terms.append(tiles.products(own, error / len(self._plain), slack))
                 share += terms[-1].share * (10 + tiles.width) / (10 + self._width) / self.slowdown
         return Products(
             lambda right: reduce(torch.add, (each.multiply(right) for each in terms)),

@@ -113,7 +113,7 @@ def _interpolated(bases: list[Vector], values: Vector) -> Vector:
 
 
 def _pairs(
-    kind: int, levels: list[_Boxes], orders: Numbers | None, error: float
+    kind: int, levels: list[_Boxes], orders: Numbers | None, error: float, negligible: float
 ) -> list[Numbers] | None:
     """(2, P) the pairs that go by each level's grids, and last those that go point by point."""
     found, pairs = [], np.zeros((2, 1), np.intp)
@@ -125,7 +125,7 @@ def _pairs(
         centres, halves = boxes.centres[pairs], boxes.halves[pairs]
         gaps = np.abs(centres[0] - centres[1]) - halves.sum(axis=0)
         distance = np.linalg.norm(gaps.clip(min=0), axis=1)
-        kept, far = _largest(kind, distance, 0.0) > error, np.zeros(len(distance), bool)
+        kept, far = _largest(kind, distance, 0.0) > negligible, np.zeros(len(distance), bool)
         if orders is not None:
             both = np.hstack([*halves]), np.tile(orders, 2)
             far = interpolation_error(kind, distance, *both) < error
@@ -160,8 +160,13 @@ class Multipole:
     pairs: list[Numbers]
 
     @classmethod
-    def plan(cls, kind: int, points: Vector, error: float) -> "Multipole | None":
-        """The cheapest for points (N, D), with entries that err by less; None if none is cheap."""
+    def plan(cls, kind: int, points: Vector, error: float, slack: float) -> "Multipole | None":
+        """The cheapest for points (N, D), with entries that err by less; None if none is cheap.
+
+        An interpolant's limit may be `slack` times as large. What is left out gets no such slack,
+        as those errors all have one sign.
+        """
+        negligible, error = error, min(slack * error, 1e-3)
         size, depth = len(points), int(math.log2(len(points) / _LEAF))
         rows = halved(points, depth)[0]
         inside = points[rows % size]
@@ -170,7 +175,7 @@ class Multipole:
         for orders in (None, *_trial_orders(levels, size, error)):
             # A grid is no use with more nodes than its box has points.
             own = levels if orders is None else levels[: int(math.log2(size / orders.prod())) + 1]
-            if (pairs := _pairs(kind, own, orders, error)) is not None:
+            if (pairs := _pairs(kind, own, orders, error, negligible)) is not None:
                 plans.append(cls(rows.reshape(len(own[-1].centres), -1), own, orders, pairs))
         best = min(plans, key=lambda plan: plan.entries, default=None)
         return best if best and best.entries < _WORTHWHILE * size**2 / 2 else None
