@@ -60,7 +60,6 @@ def ours(data: str, table: str, kernel: str = "matern32", **options: Any) -> Res
 
 def defaults(data: str, table: str) -> Result:
     from occamgp import GPRegressor
-    from occamgp.kernels.text import unparse
 
     def run(X: Array, y: Array, new_X: Array, **options: Any) -> tuple[Array, Array, Any]:
         gp = GPRegressor(**options).fit(X, y)
@@ -70,7 +69,7 @@ def defaults(data: str, table: str) -> Result:
     result, gp = _timed(run, data, table, warm_up=partial(run, kernel="se", method="neighbours"))
     return result | {
         "evidence": dataclasses.asdict(gp.evidence_),
-        "kernel": unparse(gp.kernel_, []),
+        "kernel": gp.model_.facts()["kernel"],
         "stop_reason": gp.stop_reason_,
     }
 

@@ -130,6 +130,10 @@ class Policy:
     # A structure has paid its penalty on the stand-ins, so the bound need only confirm this share.
     confirming_share: float = 1 / 3
 
+    # --- Groups ---
+    fewest_groups: int = 6  # fewer levels say little of how levels vary, and are only a category
+    group_work: float = 3e11  # a few seconds, as most tables with such a column gain nothing
+
     # --- Averaging over hyperparameters and kernels ---
     # Rows over which the mixture gives way to the mode. By then it adds about 2% to a variance.
     averaging_fades: tuple[int, int] = (500, 1500)
@@ -167,6 +171,7 @@ class Policy:
     observation_margin: float = 3.0  # nats: odds of 20 to 1 for plain Gaussian noise
     pilot_exactly_up_to: int = 500  # rows, beyond which neighbours are quicker and do as well
     pilot_sample: int = 2000  # rows whose conditionals then train the pilot
+    small_count: float = 10.0  # unless a tenth of the counts are this small, a warp serves as well
     most_outliers: float = 0.15  # of the rows; more are a second kind of row, and no accident
     outlier_rows_per_input: int = 10
     outlier_turns: int = 6  # each frees the rows that only an outlier nearby had made look wrong

@@ -93,16 +93,31 @@ def groups_locally(
     model: FiniteGP, groups: Tensor, sample: int, neighbours: int, strata: int
 ) -> Errors:
     """As `groups_exactly` for the first `sample` rows, each given only some of those others."""
-    found = model.targets.new_empty(2, min(sample, len(model)))
-    for rows in _members(groups[:sample]):
-        others = (groups != groups[rows[0]]).nonzero()[:, 0]
-        find, limits = model.tiles.finder(model.points[others]), torch.full_like(rows, len(others))
-        for span in chunks(len(rows), AT_ONCE // neighbours):
-            own, count = rows[span], min(neighbours, len(others))
-            near = near_and_far(find, model.points[own], limits[span], count, strata).long()
-            index = torch.cat([others[near].masked_fill(near < 0, -1), own[:, None]], dim=1).int()
-            given = model.tiles.condition(model.points, model.noise, model.targets, index)
+    size, points = len(model), model.points
+    found = model.targets.new_empty(2, min(sample, size))
+
+    def condition(rows: Tensor, among: Tensor, count: int) -> None:
+        find, limits = model.tiles.finder(points[among]), torch.full_like(rows, len(among))
+        for span in chunks(len(rows), AT_ONCE // count):
+            own = rows[span]
+            near = near_and_far(find, points[own], limits[span], min(count, len(among)), strata)
+            named = among[near.long()]
+            absent = (near < 0) | (groups[named] == groups[own, None])
+            index = torch.cat([named.masked_fill(absent, -1), own[:, None]], dim=1).int()
+            given = model.tiles.condition(points, model.noise, model.targets, index)
             found[:, own] = torch.stack(Errors.of(given))
+
+    # Small groups share one search, from which their own rows are struck out.
+    _, which, counts = groups.unique(return_inverse=True, return_counts=True)
+    is_small = (counts <= neighbours)[which][:sample]
+    if is_small.any():
+        most = int(counts[which[:sample][is_small]].max())
+        condition(
+            is_small.nonzero()[:, 0], torch.arange(size, device=points.device), neighbours + most
+        )
+    for group in groups[:sample][~is_small].unique():
+        rows, others = groups[:sample] == group, groups != group
+        condition(rows.nonzero()[:, 0], others.nonzero()[:, 0], neighbours)
     return Errors(*found)
 
 

@@ -122,7 +122,7 @@ class LatentRows(Observed):
     """Each row counts `data.counts` times. Only the likelihood sees the data's own offsets."""
 
     def __init__(self, gp: GP, data: Dataset) -> None:
-        self.gp, self.data, self.likelihood = gp, data, gp.likelihood
+        self.gp, self.data, self.likelihood = gp, data, gp.likelihood.for_rows(data.conditions)
         self.tiles = tiles_for(gp.covariance, data.centre)
         self.points = self.tiles.points(data.inputs)
         self.offsets = data.targets.new_tensor(gp.mean.constant)
@@ -138,7 +138,8 @@ class LatentRows(Observed):
             each.clone().requires_grad_() for each in (mean + self.row_offsets(rows), variance)
         ]
         try:
-            expected = self.likelihood.expected_log_prob(self.data.targets[rows], *moments)
+            seeing = self.likelihood.for_rows(self.data.conditions[rows])
+            expected = seeing.expected_log_prob(self.data.targets[rows], *moments)
         except ValueError:  # torch.distributions refuses a parameter that has overflowed
             expected = torch.nan * moments[0][:, 0]
         value = expected @ self.data.counts[rows]
@@ -156,11 +157,11 @@ class LatentRows(Observed):
     @torch.no_grad()
     def _expectations(self, mean: Tensor, variance: Tensor) -> tuple[float, float, float]:
         lower, value, errors = 0.0, 0.0, list[float]()
-        for rows in chunks(len(self), 65536):
+        for rows, own in self.likelihood.in_spans(len(self), 65536):
             arguments = self.data.targets[rows], mean[rows] + self.row_offsets(rows), variance[rows]
-            each, error = self.likelihood.accurate_log_prob(*arguments)
-            lower += float(self.likelihood.log_prob_bound(*arguments).sum())
-            value, errors = value + float(each.sum()), [*errors, error]
+            (each, error), counts = own.accurate_log_prob(*arguments), self.data.counts[rows]
+            lower += float(own.log_prob_bound(*arguments) @ counts)
+            value, errors = value + float(each @ counts), [*errors, error * float(counts.mean())]
         return lower, value, float(np.linalg.norm(errors))
 
 

@@ -52,6 +52,18 @@ NoiseVariance = Annotated[
 ]
 
 
+Exposure = Annotated[
+    str | None, typer.Option(help="The column of times or sizes that the counts are out of.")
+]
+Trials = Annotated[
+    str | None, typer.Option(help="The column of trials that the successes are out of.")
+]
+
+
+def _named(**columns: str | None) -> dict[str, str]:
+    return {name: column for name, column in columns.items() if column is not None}
+
+
 def _reading(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="If the file is ambiguous")
 
@@ -112,6 +124,17 @@ def fit(
     ignore: Ignore = None,
     categorical: CategoryNames = None,
     noise_variance: NoiseVariance = None,
+    exposure: Exposure = None,
+    trials: Trials = None,
+    sample_weight: Annotated[
+        str | None, typer.Option(help="The column of how much each row counts.")
+    ] = None,
+    censored: Annotated[
+        str | None,
+        typer.Option(
+            help="The column with 1 where the truth is above the target, and -1 if below."
+        ),
+    ] = None,
     heteroscedastic: Annotated[
         bool | None,
         typer.Option(help="Whether the noise varies with the inputs; by default the fit decides."),
@@ -138,8 +161,8 @@ def fit(
     likelihood: Annotated[
         str,
         typer.Option(
-            help="gaussian, student_t for outliers or poisson for counts; for classes bernoulli, "
-            "softmax or one_hot."
+            help="gaussian or student_t; for counts poisson, negative_binomial or binomial; for "
+            "classes bernoulli, softmax, one_hot or ordinal."
         ),
     ] = "auto",
     method: Annotated[
@@ -202,6 +225,9 @@ def fit(
         categorical=categorical or [],
         noise_variance=noise_variance or [],
         task=task,
+        conditions=_named(
+            exposure=exposure, trials=trials, sample_weight=sample_weight, censored=censored
+        ),
     )
     options: dict[str, Any] = {"kernel": kernel, "method": method, "device": device}
     options |= {"time_limit": time_limit, "random_state": seed, "verbose": not quiet}
@@ -247,6 +273,8 @@ def predict(
     level: Level = 0.95,
     quantiles: Annotated[list[str] | None, typer.Option(help="More columns, as 0.1,0.5.")] = None,
     noise_variance: NoiseVariance = None,
+    exposure: Exposure = None,
+    trials: Trials = None,
     quiet: Quiet = False,
     sheet: Sheet = None,
     header_row: HeaderRow = None,
@@ -271,6 +299,7 @@ def predict(
         level=level,
         quantiles=quantiles or [],
         noise_variance=noise_variance or [],
+        conditions=_named(exposure=exposure, trials=trials),
         force=force,
         quiet=quiet,
         policy=context.obj,

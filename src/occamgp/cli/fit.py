@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,10 @@ import numpy as np
 import occamgp
 from occamgp import evidence
 from occamgp.cli.columns import known_noise, names_in, possible_names, tell
+from occamgp.cli.conditions import conditions_in, flag_of, without_limits
 from occamgp.cli.deep import check_deep, deep_estimator
 from occamgp.cli.outputs import check_outputs, save_model
+from occamgp.conditions import CENSORED, EXPOSURE, TRIALS, WEIGHT, Conditions
 from occamgp.errors import InputError
 from occamgp.policy import Policy
 from occamgp.runtime.machine import Memory, columns_held, launched
@@ -22,7 +24,7 @@ from occamgp.tables.labels import holds_classes, labels_in
 from occamgp.tables.layout import Layout, target_notices, target_numbers
 from occamgp.tables.lazy import BlockSource, Lazy, random_rows
 from occamgp.tables.learning import Purpose, learn_layout
-from occamgp.tables.table import Floats, Hints, Table, quoted
+from occamgp.tables.table import Floats, Hints, Table, counted, quoted
 from occamgp.tables.totals import without_totals
 from occamgp.tables.training import TrainingTable
 
@@ -41,6 +43,7 @@ class Roles:
     categorical: list[str]
     noise_variance: list[str]
     task: str
+    conditions: dict[str, str] = field(default_factory=dict)
 
 
 def _positions(cells: Cells, option: str, values: list[str]) -> list[int]:
@@ -62,7 +65,7 @@ def _inputs(cells: Cells, roles: Roles, taken: list[int]) -> tuple[list[int], li
     for position in sorted({*features, *categorical} & {*taken, *ignored} | ignored & {*taken}):
         raise InputError(
             f"Column {quoted(table.name(position))} is given two roles; name it as an input, as a "
-            "target, as the noise, or to be ignored."
+            "target, as the noise or the like, or to be ignored."
         )
     chosen = features or range(len(table.names))
     return sorted(set(chosen) - ignored - set(taken)), categorical
@@ -96,6 +99,7 @@ def _classifies(cells: Cells, aims: list[int], roles: Roles, options: dict[str, 
         *(name for name in ("heteroscedastic", "warp") if options[name] is True),
         *["mean"] * (options["mean"] != "constant"),
         *["noise-variance"] * bool(roles.noise_variance),
+        *(name.replace("_", "-") for name in roles.conditions),
     ]:
         raise InputError(
             f"Target {quoted(cells.table.name(aims[0]))} is read as classes, and --{name} is for "
@@ -194,7 +198,17 @@ def _read(
         raise InputError("Name the column to predict with --target.")
     if deep:
         check_deep(targets=len(aims), streamed=lazy is not None, ranks=ranks)
-    names, labels = [table.name(position) for position in aims], None
+    names, labels, sides = [table.name(position) for position in aims], None, None
+    if (
+        len(aims) == 1
+        and not deep
+        and _CLASSIFICATION not in (roles.task, _implied_task(options["likelihood"]))
+    ):
+        cells, sides = without_limits(cells, aims[0])
+    if roles.conditions and (deep or lazy is not None):
+        raise InputError(
+            f"{flag_of(min(roles.conditions))} needs one layer, and a table that memory holds."
+        )
     if _classifies(cells, aims, roles, options):
         _check_classes(
             names[0],
@@ -211,13 +225,20 @@ def _read(
         targets = np.column_stack([_numbers(cells, position) for position in aims])
         table.notices.extend(
             _perhaps_classes(targets, names)
-            if roles.task == options["likelihood"] == "auto"
+            if roles.task == options["likelihood"] == "auto" and not roles.conditions
             else []
         )
     known, noise_positions, noise_columns = None, list[int](), names_in(table, roles.noise_variance)
     if noise_columns:
         known, noise_positions = known_noise(cells, noise_columns, ~np.isnan(targets))
-    inputs, categorical = _inputs(cells, roles, aims + noise_positions)
+    conditions, said = conditions_in(cells, roles.conditions, ~np.isnan(targets).all(axis=1))
+    if sides is not None:
+        others, rows = conditions.get(CENSORED, len(sides)), counted(int(abs(sides).sum()), "row")
+        conditions = Conditions(conditions.columns | {CENSORED: np.where(sides, sides, others)})
+        table.notices.append(
+            f"Target {quoted(names[0])} has < or > in {rows}, now taken as censored."
+        )
+    inputs, categorical = _inputs(cells, roles, aims + noise_positions + said)
     purpose = Purpose(
         targets=targets,
         classes=labels is not None,
@@ -232,7 +253,9 @@ def _read(
     return TrainingTable(
         layout=layout,
         encoded=encoded,
-        targets=targets,
+        targets=conditions.counted(targets),
+        conditions=conditions,
+        condition_columns={k: v for k, v in roles.conditions.items() if k in (EXPOSURE, TRIALS)},
         names=names,
         classes=None if labels is None else labels.classes,
         known_noise=known,
@@ -302,6 +325,7 @@ def fit_file(
         checkpoint=checkpoint is not None,
     )
     gaussian = options["likelihood"] in ("auto", "gaussian") and table.classes is None
+    gaussian &= table.conditions.columns.keys() <= {WEIGHT}
     if certify and (deep or table.source is not None or not gaussian):
         raise InputError(
             "--certify needs one layer, Gaussian noise and a table that memory holds; leave it out."

@@ -15,13 +15,15 @@ from numpy.typing import NDArray
 import occamgp
 from occamgp import checks
 from occamgp.cli.columns import is_number, known_noise, names_in, tell
+from occamgp.cli.conditions import conditions_in, flag_of
 from occamgp.cli.grid import GridRequest
 from occamgp.cli.outputs import check_outputs, opened
+from occamgp.conditions import EXPOSURE, TRIALS, Conditions
 from occamgp.errors import InputError
 from occamgp.fitted.deep_model import DeepModel
 from occamgp.fitted.mixtures import SPAN
 from occamgp.fitted.model import TableModel
-from occamgp.fitted.prediction import TAIL_DRIVEN
+from occamgp.fitted.prediction import TAIL_DRIVEN, under
 from occamgp.policy import Policy
 from occamgp.runtime import progress
 from occamgp.runtime.budget import Progress
@@ -70,6 +72,19 @@ def _noise(model: TableModel, cells: Cells, given: list[str]) -> Floats | None:
             "give theirs with --noise-variance."
         )
     return None
+
+
+def _conditions(model: TableModel, cells: Cells, given: dict[str, str]) -> Conditions:
+    """By default, from the columns that the fit had them in."""
+    saved = {k: v for k, v in model.condition_columns.items() if cells.table.matches(v)} | given
+    trained = (
+        {} if model.training is None else model.training.conditions.only([EXPOSURE, TRIALS]).columns
+    )
+    for name in sorted(trained.keys() - saved.keys()):
+        cells.table.notices.append(
+            f"These predictions take {name} to be 1; name its column with {flag_of(name)}."
+        )
+    return conditions_in(cells, saved, np.ones(len(cells.table), bool))[0]
 
 
 def _seen(model: TableModel) -> Floats:
@@ -153,8 +168,14 @@ class _Predicting:
     """Adds the predictions to each piece of a file in turn. `levels` name the quantiles wanted."""
 
     def __init__(
-        self, model: TableModel, levels: dict[str, float], noise: list[str], shown: progress.Display
+        self,
+        model: TableModel,
+        levels: dict[str, float],
+        noise: list[str],
+        shown: progress.Display,
+        conditions: dict[str, str] | None = None,
     ) -> None:
+        self._named = conditions or {}
         self._model, self._levels, self._noise, self._shown = model, levels, noise, shown
         self.notes, self.done = _Notes(model), 0
         seen = _seen(model)
@@ -165,7 +186,9 @@ class _Predicting:
             self._shown.show(Progress(f"predicting, row {self.done + span.start + 1:,}"))
             yield span
 
-    def _of_numbers(self, encoded: Floats, known: Floats | None) -> list[_Added]:
+    def _of_numbers(
+        self, encoded: Floats, known: Floats | None, conditions: Conditions
+    ) -> list[_Added]:
         parts, wanted = ["mean", "std", *self._levels], np.array(list(self._levels.values()))
         features = self._model.target_features
         added = np.empty((len(features), len(parts), len(encoded)))
@@ -173,7 +196,7 @@ class _Predicting:
         for span in self._spans(len(encoded)):
             given = None if known is None else known[span]
             each = self._model.predictives(encoded[span], "variance", latent=False, known=given)
-            for i, found in enumerate(each):
+            for i, found in enumerate(under(conditions[span], one) for one in each):
                 allowed = np.where(found.ignorance > _IGNORANT, _BARELY_OUTSIDE, _FAR_OUTSIDE)
                 far[i, span] = features[i].overshoot(encoded[span], self._ends) > allowed[:, None]
                 added[i, :, span] = [*found.moments(), *found.quantiles(wanted).T]
@@ -198,7 +221,9 @@ class _Predicting:
         model, table = self._model, cells.table
         encoded = encoded_by(model, cells)
         if model.labels is None:
-            added = self._of_numbers(encoded, _noise(model, cells, self._noise))
+            added = self._of_numbers(
+                encoded, _noise(model, cells, self._noise), _conditions(model, cells, self._named)
+            )
         else:
             added = [self._of_classes(model.labels, encoded)]
         names, columns = list(table.names), list(table.columns)
@@ -226,6 +251,7 @@ def predict_file(
     level: float,
     quantiles: list[str],
     noise_variance: list[str],
+    conditions: dict[str, str],
     force: bool,
     quiet: bool,
     policy: Policy,
@@ -244,16 +270,16 @@ def predict_file(
     count = (2 + len(probabilities)) * len(model.target_names)
     if (classes := model.labels) is not None:
         count = 1 + len(classes)
-        if quantiles or noise_variance:
+        if quantiles or noise_variance or conditions:
             raise InputError(
-                "This model is of classes; leave out --quantiles and --noise-variance."
+                "This model is of classes; leave out --quantiles, --noise-variance and the like."
             )
     if isinstance(model, DeepModel) and noise_variance:
         raise InputError("A deep GP has learned its noise; leave out --noise-variance.")
     hints, file_name = model.layout.completing(hints), "" if output is None else output.name
     # A live line would be drawn over rows that go to the same terminal.
     shown = progress.Display(False if quiet or (not output and sys.stdout.isatty()) else "auto")
-    predicting = _Predicting(model, probabilities, noise_variance, shown)
+    predicting = _Predicting(model, probabilities, noise_variance, shown, conditions)
 
     def pieces() -> Iterator[Table]:
         expected = model.layout.names if model.layout.named else ()

@@ -207,12 +207,13 @@ def check_numbers(gp: GP, posterior: Posterior, data: Dataset, run: Run) -> Chec
     if not np.ptp(targets):
         return Checked([_CONSTANT], limits_matter=False)
     mean, variance = (each[:, 0].numpy() for each in scores.cavities_of(gp, posterior, some))
-    sizes = np.abs(scores.normal_scores(gp.likelihood, targets[: len(some)], mean, variance))
+    likelihood = gp.likelihood.for_rows(some.conditions)
+    sizes = np.abs(scores.normal_scores(likelihood, targets[: len(some)], mean, variance))
     coverage = {level: float(np.mean(sizes <= each[0])) for level, each in _INTERVALS.items()}
     coverage = {} if np.isnan(sizes).any() else coverage
     warnings = [
         *_calibration(coverage, len(some), _POOR_FIT),
-        *gp.likelihood.warnings_for(targets, mean, variance),
+        *likelihood.warnings_for(targets, mean, variance),
     ]
     return Checked(warnings, coverage.get(0.95))
 

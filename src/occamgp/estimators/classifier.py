@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
+import polars as pl
 import torch
 
 from occamgp import checks
@@ -21,13 +22,14 @@ from occamgp.likelihoods import Likelihood, named
 from occamgp.likelihoods.classes import Bernoulli, Softmax
 from occamgp.likelihoods.named import name_of
 from occamgp.likelihoods.one_hot import OneHot
+from occamgp.likelihoods.ordinal import Ordinal
 from occamgp.policy import Policy
 from occamgp.runtime import progress, threads
 from occamgp.runtime.run import fit_all
 from occamgp.selection.proposals import SearchSpace
 from occamgp.tables import inputs
 from occamgp.tables.arrays import as_inputs
-from occamgp.tables.labels import as_labels, has_other_order
+from occamgp.tables.labels import as_labels, declared_ranks
 from occamgp.tables.layout import missing_target_notices
 from occamgp.tables.learning import Purpose
 from occamgp.tables.training import TrainingTable
@@ -39,6 +41,14 @@ def _likelihood_for(given: Any, method: str, table: TrainingTable, policy: Polic
     if (found := options.likelihood_from(given, [AUTO, *named.names(for_classes=True)])) is None:
         few = rows * classes <= policy.softmax_up_to or method != AUTO
         found = Bernoulli() if classes == 2 else Softmax() if few else OneHot()
+        found = Ordinal() if table.ranks and classes > 2 else found
+    if isinstance(found, Ordinal):
+        if not table.ranks and table.classes.dtype.kind not in "biufmM":
+            raise InputError(
+                "The likelihood 'ordinal' needs the order of these labels; give them as numbers, "
+                "or as an ordered Categorical of pandas or an Enum of Polars."
+            )
+        found = Ordinal(table.ranks or range(classes))
     name = name_of(found)
     if isinstance(found, Bernoulli) and classes > 2:
         raise InputError(f"The likelihood {name!r} is for two classes, not {classes}; use 'auto'.")
@@ -52,8 +62,9 @@ class GPClassifier(Classifying[GPModel]):
 
     Args:
         likelihood: "bernoulli" for two classes, "softmax", or "one_hot" for calibrated regression
-            on the classes' codes; "auto" takes the last for many rows or classes. Or a
-            `Likelihood` of the classes' numbers, counted from 0, given one function.
+            on the classes' codes; "auto" takes the last for many rows or classes, and "ordinal"
+            for an ordered Categorical. Or a `Likelihood` of the classes' numbers, counted from 0,
+            given one function.
         method: "auto", "svgp" or "inverse_free".
         tolerance: The nats per row that more inducing points may still offer at the end.
 
@@ -113,6 +124,7 @@ class GPClassifier(Classifying[GPModel]):
         )
         with threads.team():
             free = len(kernels) > 1 and method == AUTO and self.likelihood == AUTO
+            free &= not isinstance(likelihood, Ordinal)
             fit = StackedFit(table, space, run) if free else TargetFit(table, 0, space, run)
             table.accepted()
             with shown:
@@ -125,7 +137,8 @@ class GPClassifier(Classifying[GPModel]):
         labels = as_labels(y, len(table := as_inputs(X)))
         purpose = Purpose(targets=labels.codes[:, None], classes=True, kernel=self.kernel)
         layout, encoded, notices = inputs.learn(table, self.categorical, purpose)
-        if isinstance(self.likelihood, Likelihood) and has_other_order(y, labels.classes):
+        ranks = declared_ranks(y, labels.classes)
+        if isinstance(self.likelihood, Likelihood) and ranks and ranks != sorted(ranks):
             raise InputError(
                 "A likelihood of your own sees the classes numbered in sorted order, which is not "
                 "the one that y declares; give y's codes, counted from 0, as the labels."
@@ -136,6 +149,8 @@ class GPClassifier(Classifying[GPModel]):
             targets=purpose.targets,
             names=[labels.name],
             classes=labels.classes,
+            # Polars has no unordered enumeration, so one says nothing unless an order is asked for.
+            ranks=ranks if self.likelihood != AUTO or not isinstance(y, pl.Series) else None,
             notices=notices + missing_target_notices(purpose.targets, [labels.name]),
         )
 

@@ -13,17 +13,38 @@ from occamgp.estimators import options
 from occamgp.estimators.base import Estimator, by_target
 from occamgp.evidence import Evidence
 from occamgp.fitted import scores
+from occamgp.fitted.effects import average_effects
 from occamgp.fitted.error_bars import error_bars
 from occamgp.fitted.gp_model import GPModel
 from occamgp.fitted.scores import RowScores
-from occamgp.fitted.training_rows import training_rows
+from occamgp.fitted.training_rows import training_of, training_rows
 from occamgp.runtime import progress, threads
+from occamgp.tables.labels import label_array
 
 
 def _joined(found: list[RowScores]) -> RowScores:
     names = [field.name for field in fields(RowScores) if field.name != "exact"]
     arrays = {name: by_target([getattr(each, name) for each in found]) for name in names}
     return RowScores(**arrays, exact=all(each.exact for each in found))
+
+
+def _group_numbers(model: GPModel, groups: Any) -> Any:
+    """(N,) whole numbers. Rows without a label are one group."""
+    if isinstance(groups, str):
+        groups = training_of(model).encoded[
+            :, checks.position("groups", groups, model.layout.names)
+        ]
+    try:
+        labels, present = label_array(groups, model.rows)
+    except InputError:
+        raise InputError(
+            f"groups takes an input's name, or a label for each of the {model.rows:,} rows."
+        ) from None
+    numbers: dict[Any, int] = {}
+    pairs = zip(labels.tolist(), present, strict=True)
+    return np.array(
+        [numbers.setdefault(each if known else None, len(numbers)) for each, known in pairs]
+    )
 
 
 def _given_count(given: Any, count: int) -> int:
@@ -72,12 +93,36 @@ class Explaining(Estimator[GPModel]):
                 found.append(scores.certificate(each, risk / len(targets), run))
         return evidence.total(found)
 
-    def leave_one_out(self) -> RowScores:
-        """Each training row predicted from all the others."""
-        with threads.team():
-            return _joined(
-                [scores.left_out(each) for each in training_rows(self.model_, self.policy)]
+    def effects(
+        self, *, level: float = 0.95, random_state: int | np.random.RandomState | None = 0
+    ) -> pl.DataFrame:
+        """Each number's average slope, and each category's contrasts, in the target's units."""
+        model, ends = self.model_, checks.interval_ends(level)
+        generator = np.random.default_rng(checks.seed_from(random_state))
+        found = [
+            {"target": rows.target.name} | asdict(effect)
+            for rows, predictor in zip(
+                training_rows(model, self.policy), model.predictors, strict=True
             )
+            for effect in average_effects(model.layout, predictor, rows.encoded, ends, generator)
+        ]
+        schema: dict[str, Any] = dict.fromkeys(["target", "input", "level", "baseline"], pl.String)
+        frame = pl.DataFrame(
+            found, schema | dict.fromkeys(["effect", "stderr", "lower", "upper"], pl.Float64)
+        )
+        return frame if len(model.targets) > 1 else frame.drop("target")
+
+    def leave_one_out(self, groups: Any = None) -> RowScores:
+        """Each training row predicted from all the others, or from those of other `groups`.
+
+        Those are an input's name, or a label for each training row.
+        """
+        each = training_rows(model := self.model_, self.policy)
+        with threads.team():
+            if groups is None:
+                return _joined(list(map(scores.left_out, each)))
+            numbers = _group_numbers(model, groups)
+            return _joined([scores.groups_left_out(rows, numbers) for rows in each])
 
     def evidence_chain(self) -> RowScores:
         """Each training row predicted from those before it. Log densities sum to the evidence."""

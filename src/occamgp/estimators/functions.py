@@ -108,12 +108,13 @@ class OfFunctions(Regressing[GPModel]):
         random_state: int | np.random.RandomState | None = 0,
         latent: bool = False,
         noise_variance: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
+        trials: ArrayLike | None = None,
     ) -> Floats:
         """Joint draws (n, n_samples), or (n, T, n_samples), of new observations or the function."""
         n_samples = checks.count("n_samples", n_samples, least=1)
         generator = np.random.default_rng(checks.seed_from(random_state))
-        encoded, known = self._new_rows(X, noise_variance, noisy=not latent)
-        found = self.model_.predictives(encoded, "covariance", latent=latent, known=known)
+        found: Any = self._predictives(X, "covariance", latent, noise_variance, exposure, trials)
         draws = [each.samples(generator, n_samples) for each in found]
         return draws[0] if len(draws) == 1 else np.stack(draws, axis=1)
 

@@ -9,10 +9,11 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import r2_score
 
 from occamgp import checks
+from occamgp.conditions import Conditions
 from occamgp.errors import InputError, warn
 from occamgp.estimators.base import Estimator, Model, by_target
 from occamgp.fitted.model import Distribution, Spread, TableModel
-from occamgp.fitted.prediction import TAIL_DRIVEN
+from occamgp.fitted.prediction import TAIL_DRIVEN, under
 from occamgp.tables.arrays import as_noise, as_targets, in_order
 from occamgp.tables.labels import label_array
 from occamgp.tables.table import Floats, counted
@@ -36,11 +37,19 @@ class Regressing(RegressorMixin, Estimator[Model]):
         return encoded, None
 
     def _predictives(
-        self, X: Any, spread: Spread, latent: bool, noise_variance: ArrayLike | None
+        self,
+        X: Any,
+        spread: Spread,
+        latent: bool,
+        noise_variance: ArrayLike | None,
+        exposure: ArrayLike | None,
+        trials: ArrayLike | None,
     ) -> Iterator[Distribution]:
         latent = checks.switch("latent", latent)
         encoded, known = self._new_rows(X, noise_variance, noisy=bool(spread) and not latent)
-        return self.model_.predictives(encoded, spread, latent=latent, known=known)
+        conditions = Conditions.of(np.ones(len(encoded), bool), exposure=exposure, trials=trials)
+        found = self.model_.predictives(encoded, spread, latent=latent, known=known)
+        return (under(conditions, each) for each in found)
 
     def predict(
         self,
@@ -50,22 +59,25 @@ class Regressing(RegressorMixin, Estimator[Model]):
         return_cov: bool = False,
         latent: bool = False,
         noise_variance: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
+        trials: ArrayLike | None = None,
     ) -> Any:
         """The mean (n,) at X (n, D), and if asked its std (n,) or covariance (n, n).
 
         These are of new observations, whose `noise_variance` may be given, or with `latent` of
-        the function itself.
+        the function itself. Counts are of one unit of `exposure`, or one of the `trials`, unless
+        those are given.
         """
         if return_std and return_cov:
             raise InputError("Ask for return_std or return_cov, not both.")
-        if not return_cov and noise_variance is None:
+        if not return_cov and noise_variance is exposure is trials is None:
             quick = self.model_.one_row(X, std=return_std, latent=latent)
             if quick is not None:
                 return quick
         return_std = checks.switch("return_std", return_std)
         spread: Spread = "covariance" if return_cov else "variance" if return_std else None
         found = []
-        for each in self._predictives(X, spread, latent, noise_variance):
+        for each in self._predictives(X, spread, latent, noise_variance, exposure, trials):
             found.append(each.moments())
             if count := int(each.tail_driven(found[-1][0]).sum()):
                 warn(f"In {counted(count, 'row')} {TAIL_DRIVEN}.")
@@ -79,10 +91,12 @@ class Regressing(RegressorMixin, Estimator[Model]):
         *,
         latent: bool = False,
         noise_variance: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
+        trials: ArrayLike | None = None,
     ) -> Any:
         """(n, Q) values below which each of Q probabilities lies; (n,) for a single number."""
         wanted = checks.probabilities("quantiles", quantiles)
-        found = self._predictives(X, "variance", latent, noise_variance)
+        found = self._predictives(X, "variance", latent, noise_variance, exposure, trials)
         return by_target(
             [each.quantiles(wanted.ravel()).reshape(-1, *wanted.shape) for each in found]
         )
@@ -94,10 +108,12 @@ class Regressing(RegressorMixin, Estimator[Model]):
         level: float = 0.95,
         latent: bool = False,
         noise_variance: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
+        trials: ArrayLike | None = None,
     ) -> tuple[Floats, Floats]:
         """The central interval (low, high), each (n,), that holds `level` of the probability."""
         wanted = checks.interval_ends(level)
-        found = self._predictives(X, "variance", latent, noise_variance)
+        found = self._predictives(X, "variance", latent, noise_variance, exposure, trials)
         ends = by_target([each.quantiles(wanted) for each in found])
         return ends[:, 0], ends[:, 1]
 

@@ -13,15 +13,18 @@ from numpy.typing import ArrayLike
 from sklearn.base import MultiOutputMixin
 
 from occamgp import checks
+from occamgp.conditions import CENSORED, EXPOSURE, TRIALS, WEIGHT, Conditions
 from occamgp.errors import InputError, warn
 from occamgp.estimators import options, streaming
 from occamgp.estimators.base import by_target
+from occamgp.estimators.counting import CountFit, may_be_counts
 from occamgp.estimators.experiments import Experimenting
 from occamgp.estimators.explaining import Explaining
 from occamgp.estimators.forecasting import Forecasting
 from occamgp.estimators.functions import OfFunctions
+from occamgp.estimators.observing import suited
 from occamgp.estimators.training import TargetFit
-from occamgp.estimators.updating import is_outside_warp, updated
+from occamgp.estimators.updating import is_no_count, is_outside_warp, updated
 from occamgp.fitted.gp_model import GPModel
 from occamgp.fitted.model import KeptRows, one_or_all
 from occamgp.fitted.target import TargetModel
@@ -61,8 +64,9 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
             starting point in the data's own units and is not changed.
         mean: "constant", "zero", "linear" for a plane whose coefficients are integrated out, a
             function from an array (n, D) to (n,), or a torch module, whose copy is trained first.
-        likelihood: "auto" for Gaussian noise with any outliers set apart; "gaussian", "student_t",
-            "poisson" for counts, or a `Likelihood`.
+        likelihood: "auto" for Gaussian noise with any outliers set apart, or one for counts if they
+            fit it better; "gaussian", "student_t", "poisson", "negative_binomial", "binomial", or a
+            `Likelihood`.
         method: "auto", "svgp" or "inverse_free"; for Gaussian noise also "exact", "sgpr", "cglb",
             "neighbours" or, for kernels along one input, "state_space".
         categorical: Names or positions of columns that are categories, whatever they hold.
@@ -88,8 +92,8 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
         stop_reason_: "tolerance", "effort", "time_limit" or "interrupted".
     """
 
-    # Known noise is wanted whenever it is offered, so routing needs no set_fit_request.
-    __metadata_request__fit = {"noise_variance": True}  # noqa: RUF012
+    # These are wanted whenever they are offered, so routing needs no set_fit_request.
+    __metadata_request__fit = dict.fromkeys(["noise_variance", EXPOSURE, TRIALS, CENSORED], True)
 
     def __init__(
         self,
@@ -130,6 +134,10 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
         y: Any,
         *,
         noise_variance: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
+        trials: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        censored: ArrayLike | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         distributed: bool = False,
     ) -> Self:
@@ -140,12 +148,16 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
 
         Args:
             noise_variance: A known one, or one per row, in y's units squared. It is not learned.
+            exposure, trials: (N,) what each count is out of: a time or a size, or so many trials.
+            sample_weight: (N,) how much each row counts.
+            censored: (N,) 1 where the truth is above the target, -1 where below, and else 0.
             checkpoint: A file that records the work, and from which the same call resumes.
             distributed: Whether to share the work among the ranks of torch.distributed. Each must
                 make this same call, and each gets the model.
         """
         device, shown = options.device_for(self.device, X), progress.Display(self.verbose)
-        table = X if isinstance(X, TrainingTable) else self._table(X, y, noise_variance)
+        given = {EXPOSURE: exposure, TRIALS: trials, WEIGHT: sample_weight, CENSORED: censored}
+        table = X if isinstance(X, TrainingTable) else self._table(X, y, noise_variance, given)
         run = self._run(shown, device, len(table.encoded), table.encoded, len(table.names))
         run = replace(run, checkpoint=checkpoint, distributed=distributed)
         run = replace(run, device=ranks.own_device(device)) if distributed else run
@@ -165,11 +177,16 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
             targets=targets,
             rows=len(table.encoded) if source is None else source.rows,
             noise_columns=table.noise_columns,
-            training=None if source else KeptRows(table.encoded.copy(), table.targets.copy()),
+            condition_columns=table.condition_columns,
+            training=None
+            if source
+            else KeptRows(table.encoded.copy(), table.targets.copy(), table.conditions),
         )
         return self._finish(model, interrupt)
 
-    def _table(self, X: Any, y: Any, noise_variance: ArrayLike | None) -> TrainingTable:
+    def _table(
+        self, X: Any, y: Any, noise_variance: ArrayLike | None, columns: dict[str, Any]
+    ) -> TrainingTable:
         """All the rows; or, of a table on disk that memory cannot hold, a sample and a source."""
         memory, lazy = Memory.of(self.memory_limit, self.policy), None
         if Lazy.serves(X):
@@ -179,20 +196,26 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
             targets, names = as_targets(y, len(given := as_inputs(X)))
             targets = inputs.without_totals(given, targets)
         else:
-            self._check_streamed(known_noise=noise_variance is not None)
+            self._check_streamed(
+                by_row=any(each is not None for each in (noise_variance, *columns.values()))
+            )
             sample, targets, names = lazy.sample(memory, checks.seed_from(self.random_state))
             given = as_inputs(sample)
         purpose = Purpose(targets=targets, kernel=self.kernel)
         layout, encoded, notices = inputs.learn(given, self.categorical, purpose)
         noise = in_order(noise_variance, names)
+        notices += target_notices(targets, names, sampled=lazy is not None)
+        conditions = Conditions.of(~np.isnan(targets).all(axis=1), **columns)
+        targets = conditions.counted(targets)
         return TrainingTable(
+            conditions=conditions,
             layout=layout,
             encoded=encoded,
             targets=targets,
             names=names,
             known_noise=None if noise is None else as_noise(noise, ~np.isnan(targets)),
             source=None if lazy is None else lazy.source(layout, targets),
-            notices=notices + target_notices(targets, names, sampled=lazy is not None),
+            notices=notices,
         )
 
     def _run(
@@ -212,6 +235,21 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
         return options.likelihood_from(self.likelihood, names) or Gaussian()
 
     @property
+    def _chooses(self) -> bool:
+        """Whether the likelihood is left to the fit."""
+        return isinstance(self.likelihood, str) and self.likelihood == AUTO
+
+    def _compares_counts(
+        self, table: TrainingTable, index: int, space: SearchSpace, run: Run
+    ) -> bool:
+        if EXPOSURE in table.conditions.columns:
+            return self._chooses
+        # The options that need Gaussian noise ask for it.
+        plain = self.memory_limit is run.checkpoint is None and not run.distributed
+        plain &= space.outliers and self.mean == "constant" and not (self._warps or self._varies)
+        return plain and may_be_counts(table.targets[:, index], run)
+
+    @property
     def _warps(self) -> bool:
         """Whether a warp is demanded."""
         return bool(options.switch_or_auto("warp", self.warp))
@@ -223,8 +261,10 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
     def _space(self, table: TrainingTable, run: Run) -> SearchSpace:
         """The options, checked."""
         if table.source is not None:
-            self._check_streamed(known_noise=table.known_noise is not None)
-        self._check_options(likelihood := self._likelihood(), table.known_noise, run)
+            self._check_streamed(by_row=table.known_noise is not None or bool(table.conditions))
+        warps = self.warp is not False and self.mean in ("constant", "linear")
+        likelihood = suited(self._likelihood(), table.conditions, auto=self._chooses, warps=warps)
+        self._check_options(likelihood, table.known_noise, run, table.conditions)
         mean = mean_from(self.mean, len(table.layout.columns))
         if self._warps and not mean.has_constant:
             raise InputError(
@@ -247,9 +287,9 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
             likelihood=likelihood,
             method=method,
             average=average,
-            warp=warp if free and mean.has_constant else bool(warp),
-            heteroscedastic=varies if free else bool(varies),
-            outliers=free and isinstance(self.likelihood, str) and self.likelihood == AUTO,
+            warp=warp if free and mean.has_constant else bool(warp) and likelihood.is_conjugate,
+            heteroscedastic=varies if free and not table.conditions else bool(varies),
+            outliers=free and self._chooses and not table.conditions,
             times=time_hints(table.layout),
         )
 
@@ -262,6 +302,7 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
             table.encoded,
             table.targets,
             table.known_noise,
+            *table.conditions.columns.values(),
             table.layout,
             source and source.rows,
         ]
@@ -269,7 +310,11 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
             lambda: [*space.identity(), run.tolerance, run.seed, run.room, *given]
         )
         if source is None:
-            fits = [TargetFit(table, i, space, run) for i in indices]
+            kinds = (
+                CountFit if self._compares_counts(table, i, space, run) else TargetFit
+                for i in indices
+            )
+            fits = [kind(table, i, space, run) for i, kind in enumerate(kinds)]
         else:
             with shown:
                 census = streaming.Census.of(source, table.targets, run.budget)
@@ -278,7 +323,13 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
         centred = (fit.task.data.targets.cpu().numpy() for fit in fits)  # which shows any mean
         return fits, run.agree_on(lambda: [identity, checksums, *centred])
 
-    def _check_options(self, likelihood: Likelihood, known: Floats | None, run: Run) -> None:
+    def _check_options(
+        self, likelihood: Likelihood, known: Floats | None, run: Run, conditions: Conditions
+    ) -> None:
+        if known is not None and WEIGHT in conditions.columns:
+            raise InputError(
+                "A known noise variance already weighs each row; leave out the weights."
+            )
         if known is not None and (self._warps or self._varies):
             raise InputError(
                 "A known noise variance goes with neither a warp, which changes its units, nor "
@@ -300,7 +351,7 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
             return
         for given, what in (
             *of_scale,
-            (self._warps, "A warp"),
+            (self._warps and not likelihood.is_normal_once_warped, "A warp"),
             (self._varies, "Noise that varies (heteroscedastic)"),
             (known is not None, "A known noise variance"),
             (
@@ -314,13 +365,13 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
                     "leave out one of the two."
                 )
 
-    def _check_streamed(self, *, known_noise: bool) -> None:
+    def _check_streamed(self, *, by_row: bool) -> None:
         method = options.method_from(self.method)
         for given, what in (
             (method not in streaming.STREAMED, f"method {method!r}"),
             (not self._likelihood().is_conjugate, "that likelihood"),
             (self._warps, "a warp"),
-            (known_noise, "a known noise variance"),
+            (by_row, "a known noise variance, a weight or the like"),
         ):
             if given:
                 raise InputError(
@@ -329,7 +380,16 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
                 )
 
     def update(
-        self, X: Any, y: Any, *, noise_variance: ArrayLike | None = None, refit: bool = False
+        self,
+        X: Any,
+        y: Any,
+        *,
+        noise_variance: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
+        trials: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        censored: ArrayLike | None = None,
+        refit: bool = False,
     ) -> Self:
         """Add rows, keeping the hyperparameters or, with `refit`, training on from them.
 
@@ -344,15 +404,18 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
         method = options.method_from(self.method)
         device = model.targets[0].posterior.centre.device
         run = self._run(shown, device, model.rows + len(encoded), encoded, len(names))
-        self._check_options(model.targets[0].gp.likelihood, known, run)
+        given = {EXPOSURE: exposure, TRIALS: trials, WEIGHT: sample_weight, CENSORED: censored}
+        conditions = Conditions.of(~np.isnan(targets).all(axis=1), **given)
+        self._check_options(model.targets[0].gp.likelihood, known, run, conditions)
         warn(*missing_target_notices(targets, names))
-        outside = any(map(is_outside_warp, model.targets, targets.T))
-        if outside and not self._warps:  # the fit chose that warp, so it chooses again
-            return self._fitted_again(KeptRows(encoded, targets))
+        new = KeptRows(encoded, conditions.counted(targets), conditions)
+        outside = any(map(is_outside_warp, model.targets, targets.T)) and not self._warps
+        if outside or (
+            self._chooses and not conditions and any(map(is_no_count, model.targets, targets.T))
+        ):
+            return self._fitted_again(new)  # the fit made that choice, so it chooses again
         with threads.team(), shown:
-            self.model_ = updated(
-                model, KeptRows(encoded, targets), known, method, run, refit=refit
-            )
+            self.model_ = updated(model, new, known, method, run, refit=refit)
         return self
 
     def _fitted_again(self, new: KeptRows) -> Self:
@@ -362,6 +425,7 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
             encoded=kept.encoded,
             targets=kept.targets,
             names=model.target_names,
+            conditions=kept.conditions,
         )
         self.model_ = copy.copy(self).fit(table, None).model_
         return self

@@ -47,7 +47,7 @@ def check_targets(likelihood: Likelihood, values: Floats, name: str) -> None:
 
 def copies_of(table: TrainingTable, index: int, likelihood: Likelihood) -> NDArray[np.intp]:
     """Counts tie often, and a sample shows too few of a streamed table's copies to judge by."""
-    if likelihood.discrete or table.source is not None:
+    if likelihood.discrete or table.conditions or table.source is not None:
         return np.empty((0, 2), np.intp)
     return copies_in(table.encoded, table.targets[:, index])
 
@@ -90,6 +90,7 @@ class TargetColumn:
             noise_features=features.noise_features(self.encoded),
             known_noise=None if known is None else known[self.present, self.index],
             curves=self,
+            conditions=self.table.conditions[self.present],
             place=place,
             in_degrees=place is not None and layout.columns[place[0]].west is not None,
         )
@@ -184,7 +185,7 @@ class TargetFit:
         copies = copies_of(table, index, space.likelihood) if learned else np.empty((0, 2), np.intp)
         name, present = table.names[index], counted_rows(table.targets[:, index], copies)
         values = table.targets[present, index]
-        check_targets(space.likelihood, values, name)
+        check_targets(space.likelihood.for_rows(table.conditions[present]), values, name)
         if space.warp:
             check_values(values, name)
         # A user's kernel counts on its columns, so it gets no flags.

@@ -103,7 +103,7 @@ def _resumed(
         task = _gaussian_task(rows, method, run, refit=refit)
         earlier = replace(earlier, gp=task.gp)
     else:
-        check_targets(target.gp.likelihood, column.values, target.name)
+        check_targets(target.gp.likelihood.for_rows(rows.conditions), column.values, target.name)
         mean = replace(target.gp.mean, covariance=None) if refit else target.gp.mean
         task = task_for(
             replace(target.gp, mean=mean), column.rows(), run, priors=target.integrated is not None
@@ -118,8 +118,13 @@ def _resumed(
     return replace(found, diagnostics=after_update(old, found.diagnostics, added))
 
 
+def is_no_count(target: TargetModel, values: Floats) -> bool:
+    """Whether some of these cannot arise under its likelihood of counts."""
+    return target.gp.likelihood.discrete and bool(np.any((values < 0) | (values % 1 > 0)))
+
+
 def is_outside_warp(target: TargetModel, values: Floats) -> bool:
-    warp = target.warp
+    warp = target.link
     return isinstance(warp, PositiveWarp) and bool(np.any(values + warp.shift <= 0))
 
 
@@ -139,7 +144,11 @@ def updated(
         warnings = [*was.warnings, *_surprise(target, new.encoded, new.targets[:, i], given)]
         targets.append(replace(extended, diagnostics=replace(was, warnings=warnings)))
     table = TrainingTable(
-        layout=model.layout, encoded=kept.encoded, targets=kept.targets, names=model.target_names
+        layout=model.layout,
+        encoded=kept.encoded,
+        targets=kept.targets,
+        names=model.target_names,
+        conditions=kept.conditions,
     )
     for i, target in enumerate(targets):
         if (

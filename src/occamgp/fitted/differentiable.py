@@ -72,6 +72,8 @@ class Differentiable:
         """(n,) what an observation at x (n, D) adds to the variance."""
         encoded = x.detach().cpu().numpy()
         variance = x.new_tensor(self.predictor.noise(encoded, mean.detach().cpu().numpy()))
+        if self.target.gp.likelihood.is_normal_once_warped:
+            return variance
         if not self.target.is_gaussian:
             return variance + float(np.nan_to_num(self.target.noise_variance))
         noise = self.target.gp.noise

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from occamgp.algebra.posterior import LocalPosterior
+from occamgp.conditions import CENSORED
 from occamgp.evidence import best_known
 from occamgp.fitted.evidence_words import (
     OF_CODES,
@@ -38,7 +39,6 @@ from occamgp.kernels.stationary import BY_NAME, Stationary
 from occamgp.kernels.temporal import Season, Temporal
 from occamgp.likelihoods.base import Likelihood
 from occamgp.likelihoods.classes import Softmax
-from occamgp.likelihoods.counts import Poisson
 from occamgp.likelihoods.named import name_of
 from occamgp.likelihoods.one_hot import OneHot
 from occamgp.model.means import Mean
@@ -71,6 +71,13 @@ def _data_lines(model: GPModel, target: TargetModel) -> Lines:
     rows += copies
     if rows < model.rows and not (sampled and target.diagnostics.stop_reason == INTERRUPTED):
         yield "", f"{counted(model.rows - rows, 'row')} with a missing target left out"
+    if model.training is not None and (given := model.training.conditions.columns):
+        sides = given.get(CENSORED, np.empty(0))
+        words = [
+            f"{name} ({np.count_nonzero(sides):,} rows)" if name == CENSORED else name
+            for name in given
+        ]
+        yield from in_lines("Rows have", words)
     if added := target.diagnostics.added_rows:
         stale = "; the calibration is from before" * target.is_gaussian
         yield "", f"{counted(added, 'row')} added without training{stale}"
@@ -222,7 +229,12 @@ def _outlier_lines(model: GPModel, target: TargetModel) -> Lines:
 def _regression_lines(layout: Layout, target: TargetModel) -> Lines:
     mean = target.gp.mean
     words = f"{mean.constant[0]:.6g}" if type(mean) is Mean else mean.name
-    yield "Mean", words + " (of the log rate)" * isinstance(target.gp.likelihood, Poisson)
+    yield (
+        "Mean",
+        words
+        + f" (of {target.linked_name.format('the target')})"
+        * (target.link is not None and not target.is_gaussian),
+    )
     slopes = _slopes(layout, target).items()
     per = {name: units_of(layout, i).removesuffix("s") for i, name in enumerate(layout.names)}
     units = {name: f" per{unit}" for name, unit in per.items() if unit}

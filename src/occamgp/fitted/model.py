@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from occamgp import evidence
+from occamgp.conditions import Conditions
 from occamgp.errors import InputError
 from occamgp.evidence import Evidence
 from occamgp.fitted.summary import Section
@@ -126,10 +127,13 @@ class KeptRows:
 
     encoded: Floats
     targets: Floats
+    conditions: Conditions = field(default_factory=Conditions)
 
     def followed_by(self, new: "KeptRows") -> "KeptRows":
         return KeptRows(
-            np.vstack([self.encoded, new.encoded]), np.vstack([self.targets, new.targets])
+            np.vstack([self.encoded, new.encoded]),
+            np.vstack([self.targets, new.targets]),
+            self.conditions.followed_by(new.conditions),
         )
 
     def sample(self, *, with_extremes: bool = False) -> "KeptRows":
@@ -140,7 +144,7 @@ class KeptRows:
             values = self.encoded[present]
             ends = [np.nan_to_num(sign * values, nan=np.inf).argmin(axis=0) for sign in (1, -1)]
             kept = np.append(kept, np.setdiff1d(present[np.array(ends)], kept)[:_KEPT_ROWS])
-        return KeptRows(self.encoded[kept], self.targets[kept])
+        return KeptRows(self.encoded[kept], self.targets[kept], self.conditions[kept])
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -150,12 +154,14 @@ class TableModel(FittedModel):
     training: All of those under `GPRegressor`, and else a sample. None for a streamed table, and
         for a model from a file of format 1.
     noise_columns: The file's columns, or the numbers, that gave each target's known noise.
+    condition_columns: The file's columns that gave the exposures or the trials, by those names.
     """
 
     layout: Layout
     rows: int
     training: KeptRows | None
     noise_columns: list[str] = field(default_factory=list)
+    condition_columns: dict[str, str] = field(default_factory=dict)
 
     @property
     @abstractmethod

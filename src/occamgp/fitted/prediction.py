@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,8 +14,9 @@ from torch import Tensor
 
 from occamgp.algebra.posterior import ScalarPosterior
 from occamgp.algebra.single_row import SingleRow
+from occamgp.conditions import EXPOSURE, TRIALS, Conditions
 from occamgp.errors import InputError
-from occamgp.fitted.model import Spread
+from occamgp.fitted.model import Distribution, Spread
 from occamgp.fitted.target import TargetModel
 from occamgp.likelihoods.gaussian import Gaussian
 from occamgp.likelihoods.observations import Observations
@@ -86,11 +87,25 @@ class ThroughLikelihood(Predictive):
     """New observations, when the other fields are of the function. `warp` is then its link."""
 
     target: TargetModel
+    conditions: Conditions = field(default_factory=Conditions)
 
     def observations(self) -> Iterator[tuple[slice, Observations]]:
-        variance = self._deviation**2
-        for span in threads.chunks(len(self.centre), _OBSERVED):
-            yield span, self.target.gp.likelihood.observations(self.centre[span], variance[span])
+        variance, likelihood = (
+            self._deviation**2,
+            self.target.gp.likelihood.for_rows(self.conditions),
+        )
+        for span, own in likelihood.in_spans(len(self.centre), _OBSERVED):
+            yield span, own.observations(self.centre[span], variance[span])
+
+    @property
+    def _sizes(self) -> Floats:
+        """(n,) by which an observation's mean is larger than the function's."""
+        return self.conditions.get(EXPOSURE, len(self.centre)) * self.conditions.get(
+            TRIALS, len(self.centre)
+        )
+
+    def tail_driven(self, mean: Floats) -> NDArray[np.bool_]:
+        return super().tail_driven(mean / self._sizes)
 
     def moments(self) -> tuple[Floats, Floats]:
         mean, variance = np.hstack([each.moments() for _, each in self.observations()])
@@ -101,7 +116,7 @@ class ThroughLikelihood(Predictive):
                 "Under a likelihood of your own, only the function has a covariance here; pass "
                 "latent=True, or use sample_y."
             )
-        covariance = super().moments()[1].copy()
+        covariance = super().moments()[1] * np.outer(self._sizes, self._sizes)
         np.fill_diagonal(covariance, variance)
         return mean, covariance
 
@@ -112,6 +127,20 @@ class ThroughLikelihood(Predictive):
     def samples(self, generator: np.random.Generator, count: int) -> Floats:
         f = Predictive(self.centre, self.spread, None, self.ignorance).samples(generator, count)
         return np.vstack([each.draw(f[span], generator) for span, each in self.observations()])
+
+
+def under(conditions: Conditions, found: Distribution) -> Distribution:
+    """For new rows with these exposures or numbers of trials, which are otherwise 1."""
+    if not conditions:
+        return found
+    seen = found.target.gp.likelihood.seen_columns() if isinstance(found, ThroughLikelihood) else []
+    for name in sorted(conditions.columns.keys() - seen):
+        raise InputError(
+            f"These predictions do not depend on {name}; leave it out. It is for observations, "
+            "not latent values, under a likelihood that takes it."
+        )
+    assert isinstance(found, ThroughLikelihood)
+    return replace(found, conditions=conditions)
 
 
 class Predictor:
@@ -161,7 +190,11 @@ class Predictor:
     def noise(self, encoded: Floats, mean: Floats, known: Floats | None = None) -> Floats:
         """What an observation adds to the function's variance, missing inputs' effects included."""
         # Another likelihood adds its own later.
-        noise = self.target.gp.noise if self.target.is_gaussian else _NO_NOISE
+        likelihood, noise = self.target.gp.likelihood, _NO_NOISE
+        if self.target.is_gaussian:
+            noise = self.target.gp.noise
+        elif likelihood.is_normal_once_warped:
+            noise = Gaussian(likelihood.added_variance)
         features = self.target.features
         if known is None and self.typical_noise:
             known = np.full(len(encoded), self.typical_noise)
@@ -222,7 +255,7 @@ class Predictor:
                 points, noise = self.tiles.points(self.inputs(encoded)), found
                 found = self._posterior.covariance(self.tiles, points).cpu().numpy()
             np.fill_diagonal(found, found.diagonal().clip(min=0) + noise)
-        if gaussian or latent:
+        if gaussian or latent or self.target.gp.likelihood.is_normal_once_warped:
             return Predictive(mean, found, warp, ignorance, least=self.target.least)
         return ThroughLikelihood(mean, found, warp, ignorance, self.target)
 

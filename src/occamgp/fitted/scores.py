@@ -17,6 +17,7 @@ from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.leave_one_out import cavities
 from occamgp.algebra.observed import LatentRows
 from occamgp.algebra.posterior import Posterior
+from occamgp.conditions import CENSORED
 from occamgp.errors import InputError
 from occamgp.evidence import Evidence
 from occamgp.fitted.mixtures import Mixture
@@ -24,13 +25,15 @@ from occamgp.fitted.prediction import Predictive, ThroughLikelihood
 from occamgp.fitted.training_rows import TrainingRows
 from occamgp.inference.certificate import certified
 from occamgp.inference.costs import affords_products
+from occamgp.inference.elbo import Remembered
+from occamgp.inference.sizes import strata
 from occamgp.likelihoods import Likelihood
+from occamgp.likelihoods.gaussian import Gaussian
 from occamgp.likelihoods.tabulated import NotNormalised
 from occamgp.model.dataset import Dataset, unmerged
 from occamgp.model.gp import GP
 from occamgp.policy import Policy
 from occamgp.runtime.run import Run
-from occamgp.runtime.threads import chunks
 from occamgp.selection.fixed import evidence_of
 from occamgp.selection.resumption import weights_for
 from occamgp.selection.solvers import is_dense
@@ -82,29 +85,37 @@ def cavities_of(gp: GP, posterior: Posterior, data: Dataset) -> tuple[Tensor, Te
 def normal_scores(likelihood: Likelihood, y: Floats, mean: Floats, variance: Floats) -> Floats:
     """Where each target stands in its distribution, as a standard normal would; NaN if unknown.
 
-    A count stands at an arbitrary place within its own probability (Dunn and Smyth 1996).
+    A count stands at an arbitrary place within its own probability (Dunn and Smyth 1996), and a
+    censored target within its own tail.
     """
     # Multiples of the golden ratio are evenly spread, and ranks do not depend on the rows' order.
     below, shares = np.empty(len(y)), rankdata(mean, method="ordinal") * (5**0.5 + 1) / 2 % 1
-    for span in chunks(len(y), 1024):
-        each = likelihood.observations(mean[span], variance[span])
+    for span, own in likelihood.in_spans(len(y), 1024):
+        each = own.observations(mean[span], variance[span])
         try:
             below[span] = each.cdf(y[span])
             if likelihood.discrete:
                 below[span] -= shares[span] * (below[span] - each.cdf(y[span] - 1))
         except NotNormalised:
             below[span] = np.nan
+    sides = likelihood.conditions.get(CENSORED, len(y))
+    below += shares * np.where(sides > 0, 1 - below, sides * below)
     return np.asarray(ndtri(below.clip(1e-9, 1 - 1e-9)))
 
 
-def _left_out_by_cavities(rows: TrainingRows) -> RowScores:
-    target, y, likelihood = rows.target, rows.values, rows.target.gp.likelihood
-    data = unmerged(rows.inputs, y, rows.device, target.gp.mean.offsets(rows.inputs))
-    centre, variance = (
-        each[:, 0].numpy() for each in cavities_of(target.gp, target.posterior, data)
-    )
+def _one_by_one(rows: TrainingRows) -> Dataset:
+    offsets = rows.target.gp.mean.offsets(rows.inputs)
+    return unmerged(rows.inputs, rows.values, rows.device, offsets, rows.conditions)
+
+
+def _through_likelihood(rows: TrainingRows, means: Tensor, variances: Tensor) -> RowScores:
+    """From the function's moments (n, 1) at each row, without that row."""
+    target, y, conditions = rows.target, rows.values, rows.conditions
+    likelihood = target.gp.likelihood.for_rows(conditions)
+    centre, variance = (each[:, 0].cpu().numpy() for each in (means, variances))
     try:
-        mean, std = ThroughLikelihood(centre, variance, target.link, np.empty(0), target).moments()
+        found = ThroughLikelihood(centre, variance, target.link, np.empty(0), target, conditions)
+        mean, std = found.moments()
     except NotNormalised:
         mean = std = np.full(len(y), np.nan)
     given = (torch.from_numpy(each) for each in (y, centre[:, None], variance[:, None]))
@@ -156,7 +167,8 @@ def _left_out_of_mixture(rows: TrainingRows) -> RowScores:
 
 def left_out(rows: TrainingRows) -> RowScores:
     if not rows.target.is_gaussian:
-        return _left_out_by_cavities(rows)
+        moments = cavities_of(rows.target.gp, rows.target.posterior, _one_by_one(rows))
+        return _through_likelihood(rows, *moments)
     if rows.target.components:
         return _left_out_of_mixture(rows)
     _check_searchable(model := rows.model, rows.policy)
@@ -165,6 +177,41 @@ def left_out(rows: TrainingRows) -> RowScores:
     else:
         merged = leave_one_out.locally(model, len(model), rows.policy.cheap_neighbours)
     return _scores(rows, leave_one_out.of_single_rows(model, merged, *rows.unmerged()), exact=exact)
+
+
+def _without_groups(model: FiniteGP, groups: Tensor, policy: Policy) -> leave_one_out.Errors:
+    if len(model) <= policy.infer_exactly_up_to:
+        return leave_one_out.groups_exactly(model, groups)
+    _check_searchable(model, policy)
+    # The neighbours of a sparser sample must be those of a random one.
+    order = torch.from_numpy(np.random.default_rng(0).permutation(len(model))).to(groups.device)
+    shuffled, sizes = model.of(model.data.take(order)), (len(model), policy.cheap_neighbours)
+    found = leave_one_out.groups_locally(shuffled, groups[order], *sizes, strata(model, policy))
+    return leave_one_out.Errors(*(each[order.argsort()] for each in found))
+
+
+def groups_left_out(rows: TrainingRows, numbers: Floats) -> RowScores:
+    """At the mode, each row given those with other `numbers` (N,)."""
+    target, data = rows.target, _one_by_one(rows)
+    groups = torch.from_numpy(numbers[rows.present]).to(rows.device)
+    if len(groups.unique()) < 2:
+        raise InputError("All the rows are of one group, which leaves nothing; give several.")
+    if target.is_gaussian:
+        _, centred, noise = rows.unmerged()
+        gp, precisions = replace(target.gp, likelihood=Gaussian(1.0)), 1 / noise
+    else:  # each row's Gaussian stand-in at the fit takes its place
+        gp, observed = replace(target.gp, likelihood=Gaussian(1.0)), LatentRows(target.gp, data)
+        sites = Remembered.of(observed, target.posterior).sites(observed)
+        precisions = sites.precisions[:, 0].clamp(min=1e-6 * float(sites.precisions.max()))
+        centred = sites.shifts[:, 0] / precisions - observed.offsets
+    model = FiniteGP(gp, replace(data, targets=centred, precisions=precisions))
+    errors = _without_groups(model, groups, rows.policy)
+    if target.is_gaussian:
+        exact = len(model) <= rows.policy.infer_exactly_up_to and not target.components
+        return _scores(rows, errors, exact=exact)
+    means = centred - errors.residuals * errors.deviations + centred.new_tensor(rows.prior_means)
+    variances = (errors.deviations.square() - model.noise).clamp(min=0)
+    return _through_likelihood(rows, means[:, None], variances[:, None])
 
 
 def in_turn(rows: TrainingRows) -> RowScores:

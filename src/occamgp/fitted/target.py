@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from occamgp.algebra.posterior import Component, Posterior, ScalarPosterior
 from occamgp.evidence import Evidence
-from occamgp.likelihoods.warps import Warp
+from occamgp.likelihoods.warps import LogitWarp, LogWarp, Warp
 from occamgp.model.gp import GP
 from occamgp.parameters import Vector
 from occamgp.selection.observation import price_of
@@ -127,6 +127,14 @@ class TargetModel:
     def link(self) -> Warp | None:
         """From the function that users see to the GP."""
         return self.gp.likelihood.output_warp
+
+    @property
+    def linked_name(self) -> str:
+        """What the GP is of, with {} for the target's name."""
+        if self.has_own_likelihood:
+            return "the function behind {}"
+        names = {LogWarp: "the log rate of {}", LogitWarp: "the log odds of {}", type(None): "{}"}
+        return names.get(type(self.link), "{} after its warp")
 
     @property
     def warp(self) -> Warp | None:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from occamgp.algebra.finite import FiniteGP
+from occamgp.conditions import WEIGHT
 from occamgp.errors import InputError
 from occamgp.evidence import added_error, best_known
 from occamgp.fitted.gp_model import GPModel
@@ -20,6 +21,7 @@ from occamgp.model.scales import Scales, scales_of, trust_in
 from occamgp.policy import Policy
 from occamgp.selection.averaging import Average
 from occamgp.selection.resumption import Earlier
+from occamgp.selection.tasks import relative_noise_of
 from occamgp.tables.table import Floats
 
 
@@ -67,7 +69,12 @@ class TrainingRows:
         self.noise_features = target.features.noise_features(self.encoded)
         relative = np.ones(len(self.present))
         relative[list(target.outliers)] = list(target.outliers.values())
-        self._relative_noise = relative[self.present]
+        self._relative_noise, self.conditions = (
+            relative[self.present],
+            training.conditions[self.present],
+        )
+        if WEIGHT in self.conditions.columns:
+            self._relative_noise = relative_noise_of(self.conditions)
         if target.row_noises is not None and target.gp.noise.known:
             self._relative_noise = target.row_noises[self.present] / target.noise_variance
 

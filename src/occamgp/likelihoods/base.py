@@ -1,18 +1,24 @@
 """The likelihood interface. Everything but `log_prob` has a numerical default."""
 
+import copy
+import inspect
 import math
-from typing import ClassVar, NoReturn, Self
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from occamgp.conditions import CENSORED, EXPOSURE, TRIALS, Conditions
 from occamgp.errors import InputError
 from occamgp.likelihoods.observations import Observations
 from occamgp.likelihoods.quadrature import hermite
-from occamgp.likelihoods.tabulated import QuantileTable, Tabulated, TargetScale
+from occamgp.likelihoods.tabulated import ByConditions, QuantileTable, Tabulated, TargetScale
 from occamgp.likelihoods.warps import Warp
 from occamgp.parameters import OTHER, ParameterRange, Vector, flatten, trainable, with_values
+from occamgp.runtime.threads import chunks
 
 _NODES, _QUANTILES, _SAMPLE = 20, 65, 4096
 _OUTLYING = 6.0  # standard deviations
@@ -29,10 +35,17 @@ def spread_of(values: Vector) -> float:
     return spread
 
 
+@cache
+def _arguments_of(log_prob: Any) -> list[str]:
+    names = list(inspect.signature(log_prob).parameters)
+    return [name for name in (EXPOSURE, TRIALS, CENSORED) if name in names]
+
+
 class Likelihood(nn.Module):
     """Subclasses define `log_prob`; fitting learns their `nn.Parameter`s.
 
     Set `discrete` to True if the targets are whole numbers, so that `log_prob` is of a probability.
+    If `log_prob` has arguments named `exposure`, `trials` or `censored`, it is given those columns.
     """
 
     discrete: bool = False
@@ -42,6 +55,8 @@ class Likelihood(nn.Module):
     is_conjugate: ClassVar[bool] = False  # whether the posterior has a closed form
     function_is_mean: ClassVar[bool] = False  # of the targets, once any `output_warp` is undone
     output_warp: Warp | None = None  # from the targets' units to the function's
+    is_normal_once_warped: ClassVar[bool] = False  # of new targets, with the `added_variance`
+    conditions = Conditions()  # of the rows that its methods are given; see `for_rows`
     target_scale: TargetScale
 
     def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
@@ -65,12 +80,32 @@ class Likelihood(nn.Module):
     def evidence_measure(self) -> str:
         return "probability" if self.discrete else "density"
 
+    def seen_columns(self) -> list[str]:
+        return _arguments_of(type(self).log_prob)
+
+    def for_rows(self, conditions: Conditions) -> Self:
+        """With the same parameters, for rows that were observed in these conditions."""
+        if not (conditions or self.conditions):
+            return self
+        other = copy.copy(self)
+        other.conditions = conditions.only(self.seen_columns())
+        return other
+
+    def column(self, name: str, y: Tensor) -> Tensor:
+        """(n,) one of the `conditions`, beside the targets y."""
+        return y.new_tensor(self.conditions.get(name, len(y)))
+
+    def in_spans(self, count: int, size: int) -> Iterator[tuple[slice, Self]]:
+        return ((span, self.for_rows(self.conditions[span])) for span in chunks(count, size))
+
     # The methods below take targets y (n,), and the mean and variance (n, C) of C functions.
 
     def log_prob_at(self, y: Tensor, f: Tensor) -> Tensor:
         """(n, S) `log_prob` at values f (n, S) or (S,) of the function."""
-        y, f = torch.broadcast_tensors(y[:, None], f)
-        found = self.log_prob(y, f)
+        names = self.seen_columns()
+        columns = [self.column(name, y)[:, None] for name in names]
+        y, f, *columns = torch.broadcast_tensors(y[:, None], f, *columns)
+        found = self.log_prob(y, f, **dict(zip(names, columns, strict=True)))
         if not isinstance(found, Tensor) or found.shape != f.shape:
             raise InputError(
                 f"{type(self).__name__}.log_prob must return a tensor with the shape of y and f, "
@@ -127,8 +162,7 @@ class Likelihood(nn.Module):
         return f, torch.cat(columns, dim=1).nan_to_num(-math.inf, -math.inf, -math.inf)
 
     def _refuse_impossible(self, y: Tensor, quantiles: Vector) -> NoReturn:
-        ends = (y.min()[None], y.max()[None])
-        wrong = [float(end) for end in ends if not self._scan(end, quantiles)[1].isfinite().any()]
+        wrong = y[~self._scan(y, quantiles)[1].isfinite().any(dim=1)].tolist()
         which = f"the target {wrong[0]:.12g}" if wrong else "some of the targets"
         raise InputError(
             f"{type(self).__name__}.log_prob is not finite for {which}; check it, and that every "
@@ -149,11 +183,12 @@ class Likelihood(nn.Module):
 
     def _prior(self, y: Tensor, quantiles: Vector) -> tuple[Vector, float]:
         """The functions' usual values (C,), and their spread about those."""
-        f, scores = self._scan(y := y[:_SAMPLE], quantiles)
+        span, some = next(self.in_spans(len(y), _SAMPLE))
+        f, scores = some._scan(y := y[span], quantiles)
         if not (totals := scores.sum(dim=0)).isfinite().any():
-            self._refuse_impossible(y, quantiles)
+            some._refuse_impossible(y, quantiles)
         centre = f[int(totals.argmax())]
-        self._check_gradient(y[:1], centre[None])
+        some._check_gradient(y, centre[None])
         best, where = scores.max(dim=1)
         peaked = best > torch.maximum(scores[:, 0], scores[:, -1]) + 1e-6
         likeliest = f[where[peaked]].cpu().numpy()
@@ -161,7 +196,7 @@ class Likelihood(nn.Module):
 
     def set_target_scale(self, seen: TargetScale) -> None:
         self.target_scale = seen
-        self._table: QuantileTable | None = None
+        self._tables: dict[tuple[object, ...], QuantileTable] = {}
 
     def initialise(self, y: Tensor) -> None:
         """Suit a fit's own copy of the likelihood to its targets."""
@@ -172,7 +207,8 @@ class Likelihood(nn.Module):
     def _likeliest(self, y: Tensor) -> Tensor:
         """(n, C) the values of the functions that each target speaks for."""
         quantiles = np.array(self.target_scale.quantiles)
-        scans = (self._scan(part, quantiles) for part in y.split(16 * _SAMPLE))
+        spans = self.in_spans(len(y), 16 * _SAMPLE)
+        scans = (some._scan(y[span], quantiles) for span, some in spans)
         return torch.cat([f[scores.argmax(dim=1), None] for f, scores in scans])
 
     def first_sites(self, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -195,15 +231,14 @@ class Likelihood(nn.Module):
     def log_predictive(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         """(n,) log E p(y | f), by the trapezoid rule on a grid that closes in on the product."""
         found = []
-        for targets, centre, spread in zip(
-            *(each.split(_SAMPLE) for each in (y, mean, variance)), strict=True
-        ):
+        for span, some in self.in_spans(len(y), _SAMPLE):
+            targets, centre, spread = y[span], mean[span], variance[span]
             deviation = spread.clamp(min=_LEAST_VARIANCE).sqrt()
             steps, reach = torch.linspace(-1, 1, 101).to(y), torch.full_like(centre, 24.0)
             z = reach * steps
             for _ in range(4):
                 heights = (
-                    self.log_prob_at(targets, centre + deviation * z).nan_to_num(-math.inf)
+                    some.log_prob_at(targets, centre + deviation * z).nan_to_num(-math.inf)
                     - z.square() / 2
                 )
                 last, reach = z, reach / 8
@@ -226,11 +261,20 @@ class Likelihood(nn.Module):
 
     def observations(self, mean: Vector, variance: Vector) -> Observations:
         """For one function, with mean and variance (n,)."""
-        if self._table is None:
-            self._table = QuantileTable(
-                self._log_prob_of_arrays, self.target_scale, discrete=self.discrete
-            )
-        return Tabulated(self._table, mean, variance)
+        sizes = self.conditions.only([EXPOSURE, TRIALS]).columns  # a new target is not censored
+
+        def table(values: tuple[float, ...]) -> QuantileTable:
+            own = Conditions({k: np.array([v]) for k, v in zip(sizes, values, strict=True)})
+            if (key := (*sizes, *values)) not in self._tables:
+                log_prob = self.for_rows(own)._log_prob_of_arrays
+                self._tables[key] = QuantileTable(
+                    log_prob, self.target_scale, discrete=self.discrete
+                )
+            return self._tables[key]
+
+        if not sizes:
+            return Tabulated(table(()), mean, variance)
+        return ByConditions(table, np.column_stack(list(sizes.values())), mean, variance)
 
     @torch.no_grad()
     def _log_prob_of_arrays(self, y: Vector, f: float) -> Vector:

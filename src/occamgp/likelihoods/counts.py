@@ -1,10 +1,15 @@
 """Counts whose rate has a GP for its logarithm."""
 
+import copy
+import math
+from typing import Any, Self
+
 import numpy as np
 import torch
 from scipy.special import digamma, gammaincc, ndtr, polygamma
 from torch import Tensor
 
+from occamgp.conditions import EXPOSURE
 from occamgp.errors import InputError
 from occamgp.likelihoods.base import Likelihood, spread_of
 from occamgp.likelihoods.observations import Observations
@@ -16,13 +21,28 @@ _LARGEST_COUNT, _LARGEST_EXPONENT = 1e12, 100.0
 _GAMMA_NODES = np.linspace(-13, 6, 58)  # in standard deviations of its logarithm
 
 
-def _exp(values: Vector) -> Vector:
+def clipped_exp(values: Vector) -> Vector:
     return np.asarray(np.exp(values.clip(max=_LARGEST_EXPONENT)))
 
 
-class _Counts(Observations):
+class Counts(Observations):
+    """Poisson's, unless a subclass says otherwise.
+
+    Attributes:
+        offsets: (n,) the log exposures, which are part of `mean` but not of the f given to `draw`.
+    """
+
+    def __init__(self, mean: Vector, variance: Vector) -> None:
+        super().__init__(mean, variance)
+        self.offsets = np.zeros(len(mean))
+
+    def some(self, rows: Any) -> Self:
+        other = copy.copy(self)
+        other.mean, other.variance = self.mean[rows], self.variance[rows]
+        return other
+
     def moments(self) -> tuple[Vector, Vector]:
-        rate = _exp(self.mean + self.variance / 2)
+        rate = clipped_exp(self.mean + self.variance / 2)
         return rate, rate + rate**2 * np.expm1(self.variance.clip(max=_LARGEST_EXPONENT))
 
     def cdf(self, y: Vector) -> Vector:
@@ -31,7 +51,7 @@ class _Counts(Observations):
         mean, deviation = self.mean[:, None], np.sqrt(self.variance)[:, None]
         width = np.sqrt(polygamma(1, shape))
         narrow, (nodes, weights) = (deviation < 0.6 * width)[:, 0], hermite(20)
-        rates = _exp(mean[narrow] + deviation[narrow] * nodes)
+        rates = clipped_exp(mean[narrow] + deviation[narrow] * nodes)
         found[narrow] = gammaincc(shape[narrow], rates) @ weights
         shape, mean, deviation, width = (each[~narrow] for each in (shape, mean, deviation, width))
         steps = digamma(shape) - np.log(shape) + width * _GAMMA_NODES
@@ -48,30 +68,66 @@ class _Counts(Observations):
         while (open_ := high - low > np.maximum(1.0, 1e-9 * high)).any():
             a, b = low[open_], high[open_]
             middle = np.maximum(np.floor(np.sqrt(a + 2) * np.sqrt(b + 2) - 2), a + 1)
-            reached = _Counts(self.mean[open_], self.variance[open_]).cdf(middle) >= probability
+            reached = self.some(open_).cdf(middle) >= probability
             low[open_], high[open_] = np.where(reached, a, middle), np.where(reached, middle, b)
         return np.asarray(high)
 
     def draw(self, f: Vector, generator: np.random.Generator) -> Vector:
-        rates = _exp(f)  # beyond NumPy's limit, a count's own noise is lost in rounding
+        rates = clipped_exp(f + self.offsets[:, None])
+        # Beyond NumPy's limit, a count's own noise is lost in rounding.
         return np.where(rates < 1e18, generator.poisson(rates.clip(max=1e18)), rates)
 
 
-class Poisson(Likelihood):
-    """The rate is exp(f)."""
+def check_counts(y: Vector, likelihood: str) -> None:
+    for wrong, what, remedy in (
+        (y < 0, "is negative", "correct it, or leave the cell empty if it marks a gap"),
+        (y != np.round(y), "is not a whole number", "for rates or amounts, use a warp instead"),
+        (y > _LARGEST_COUNT, "is too large", "for counts that large, use a warp instead"),
+    ):
+        for value in y[wrong][:1]:
+            raise InputError(
+                f"{value:.12g} {what} ({wrong.sum():,} in all), and the {likelihood} likelihood "
+                f"takes counts; {remedy}."
+            )
 
-    discrete, builtin_name = True, "poisson"
-    function_is_mean, output_warp = True, LogWarp()
 
-    def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
-        """Measured from f = log y, since its terms would cancel for large counts."""
-        near = y.clamp(min=1)
+class OfRates(Likelihood):
+    """Counts whose mean is their exposure times the rate exp(f)."""
+
+    discrete, function_is_mean, output_warp = True, True, LogWarp()
+
+    def check_targets(self, y: Vector) -> None:
+        check_counts(y, self.builtin_name.replace("_", " ").replace("poisson", "Poisson"))
+
+    def _prior(self, y: Tensor, quantiles: Vector) -> tuple[Vector, float]:
+        exposure = self.column(EXPOSURE, y)
+        logarithms = ((y + 0.5 * exposure / exposure.mean()) / exposure).log().cpu().numpy()
+        centre = np.log((float(y.sum()) + 0.5) / float(exposure.sum()))
+        return np.array([centre]), spread_of(logarithms) if np.ptp(logarithms) > 1e-9 else 1.0
+
+    def first_sites(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        exposure = self.column(EXPOSURE, y)
+        softened = y + (exposure * math.exp(self.target_scale.centre[0])).clamp(max=0.5)
+        return softened[:, None], (softened / exposure).log()[:, None]
+
+    def _exposed(self, found: Counts) -> Counts:
+        found.offsets = np.log(self.conditions.get(EXPOSURE, len(found.mean)))
+        found.mean = found.mean + found.offsets
+        return found
+
+
+class Poisson(OfRates):
+    builtin_name = "poisson"
+
+    def log_prob(self, y: Tensor, f: Tensor, exposure: Tensor | None = None) -> Tensor:
+        """Measured from a mean of y, since its terms would cancel for large counts."""
+        near, f = y.clamp(min=1), f if exposure is None else f + exposure.log()
         stirling = -0.5 * torch.log(2 * np.pi * near) - 1 / (12 * near)
         there = torch.where(y > 1e4, stirling, y * near.log() - near - torch.lgamma(y + 1))
         return there + y * (step := f - near.log()) - near * torch.expm1(step)
 
     def expected_log_prob(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        return self.log_prob(y, (mean + variance / 2)[:, 0]) - y * variance[:, 0] / 2
+        return self.log_prob_at(y, mean + variance / 2)[:, 0] - y * variance[:, 0] / 2
 
     log_prob_bound = expected_log_prob
 
@@ -80,34 +136,13 @@ class Poisson(Likelihood):
     ) -> tuple[Tensor, float]:
         return self.expected_log_prob(y, mean, variance), 0.0
 
-    def check_targets(self, y: Vector) -> None:
-        for wrong, what, remedy in (
-            (y < 0, "is negative", "correct it, or leave the cell empty if it marks a gap"),
-            (y != np.round(y), "is not a whole number", "for rates or amounts, use a warp instead"),
-            (y > _LARGEST_COUNT, "is too large", "for counts that large, use a warp instead"),
-        ):
-            for value in y[wrong][:1]:
-                raise InputError(
-                    f"{value:.12g} {what} ({wrong.sum():,} in all), and the Poisson likelihood "
-                    f"takes counts; {remedy}."
-                )
-
-    def _prior(self, y: Tensor, quantiles: Vector) -> tuple[Vector, float]:
-        logarithms = np.log(y.cpu().numpy() + 0.5)
-        centre = np.log((float(y.sum()) + 0.5) / len(y))
-        return np.array([centre]), spread_of(logarithms) if np.ptp(logarithms) else 1.0
-
-    def first_sites(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        softened = y[:, None] + min(0.5, float(np.exp(self.target_scale.centre[0])))
-        return softened, softened.log()
-
     def observations(self, mean: Vector, variance: Vector) -> Observations:
-        return _Counts(mean, variance)
+        return self._exposed(Counts(mean, variance))
 
     def warnings_for(self, y: Vector, mean: Vector, variance: Vector) -> list[str]:
         if self.observations(mean, variance).moments()[0].mean() <= 5 * (y.mean() + 1):
             return []
         return [
             "Predicted mean counts are far above the training ones, as a few counts are far above "
-            "their neighbours. Use quantiles, or a likelihood of your own that allows more scatter."
+            "their neighbours. Use quantiles, or the likelihood 'negative_binomial'."
         ]

@@ -7,6 +7,7 @@ grid that moves to where the probability is. Rows interpolate between those valu
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtr
@@ -123,6 +124,9 @@ class QuantileTable:
         )
 
 
+_MOST_TABLES = 64
+
+
 class NotNormalised(InputError):
     pass
 
@@ -132,8 +136,7 @@ def _known(values: Vector) -> Vector:
         raise NotNormalised(
             "The likelihood's log_prob does not sum to 1 over the targets at these inputs. Include "
             "its constants, return -inf for a target that cannot arise, and set discrete = True "
-            "for whole numbers. Or, as for censored targets, predict the function alone with "
-            "latent=True."
+            "for whole numbers. Or predict the function alone, with latent=True."
         )
     return values
 
@@ -170,3 +173,44 @@ class Tabulated(Observations):
 
     def draw(self, f: Vector, generator: np.random.Generator) -> Vector:
         return _known(self._table.quantiles(f, generator.standard_normal(f.shape)))
+
+
+class ByConditions(Observations):
+    """With a `table` for each distinct line of the rows' `sizes` (n, K), such as exposures."""
+
+    def __init__(
+        self,
+        table: Callable[[tuple[float, ...]], QuantileTable],
+        sizes: Vector,
+        mean: Vector,
+        variance: Vector,
+    ) -> None:
+        super().__init__(mean, variance)
+        self._table = table
+        self._lines, self._which = np.unique(sizes, axis=0, return_inverse=True)
+
+    def _joined(self, of: Callable[[Tabulated, Any], Vector]) -> Vector:
+        if len(self._lines) > _MOST_TABLES:
+            raise NotNormalised(
+                "Your own likelihood is tabulated for each exposure or number of trials, so give "
+                f"at most {_MOST_TABLES} different ones at a time; round them, or use latent=True."
+            )
+        groups = [np.flatnonzero(self._which.ravel() == i) for i in range(len(self._lines))]
+        parts = [
+            of(Tabulated(self._table(tuple(line)), self.mean[rows], self.variance[rows]), rows)
+            for line, rows in zip(self._lines.tolist(), groups, strict=True)
+        ]
+        return np.asarray(np.concatenate(parts)[np.concatenate(groups).argsort()])
+
+    def moments(self) -> tuple[Vector, Vector]:
+        mean, variance = self._joined(lambda each, _: np.column_stack(each.moments())).T
+        return mean, variance
+
+    def cdf(self, y: Vector) -> Vector:
+        return self._joined(lambda each, rows: each.cdf(y[rows]))
+
+    def quantile(self, probability: float) -> Vector:
+        return self._joined(lambda each, _: each.quantile(probability))
+
+    def draw(self, f: Vector, generator: np.random.Generator) -> Vector:
+        return self._joined(lambda each, rows: each.draw(f[rows], generator))

@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 from numpy.polynomial import hermite_e
 from numpy.typing import ArrayLike
-from scipy.special import factorial, wrightomega
+from scipy.special import expit, factorial, logit, wrightomega
 
 from occamgp.likelihoods.quadrature import hermite
 from occamgp.parameters import Vector
@@ -131,6 +131,20 @@ class LogWarp(Warp):
 
     def _log_slope(self, y: Vector) -> Vector:
         return -np.log(y)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogitWarp(Warp):
+    """g = log(y / (1 - y)): between a probability and its GP."""
+
+    def _forward(self, y: Vector) -> Vector:
+        return np.asarray(logit(y))
+
+    def _backward(self, z: Vector) -> Vector:
+        return np.asarray(expit(z))
+
+    def _log_slope(self, y: Vector) -> Vector:
+        return -np.log(np.maximum(y * (1 - y), 1e-300))
 
 
 def quadrature() -> tuple[Vector, Vector]:

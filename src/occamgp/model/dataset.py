@@ -6,13 +6,14 @@ depends only on s and on their scatter about that mean.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from occamgp.conditions import WEIGHT, Conditions
 from occamgp.parameters import Vector
 
 _PER_ROW = ("inputs", "noise_features", "targets", "counts", "precisions", "scatter", "log_volume")
@@ -31,6 +32,7 @@ class Dataset:
         centre: (D,) a point amid the inputs.
         rows: The number of rows before merging.
         offsets: (N,) the mean's, unless they are zero or have been taken off the targets.
+        conditions: Those that a likelihood other than the Gaussian may see.
         classes: Whether the targets are the numbers of classes.
         room: The bytes that a memory limit leaves for the algebra on them.
     """
@@ -45,6 +47,7 @@ class Dataset:
     centre: Tensor
     rows: int
     offsets: Tensor | None = None
+    conditions: Conditions = field(default_factory=Conditions)
     classes: bool = False
     room: float = math.inf
 
@@ -58,7 +61,12 @@ class Dataset:
     def take(self, which: slice | Tensor) -> "Dataset":
         parts = {name: getattr(self, name)[which] for name in _PER_ROW}
         parts["offsets"] = None if self.offsets is None else self.offsets[which]
-        return replace(self, rows=round(float(parts["counts"].sum())), **parts)
+        parts["conditions"] = self.conditions[
+            which if isinstance(which, slice) else which.cpu().numpy()
+        ]
+        weighted = WEIGHT in self.conditions.columns
+        rows = len(parts["counts"]) if weighted else round(float(parts["counts"].sum()))
+        return replace(self, rows=rows, **parts)
 
     def weighted(self, weights: Tensor) -> "Dataset":
         """As if each input's rows were there `weights` (N,) times."""
@@ -72,16 +80,21 @@ class Dataset:
 
 
 def unmerged(
-    inputs: Vector, targets: Vector, device: torch.device, offsets: Vector | None = None
+    inputs: Vector,
+    targets: Vector,
+    device: torch.device,
+    offsets: Vector | None = None,
+    conditions: Conditions | None = None,
 ) -> Dataset:
     """Rows as they are and in this order, for a likelihood under which they do not merge."""
     x, y = (torch.from_numpy(each).to(device) for each in (inputs, targets))
-    ones, zeros = torch.ones_like(y), torch.zeros_like(y)
+    ones, zeros, conditions = torch.ones_like(y), torch.zeros_like(y), conditions or Conditions()
     return Dataset(
         inputs=x,
         noise_features=x[:, :0],
         targets=y,
-        counts=ones,
+        counts=y.new_tensor(conditions.get(WEIGHT, len(y))),
+        conditions=conditions,
         precisions=ones,
         scatter=zeros,
         log_volume=zeros,

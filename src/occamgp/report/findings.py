@@ -33,13 +33,6 @@ class Effect:
     observation: Floats | None
 
 
-def _response_name(target: TargetModel) -> str:
-    """What the GP is of, with {} for the target's name."""
-    if target.has_own_likelihood:
-        return "the function behind {}"
-    return "{}" if target.link is None else "warped {}" if target.warp else "the log rate of {}"
-
-
 class Findings(KernelFindings):
     """Attributes:
     terms: The kernels of which the model's is the sum, each with its text.
@@ -57,7 +50,7 @@ class Findings(KernelFindings):
         ]
         if (uncertain := target.gp.mean.covariance) is not None:
             self.terms.append((uncertain, f"{target.gp.mean.name} mean"))
-        self.response = _response_name(target)
+        self.response = target.linked_name
 
     def _response(self, encoded: Floats) -> Floats:
         return self._predictor.mean(encoded)[:, None] / self.spread

@@ -5,7 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from occamgp.fitted.error_bars import ErrorBar, error_bars
+from occamgp.algebra.posterior import NeighbourPosterior
+from occamgp.errors import InputError
+from occamgp.fitted.effects import average_effects
+from occamgp.fitted.error_bars import error_bars
 from occamgp.fitted.gp_model import GPModel
 from occamgp.fitted.grids import Grid, map_columns
 from occamgp.fitted.summary import length_in_words, printable, units_of
@@ -13,11 +16,11 @@ from occamgp.policy import Policy
 from occamgp.report import maps, pictures, sections
 from occamgp.report.display import Html, table
 from occamgp.report.drawing import MOST_BARS
-from occamgp.report.findings import Findings
+from occamgp.report.findings import ENDS, Findings
 from occamgp.report.sections import HALF, THIRD, WIDE, Drawn, names_of, picture, section
 from occamgp.tables.table import counted
 
-_MOST_TERMS, _MOST_LISTED = 9, 60
+_MOST_TERMS, _MOST_LISTED, _MOST_AVERAGED = 9, 60, 30
 
 
 def _sentences(found: Findings) -> Iterator[str]:
@@ -49,6 +52,46 @@ def _map(model: GPModel, found: Findings) -> Iterator[Html]:
     yield section("The map", note, *both)
 
 
+def _average_effects(model: GPModel, found: Findings) -> Iterator[Html]:
+    """Not where draws of the function would take solves with all of K."""
+    if isinstance(found.target.function, NeighbourPosterior) or len(found.varying) > _MOST_AVERAGED:
+        return
+    predictor, generator = (
+        model.predictors[model.targets.index(found.target)],
+        np.random.default_rng(0),
+    )
+    try:
+        effects = list(
+            average_effects(found.layout, predictor, found.encoded, ENDS[::2], generator)
+        )
+    except InputError:  # a kernel of the user's own has no draws
+        return
+    units = {
+        name: units_of(found.layout, i).removesuffix("s")
+        for i, name in enumerate(found.layout.names)
+    }
+    lines = [
+        [
+            printable(each.input),
+            f"per{units[each.input] or ' unit'}"
+            if each.level is None
+            else f"{printable(each.level)} against {printable(str(each.baseline))}",
+            _number(each.effect, each.stderr),
+            f"{_number(each.lower, each.stderr)} to {_number(each.upper, each.stderr)}",
+        ]
+        for each in effects[:_MOST_LISTED]
+    ]
+    note = (
+        f"The change in {printable(found.target.name)}, averaged over the training rows with the "
+        "other inputs held as they are, and its 95% interval. These describe the model, and need "
+        "not be causes."
+    )
+    if lines:
+        yield section(
+            "Average effects", note, table(lines, ["input", "change", "effect", "interval"])
+        )
+
+
 def _components(found: Findings) -> Html:
     bars = 1 + min(len(found.terms), MOST_BARS)
     shown = [picture(partial(pictures.components, found), WIDE, 0.7 + 0.28 * bars)]
@@ -77,10 +120,9 @@ def _checks(found: Findings) -> Html:
     return section("Calibration and residuals", note, *both)
 
 
-def _number(value: float, bar: ErrorBar) -> str:
-    """Three digits, or as many as its error bar needs."""
-    precise = bar.stderr < 0.02 * abs(bar.value)
-    digits = 2 + int(np.log10(abs(bar.value) / bar.stderr)) if precise else 3
+def _number(value: float, stderr: float) -> str:
+    """Three digits, or as many as its standard error needs."""
+    digits = 2 + int(np.log10(abs(value) / stderr)) if 0 < stderr < 0.02 * abs(value) else 3
     rounded = f"{value:.{digits}g}"
     return f"{float(rounded):,.10g}" if 1e-4 < abs(value) < 1e9 else rounded
 
@@ -100,8 +142,8 @@ def _hyperparameters(found: Findings) -> Html:
             bar.part,
             bar.name,
             "" if bar.input is None else printable(bar.input),
-            _number(bar.value, bar),
-            bar.note or f"{_number(bar.lower, bar)} to {_number(bar.upper, bar)}",
+            _number(bar.value, bar.stderr),
+            bar.note or f"{_number(bar.lower, bar.stderr)} to {_number(bar.upper, bar.stderr)}",
         ]
         for bar in own
     ]
@@ -115,7 +157,13 @@ def drawn(model: GPModel, index: int, policy: Policy) -> Drawn:
     # Unless a user's own log_prob sums to 1, only the function is known.
     observable = not np.isnan(found.left_out.residual[found.rows.present]).any()
     own = (
-        [*_map(model, found), *_effects(found), _components(found), _checks(found)]
+        [
+            *_map(model, found),
+            *_effects(found),
+            *_average_effects(model, found),
+            _components(found),
+            _checks(found),
+        ]
         if observable
         else [_components(found)]
     )

@@ -12,13 +12,15 @@ from occamgp.inference.state_space import NEEDS_STATES, StateSpace
 from occamgp.inference.svgp import SVGP
 from occamgp.kernels.base import Kernel
 from occamgp.kernels.temporal import has_time
+from occamgp.likelihoods.ordinal import Ordinal
 from occamgp.runtime.run import Run
 from occamgp.selection import automatic
 from occamgp.selection.averaging import Average, at_the_mode, average, share_of_draws
+from occamgp.selection.grouped import GroupSearch, groupings, main_effects, promises_more
 from occamgp.selection.initialisation import initialise
 from occamgp.selection.multistart import MultiStart
 from occamgp.selection.observation import ObservationSearch, with_root
-from occamgp.selection.occam import log_prior_of, occam_penalty
+from occamgp.selection.occam import has_groups, log_prior_of, occam_penalty
 from occamgp.selection.pilot import Pilot, carried
 from occamgp.selection.proposals import Proposal, SearchSpace, Trained
 from occamgp.selection.ranked import RankedSearch, repays_its_cost, smooth_part, suits_ranks
@@ -72,11 +74,25 @@ class Driver:
     def _proposals(self) -> Iterator[Proposal]:
         """Each is trained before the next is made, so a later one can build on it."""
         timeline = self._timeline()
-        if timeline is not None and (yield from self._in_time(timeline)):
+        if timeline is None or not (yield from self._in_time(timeline)):
+            if self._method == StateSpace.name and len(self._space.kernels) > 1:
+                raise InputError(NEEDS_STATES)
+            yield from self._of_any_inputs()
+        if timeline is None or not timeline.is_date:
+            yield from self._in_groups()
+
+    def _in_groups(self) -> Iterator[Proposal]:
+        task, run, likelihood = self._task, self._run, self._task.gp.likelihood
+        chooses = len(self._space.kernels) > 1 and self._space.method == AUTO and task.priors
+        if not (chooses and self._trained and run.budget.allows(self._last_cost)):
             return
-        if self._method == StateSpace.name and len(self._space.kernels) > 1:
-            raise InputError(NEEDS_STATES)
-        yield from self._of_any_inputs()
+        if not likelihood.is_conjugate:
+            if not task.data.classes or isinstance(likelihood, Ordinal):
+                yield from main_effects(task, run)
+        elif not task.data.classes and (groups := groupings(task, run)):
+            found = GroupSearch(task, run).propose(groups)
+            if found is not None and promises_more(found, self._best, task, run):
+                yield found
 
     def _timeline(self) -> Timeline | None:
         task, space, data = self._task, self._space, self._task.data
@@ -249,7 +265,8 @@ class Driver:
         if proposal.structure is not None:
             return self._plain_price + proposal.structure[1]
         if not task.priors or is_variational(self._method):
-            return 0.0
+            # A sum of main effects holds the plain kernel, so that must beat it clearly.
+            return -policy.observation_margin * (task.priors and has_groups(candidate.template.kernel))
         form = log_prior_of(candidate.template.kernel, len(task.scales.inputs), policy)
         # On many rows curvatures are rough, and alike among the plain kernels.
         if len(task.data) > policy.train_exactly_up_to and not (

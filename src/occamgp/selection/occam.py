@@ -14,7 +14,7 @@ from occamgp.algebra.finite import FiniteGP
 from occamgp.inference import costs
 from occamgp.inference.candidate import Candidate
 from occamgp.kernels.base import Kernel, parts_of
-from occamgp.kernels.patterns import Periodic
+from occamgp.kernels.patterns import Intercepts, Periodic
 from occamgp.kernels.ranked import has_ranks
 from occamgp.kernels.stationary import Stationary
 from occamgp.kernels.temporal import has_time
@@ -105,11 +105,15 @@ def occam_penalty(candidate: Candidate, rows: int) -> float:
     return 0.5 * math.log(rows) * int(np.sum(low < high))
 
 
+def has_groups(kernel: Kernel) -> bool:
+    return any(isinstance(part, Intercepts) for part in kernel.modules())
+
+
 def log_prior_of(kernel: Kernel, inputs: int, policy: Policy) -> float:
     """Of the form that a search has given a kernel of so many `inputs`."""
     parts = list(parts_of(kernel, list(range(inputs))))
-    if has_ranks(kernel) or has_time(kernel):  # as likely as all the plain kernels together
-        return 0.0
+    if has_ranks(kernel) or has_time(kernel) or has_groups(kernel):
+        return 0.0  # as likely as all the plain kernels together
     first = next((part for part, _ in parts if isinstance(part, Stationary)), None)
     # One effect for each input is one idea, and so is a second scale, a trend or each season.
     seasons = sum(isinstance(part, Periodic) for part, _ in parts)

@@ -30,14 +30,19 @@ _SAMPLE, _ROWS_PER_CODE = 50_000, 3
 _NOISE_FREE = 1e-4  # of the target's variance
 
 
-def smooth_part(task: Task) -> Kernel:
-    """A Matern 5/2 that no long tail of an input can mislead."""
+def smooth_part(task: Task, columns: list[int] | None = None) -> Kernel:
+    """A Matern 5/2 that no long tail of an input can mislead, for all inputs or these `columns`."""
+    seen, ordered = columns or range(len(task.scales.inputs)), set(task.scales.ordered)
     middles, widths = task.data.centre.tolist(), (_STRAIGHT * task.scales.inputs).tolist()
-    tails = (Compression(c, middles[c], widths[c], middles[c]) for c in task.scales.ordered)
+    tails = (
+        Compression(i, middles[c], widths[c], middles[c])
+        for i, c in enumerate(seen)
+        if c in ordered
+    )
     return Matern52().compressing(tails)
 
 
-def _possible_codes(task: Task) -> list[int]:
+def possible_codes(task: Task) -> list[int]:
     """The inputs whose whole numbers repeat, as those of a store or a subject would."""
     inputs = task.data.inputs[:_SAMPLE].cpu().numpy()
     whole = (column for column in task.scales.ordered if not np.any(inputs[:, column] % 1))
@@ -50,7 +55,7 @@ def ranked_kernel(task: Task) -> Kernel:
     if seam is not None:
         rough = [each.on(c for c in range(inputs.shape[1]) if c != seam) for each in rough]
     found = smooth_part(task) + rough[0] + rough[1]
-    if codes := _possible_codes(task):
+    if codes := possible_codes(task):
         (intercepts := Effects()).rank_among(inputs[:, codes], np.ones(len(codes), dtype=bool))
         found += intercepts.on(codes)
     if (numeric := task.scales.ordered) and task.gp.mean.covariance is None:

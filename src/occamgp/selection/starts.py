@@ -87,6 +87,11 @@ class Starts:
         assert self.first.prior is not None
         return self.first.moved_to(np.append(self.first.prior.centre[:-1], self.usual[-1] + noise))
 
+    def shared_out(self) -> Candidate:
+        """The given start, with variances that would each explain the target divided among them."""
+        is_whole = (self.roles == VARIANCE) & (self._given == self.usual)
+        return self.first.moved_to(self._given - math.log(max(1, is_whole.sum())) * is_whole)
+
     def mostly_noise(self) -> Candidate:
         """The usual start, with nine tenths of the kernel's variance given to the noise."""
         point = self.usual - math.log(10) * (self.roles == VARIANCE)

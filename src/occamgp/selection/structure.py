@@ -341,10 +341,13 @@ class StructureSearch:
             seasons = [term for term in self._terms() if self._seasons(term)]
             self._try([*(Matern52().on(column) for column in self._varying), *seasons])
 
-    def _simplify(self) -> None:
-        """Drop the terms that later ones have made needless, such as a season's overtone."""
+    def _simplify(self, *, last: bool = False) -> None:
+        """Drop the terms that later ones have made needless, such as a season's overtone.
+
+        The `last` was only just found worth its price, unless it is named.
+        """
         place = 0
-        while place < len(terms := self._terms()) - 1:
+        while place < len(terms := self._terms()) - (not last) and len(terms) > 1:
             del terms[place]
             place += not self._try(terms, self._glance // 2)
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from occamgp.algebra.observed import LatentRows
+from occamgp.conditions import WEIGHT, Conditions
 from occamgp.errors import NumericalError
 from occamgp.inference.base import Inferred
 from occamgp.inference.batches import shuffled
@@ -53,6 +54,7 @@ class TargetRows:
         noise_features, known_noise: For Gaussian noise, (N, Q) and any variances (N,).
         relative_noise: (N,) if there are outliers, each row's noise over an ordinary row's.
         curves, varied: What the noise may vary with, and the inputs that a fit has chosen of those.
+        conditions: How each row was observed.
         place, in_degrees: The inputs that run east and north, and whether on the globe.
     """
 
@@ -68,6 +70,7 @@ class TargetRows:
     varied: tuple[int, ...] = ()
     place: tuple[int, int] | None = None
     in_degrees: bool = False
+    conditions: Conditions = field(default_factory=Conditions)
 
     def scales(self, variance: float) -> Scales:
         found = scales_of(self.inputs, self.categorical, variance)
@@ -115,7 +118,9 @@ def task_for(gp: GP, rows: TargetRows, run: Run, *, priors: bool = False) -> Tas
     stratified = rows.classes and not likelihood.is_conjugate
     order = shuffled(rows.inputs, rows.targets, run.seed, classes=stratified)
     inputs = rows.inputs[order]
-    data = unmerged(inputs, rows.targets[order], run.device, gp.mean.offsets(inputs))
+    data = unmerged(
+        inputs, rows.targets[order], run.device, gp.mean.offsets(inputs), rows.conditions[order]
+    )
     data = replace(data, classes=rows.classes, room=run.room)
     if isinstance(likelihood, OneHot):
         codes = Codes(data.targets)
@@ -125,16 +130,23 @@ def task_for(gp: GP, rows: TargetRows, run: Run, *, priors: bool = False) -> Tas
         )
         variance, proxy = float(contrasts.square().mean()), replace(data, targets=contrasts[:, 0])
     else:
-        likelihood.initialise(data.targets)
+        (seeing := likelihood.for_rows(data.conditions)).initialise(data.targets)
+        likelihood.set_target_scale(seeing.target_scale)
         scale, proxy = likelihood.target_scale, data.sample(run.policy.pseudo_data_rows)
         mean = gp.mean.centred_on(np.array(scale.centre), scale.spread)
         variance = variance_about(mean, scale.centre[0], scale.spread**2)
-        values = likelihood.first_sites(proxy.targets)[1][:, -1]
+        values = likelihood.for_rows(proxy.conditions).first_sites(proxy.targets)[1][:, -1]
         values = values if proxy.offsets is None else values - proxy.offsets
         proxy = replace(proxy, targets=values - values.mean())
     scales = replace(rows, inputs=inputs).scales(variance)
     gp = replace(gp, mean=mean.scaled_to(data, scales))
     return Task(gp=gp, data=data, scales=scales, proxy=proxy, flags=rows.flags, priors=priors)
+
+
+def relative_noise_of(conditions: Conditions) -> Vector:
+    """(N,) under Gaussian noise, by the weights. A new row has their mean."""
+    weights = conditions.columns[WEIGHT]
+    return np.asarray(weights.mean() / weights)
 
 
 def variance_about(mean: Mean, level: float, variance: float) -> float:
@@ -156,6 +168,8 @@ class MergedRows:
         offsets, noise, relative = gp.mean.offsets(rows.inputs), gp.noise, rows.relative_noise
         self.targets = targets = rows.targets if offsets is None else rows.targets - offsets
         self.known_noise, self._trust = None, trust_in(targets, rows.known_noise)
+        if WEIGHT in rows.conditions.columns:
+            relative = relative_noise_of(rows.conditions)
         self._trust = self._trust if relative is None else self._trust / relative
         variance = variance_about(gp.mean, *moments(targets, self._trust))
         if rows.known_noise is not None:
@@ -252,7 +266,7 @@ def pseudo_task(task: Task, fitted: Inferred, run: Run) -> Task:
     observed = LatentRows(gp, sample)
     mean, variance = Remembered.of(observed, fitted.posterior).marginals(sample)
     (precisions, shifts), offsets = observed.sites_at(mean, variance), observed.row_offsets()
-    values, weights = gp.likelihood.pseudo_data(
+    values, weights = observed.likelihood.pseudo_data(
         sample.targets, mean + offsets, precisions, shifts + precisions * offsets
     )
     y, weight = (each[:, 0].cpu().numpy() for each in (values - offsets, weights))

@@ -17,6 +17,7 @@ from occamgp.errors import InputError, ModelFileError
 from occamgp.kernels.base import Kernel
 from occamgp.likelihoods.base import Likelihood
 from occamgp.likelihoods.named import BY_NAME, is_built_in, name_of
+from occamgp.likelihoods.ordinal import Ordinal
 from occamgp.model.means import FunctionMean
 from occamgp.transforms import named as named_transforms
 from occamgp.transforms.base import Transform
@@ -74,7 +75,8 @@ def describe_likelihood(likelihood: Likelihood) -> dict[str, Any]:
 def restore_likelihood(stored: dict[str, Any], templates: Templates) -> Likelihood:
     template, expected = templates.likelihood, stored["fingerprint"]
     if expected is None:
-        likelihood = BY_NAME[stored["name"]]()
+        kind = BY_NAME[stored["name"]]
+        likelihood = Ordinal(stored["values"]["ranks"].tolist()) if kind is Ordinal else kind()
     elif isinstance(template, Likelihood) and name_of(template) == stored["name"]:
         likelihood = copy.deepcopy(template).to(device="cpu", dtype=torch.float64)
     else:

@@ -21,6 +21,7 @@ from occamgp.algebra.posterior import (
     RootPosterior,
     StateSpacePosterior,
 )
+from occamgp.conditions import Conditions
 from occamgp.deep.architectures import Architecture
 from occamgp.deep.training import Course
 from occamgp.evidence import Evidence
@@ -128,7 +129,13 @@ _OF_ANY_MODEL = [
         "name kind categories reason convention unit dash_is_zero usual zone spellings west",
     ),
     record("features", Features, "categorical gaps flagged precision curves", quantiles="knots"),
-    record("rows", KeptRows, "targets", inputs="encoded"),
+    record("rows", KeptRows, "targets conditions", inputs="encoded"),
+    _converted(
+        record("conditions", Conditions, "columns"),
+        "columns",
+        dict,
+        lambda stored: {name: each.numpy() for name, each in stored["columns"].items()},
+    ),
     record("input_form", Form, "shape spread names"),
     record("calibration", Calibration, "linear curved width"),
     record("exact_posterior", ExactPosterior, f"{_POSTERIOR} noise"),
@@ -144,7 +151,7 @@ _OF_TABLES = [
     record(
         "gp_model",
         GPModel,
-        "layout targets rows training noise_columns",
+        "layout targets rows training noise_columns condition_columns",
         check=validation.check_rows,
     ),
     _fingerprinted(

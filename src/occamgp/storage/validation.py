@@ -62,6 +62,8 @@ def check_rows(model: TableModel) -> None:
         )
         _expect(kept.encoded, (rows, len(model.layout.columns)))
         _expect(kept.targets, (rows, len(model.target_names)))
+        for values in kept.conditions.columns.values():
+            _expect(values, (rows,))
 
 
 def check_orbits(orbits: Orbits) -> None:

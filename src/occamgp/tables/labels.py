@@ -102,14 +102,14 @@ def _as_array(y: Any) -> NDArray[Any]:
     return array
 
 
-def has_other_order(y: Any, classes: NDArray[Any]) -> bool:
-    """Whether y declares an order of its labels that is not the sorted one."""
+def declared_ranks(y: Any, classes: NDArray[Any]) -> list[int] | None:
+    """Each class's place in the order that y declares, if it declares one."""
     kind = getattr(y, "dtype", None)
     if not (getattr(kind, "ordered", False) or isinstance(kind, pl.Enum)):
-        return False
+        return None
     present = set(classes.tolist())
     declared = [each for each in getattr(kind, "categories", ()) if each in present]
-    return declared != list(classes.tolist())
+    return list(map(declared.index, classes.tolist()))
 
 
 def warn_of_column() -> None:

@@ -1,0 +1,160 @@
+"""Kernels for rows that come in groups, such as subjects or sites: a mixed model as a GP.
+
+A population's function of the other inputs is shared. Each group adds an intercept, a slope and a
+curve of its own, so a new group gets the population's spread.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from scipy.stats import f as f_distribution
+
+from occamgp.inference.candidate import Candidate
+from occamgp.kernels import Intercepts, Kernel, Linear, Matern32
+from occamgp.kernels.base import Sum
+from occamgp.parameters import Vector
+from occamgp.runtime.run import Run
+from occamgp.selection.occam import NEGLIGIBLE
+from occamgp.selection.pilot import Pilot
+from occamgp.selection.proposals import Proposal, Trained
+from occamgp.selection.ranked import possible_codes, smooth_part
+from occamgp.selection.structure import TREND_RANGES, Structure, StructureSearch
+from occamgp.selection.tasks import Task
+
+_SAMPLE, _CHANCE = 20_000, 1e-3  # rows, and how seldom levels would differ so much by chance
+_MOST_GROUPINGS = _MOST_SLOPES = 3
+_ORDERED = 0.6  # the correlation of neighbouring numbers' effects, beyond which they are no codes
+
+
+def _levels(values: Any) -> tuple[Any, Any]:
+    """Each row's level, and each level's number of rows."""
+    return np.unique(values, return_inverse=True, return_counts=True)[1:]
+
+
+def _within(values: Vector, groups: Vector) -> Vector:
+    """Less their group's mean."""
+    which, counts = _levels(groups)
+    return np.asarray(values - (np.bincount(which, values) / counts)[which])
+
+
+def groupings(task: Task, run: Run) -> list[int]:
+    """The categories and whole-number codes whose levels differ, the finest first."""
+    some, scales, found = task.proxy.sample(_SAMPLE), task.scales, {}
+    inputs, y = some.inputs.cpu().numpy(), some.targets.cpu().numpy()
+    for column in [*np.flatnonzero(scales.categorical).tolist(), *possible_codes(task)]:
+        which, counts = _levels(inputs[:, column])
+        if not run.policy.fewest_groups <= len(counts) <= len(y) / 2:
+            continue
+        others = inputs[:, [c for c in scales.ordered if c != column][: len(y) // 10]]
+        design = np.column_stack(
+            [np.ones(len(y)), (others - others.mean(0)) / (others.std(0) + 1e-300)]
+        )
+        rest = y - design @ np.linalg.lstsq(design, y)[0]
+        means, inside = np.bincount(which, rest) / counts, np.sum(_within(rest, which) ** 2)
+        freedom = len(counts) - 1, len(y) - len(counts)
+        ratio = counts @ means**2 / freedom[0] / (inside / freedom[1] + 1e-300)
+        in_order = means[1:] @ means[:-1] > _ORDERED * (means @ means)
+        if f_distribution.sf(ratio, *freedom) < _CHANCE and (
+            scales.categorical[column] or not in_order
+        ):
+            found[column] = len(counts)
+    return sorted(found, key=lambda column: -found[column])[:_MOST_GROUPINGS]
+
+
+def _of_each(group: list[int]) -> Kernel:
+    return Intercepts(fixed="variance").on(group)
+
+
+def _population(task: Task, without: list[int]) -> list[Kernel]:
+    inputs = task.data.inputs
+    columns = [c for c in range(inputs.shape[1]) if c not in without]
+    found = [smooth_part(task, columns).on(columns)] if columns else []
+    numbers = [c for c in task.scales.ordered if c not in without]
+    if numbers and task.gp.mean.covariance is None:
+        found.append(Linear().levelling_off(inputs[:, numbers], TREND_RANGES).on(numbers))
+    return found
+
+
+def main_effects(task: Task, run: Run) -> Iterator[Proposal]:
+    """Under a likelihood that has no kernel of ranks: a linear model, and what that leaves out."""
+    groups, scales = groupings(task, run), task.scales
+    levelled = [
+        *np.flatnonzero(scales.categorical & ~scales.constant).tolist(),
+        *possible_codes(task),
+    ]
+    if np.sum(~scales.constant) < 2 or not 0 < len(levelled) <= run.policy.structure_inputs:
+        return
+    terms = [*_population(task, groups[:1]), *(Intercepts().on(c) for c in levelled)]
+    starts = task.starts(Sum(terms))
+    yield Proposal(starts.shared_out(), starts)
+
+
+class GroupSearch(StructureSearch):
+    """Under Gaussian noise."""
+
+    def _proceed(self) -> bool:
+        within = self._budget.spent < self._first_work + self._policy.group_work
+        return within and self._budget.allows(0.0)
+
+    def _sloped(self, group: int) -> list[int]:
+        """The numbers that vary within groups, the most telling first."""
+        some = self._data.sample(_SAMPLE)
+        inputs, found = some.inputs.cpu().numpy(), {}
+        y = _within(some.targets.cpu().numpy(), inputs[:, group])
+        for column in (each for each in self._numeric if each != group):
+            x = _within(inputs[:, column], inputs[:, group])
+            if x.std() > 0.3 * inputs[:, column].std():
+                found[column] = abs(x @ y) / np.linalg.norm(x)
+        return sorted(found, key=lambda column: -found[column])[:_MOST_SLOPES]
+
+    def _own_terms(self, group: int, columns: list[int]) -> Iterator[list[Kernel]]:
+        """Ways for a group to depart from the population: about the middle, or from the start."""
+        inputs, share = self._data.inputs[:, columns], 0.1 * self._scales.target
+
+        def slope(origin: Vector) -> Kernel:
+            variance = share / np.square(inputs.cpu().numpy() - origin).mean(axis=0) / len(columns)
+            own = Linear(variance=variance, origin=origin).levelling_off(inputs, TREND_RANGES)
+            return own.on(columns) * _of_each([group])
+
+        middle, start = (each.cpu().numpy() for each in (inputs.mean(dim=0), inputs.amin(dim=0)))
+        yield [slope(middle), Matern32(variance=share).on(columns) * _of_each([group])]
+        yield [slope(start), slope(start) * Matern32(fixed="variance").on(columns)]
+
+    def _from(self, terms: list[Kernel]) -> Structure:
+        starts = self._task.starts(Sum(terms))
+        candidate: Candidate = starts.shared_out()
+        self._optimise(candidate, 2 * self._glance)
+        penalty = self._price(candidate) if math.isfinite(candidate.value) else 0.0
+        return Structure(starts, candidate, penalty=penalty)
+
+    def _first_guesses(self, groups: list[int]) -> Iterator[Structure]:
+        for group in groups[:2]:
+            shared = [*_population(self._task, [group]), *(Intercepts().on(c) for c in groups)]
+            columns = self._sloped(group)
+            for own in self._own_terms(group, columns) if columns else [[]]:
+                if self._proceed():
+                    yield self._from([*shared, *own])
+
+    def propose(self, groups: list[int]) -> Proposal | None:
+        self._budget.report("searching among groups")
+        found = [each for each in self._first_guesses(groups) if math.isfinite(each.worth)]
+        if not found:
+            return None
+        self._best, self._plain_price = max(found, key=lambda each: each.worth), 0.0
+        self._plain = self._best
+        if len(groups) > 1:  # levels that have the same names in each of another's, as if nested
+            self._try(
+                [*self._terms(), Intercepts(variance=0.1 * self._scales.target).on(groups[:2])]
+            )
+        self._simplify(last=True)
+        return Proposal(self._best.candidate, self._best.starts)
+
+
+def promises_more(found: Proposal, best: Trained, task: Task, run: Run) -> bool:
+    """Whether it is worth training. On many rows it must lead by the neighbours of a sample."""
+    if len(task.data) <= run.policy.structure_exactly_up_to:
+        return found.candidate.value > best.inferred.score - NEGLIGIBLE
+    rival = best.proposal.candidate
+    return Pilot(task, found.candidate, run).evidence() > Pilot(task, rival, run).evidence()
