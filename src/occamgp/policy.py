@@ -134,6 +134,10 @@ class Policy:
     fewest_groups: int = 6  # fewer levels say little of how levels vary, and are only a category
     group_work: float = 3e11  # a few seconds, as most tables with such a column gain nothing
 
+    # --- Several targets ---
+    most_related: int = 12  # targets; each brings a loading for every latent function
+    most_latent: int = 3  # functions that they share
+
     # --- Averaging over hyperparameters and kernels ---
     # Rows over which the mixture gives way to the mode. By then it adds about 2% to a variance.
     averaging_fades: tuple[int, int] = (500, 1500)

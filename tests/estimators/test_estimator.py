@@ -16,7 +16,11 @@ from occamgp import GPRegressor, kernels
 X, y = wavy(60)
 
 
-@parametrize_with_checks([GPRegressor()])
+# A weight is a row's precision. Repeating a row instead would say that there is no noise.
+AS_REPEATS = {"check_sample_weight_equivalence_on_dense_data": "weights are not repeats"}
+
+
+@parametrize_with_checks([GPRegressor()], expected_failed_checks=lambda _: AS_REPEATS)
 def test_scikit_learn_checks(estimator, check):
     check(quickened(estimator, check))
 

@@ -1,11 +1,13 @@
 """What `GPRegressor` can tell of the function: joint draws, gradients and certificates."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from scipy.linalg import block_diag
 
 from occamgp import checks
 from occamgp.algebra.certificates import certify
@@ -114,6 +116,12 @@ class OfFunctions(Regressing[GPModel]):
         """Joint draws (n, n_samples), or (n, T, n_samples), of new observations or the function."""
         n_samples = checks.count("n_samples", n_samples, least=1)
         generator = np.random.default_rng(checks.seed_from(random_state))
+        if (model := self.model_).is_related and exposure is trials is None:
+            encoded, known = self._new_rows(X, noise_variance, noisy=not latent)
+            values = model.across_targets(encoded, latent=latent, known=known).samples(
+                generator, n_samples
+            )
+            return np.stack(np.split(values, len(model.targets)), axis=1)
         found: Any = self._predictives(X, "covariance", latent, noise_variance, exposure, trials)
         draws = [each.samples(generator, n_samples) for each in found]
         return draws[0] if len(draws) == 1 else np.stack(draws, axis=1)
@@ -124,9 +132,24 @@ class OfFunctions(Regressing[GPModel]):
         """Draws of the function itself, which can be evaluated anywhere and differentiated."""
         layout, n_samples = self.model_.layout, checks.count("n_samples", n_samples, least=1)
         generator = np.random.default_rng(checks.seed_from(random_state))
-        return SampledFunctions(
-            layout, [MixturePaths(each, n_samples, generator) for each in self.model_.predictors]
-        )
+        # Related targets are one function, so each takes the same random numbers.
+        own = copy.deepcopy if self.model_.is_related else lambda same: same
+        paths = [MixturePaths(each, n_samples, own(generator)) for each in self.model_.predictors]
+        return SampledFunctions(layout, paths)
+
+    def predict_joint(self, X: Any, *, latent: bool = False) -> tuple[Floats, Floats]:
+        """The means (n, T), and the covariance (n, T, n, T) over both the rows and the targets."""
+        model, latent = self.model_, checks.switch("latent", latent)
+        encoded, count = self._new_rows(X, None, noisy=not latent)[0], len(model.targets)
+        if model.is_related:
+            mean, covariance = model.across_targets(encoded, latent=latent, known=None).moments()
+        else:
+            found = [
+                each.moments() for each in model.predictives(encoded, "covariance", latent=latent)
+            ]
+            mean, covariance = np.hstack([m for m, _ in found]), block_diag(*(c for _, c in found))
+        shape = count, len(encoded)
+        return mean.reshape(shape).T, covariance.reshape(*shape, *shape).transpose(1, 0, 3, 2)
 
     def predict_gradient(self, X: Any, *, return_std: bool = False, latent: bool = False) -> Any:
         """The derivatives (n, D) by the inputs of `predict`'s mean, and if asked of its std.

@@ -23,6 +23,7 @@ from occamgp.estimators.explaining import Explaining
 from occamgp.estimators.forecasting import Forecasting
 from occamgp.estimators.functions import OfFunctions
 from occamgp.estimators.observing import suited
+from occamgp.estimators.relating import related_if_better
 from occamgp.estimators.training import TargetFit
 from occamgp.estimators.updating import is_no_count, is_outside_warp, updated
 from occamgp.fitted.gp_model import GPModel
@@ -54,8 +55,8 @@ from occamgp.tables.training import TrainingTable
 class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Forecasting):
     """A Gaussian process whose kernel, hyperparameters and inference follow from the evidence.
 
-    With several targets each has a GP of its own: results gain a last axis, and the fitted
-    attributes are lists or arrays.
+    With several targets, results gain a last axis, and the fitted attributes are lists or arrays.
+    The evidence says whether each has a GP of its own, or all share some latent functions.
 
     Args:
         kernel: "se", "matern12", "matern32" or "matern52", each with one lengthscale per input;
@@ -171,6 +172,8 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
                     table.accepted()
                 with shown:
                     targets, interrupt = fit_all(fits, run)
+                    if interrupt is None and self._relates(table, space, run):
+                        targets, interrupt = related_if_better(table, targets, run)
         source = table.source
         model = GPModel(
             layout=table.layout,
@@ -238,6 +241,14 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
     def _chooses(self) -> bool:
         """Whether the likelihood is left to the fit."""
         return isinstance(self.likelihood, str) and self.likelihood == AUTO
+
+    def _relates(self, table: TrainingTable, space: SearchSpace, run: Run) -> bool:
+        """Whether the targets may share a GP, which has no noise that varies."""
+        plain = self.mean == "constant" and not (
+            self._varies or table.conditions or run.distributed
+        )
+        given = table.known_noise is not None or table.source is not None or space.method != AUTO
+        return plain and not given and len(space.kernels) > 1 and space.average
 
     def _compares_counts(
         self, table: TrainingTable, index: int, space: SearchSpace, run: Run
@@ -410,6 +421,8 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
         warn(*missing_target_notices(targets, names))
         new = KeptRows(encoded, conditions.counted(targets), conditions)
         outside = any(map(is_outside_warp, model.targets, targets.T)) and not self._warps
+        if model.is_related and known is None:
+            return self._fitted_again(new)
         if outside or (
             self._chooses and not conditions and any(map(is_no_count, model.targets, targets.T))
         ):

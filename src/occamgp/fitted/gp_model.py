@@ -1,4 +1,4 @@
-"""A table's fitted model: an independent GP for each target."""
+"""A table's fitted model: a GP for each target, which may share a posterior with the others."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from occamgp.errors import InputError
 from occamgp.evidence import Evidence, total
 from occamgp.fitted import gp_words
 from occamgp.fitted.averaged import MixturePredictive, MixturePredictor
+from occamgp.fitted.jointly import across_targets
 from occamgp.fitted.model import Spread, TableModel, one_or_all
 from occamgp.fitted.prediction import Predictive
 from occamgp.fitted.summary import Section
@@ -80,16 +81,22 @@ class GPModel(TableModel):
     def predictives(
         self, encoded: Floats, spread: Spread, *, latent: bool, known: Floats | None = None
     ) -> Iterator[Predictive | MixturePredictive]:
-        if spread == "covariance" and len(encoded) > _MOST_JOINT_ROWS:
-            raise InputError(
-                f"A joint covariance of {len(encoded):,} rows would take "
-                f"{8e-9 * len(encoded) ** 2:.0f} GB; ask for at most {_MOST_JOINT_ROWS:,} rows at "
-                "a time, or use return_std."
-            )
+        _check_joint(len(encoded) * (spread == "covariance"))
         return (
             each.predictive(encoded, spread, latent=latent, known=column_of(known, i))
             for i, each in enumerate(self.predictors)
         )
+
+    @property
+    def is_related(self) -> bool:
+        return self.targets[0].is_related
+
+    def across_targets(self, encoded: Floats, *, latent: bool, known: Floats | None) -> Any:
+        """For related targets, one distribution of T n values that has `moments` and `samples`."""
+        _check_joint(len(encoded) * len(self.targets))
+        if known is not None:
+            raise InputError("Related targets have learned their noises; leave out noise_variance.")
+        return across_targets(self.predictors, encoded, latent=latent)
 
     def one_row(self, X: Any, *, std: bool, latent: bool) -> Any:
         row = plain_row(self.layout, X) if len(self.targets) == 1 else None
@@ -117,6 +124,14 @@ class GPModel(TableModel):
         each = [gp_words.facts(self.layout, target) for target in self.targets]
         own = {name: one_or_all([facts[name] for facts in each]) for name in each[0]}
         return super().facts() | own | {"likelihood": name_of(self.targets[0].gp.likelihood)}
+
+
+def _check_joint(rows: int) -> None:
+    if rows > _MOST_JOINT_ROWS:
+        raise InputError(
+            f"A joint covariance of {rows:,} rows would take {8e-9 * rows**2:.0f} GB; ask for at "
+            f"most {_MOST_JOINT_ROWS:,} rows at a time, or use return_std."
+        )
 
 
 def column_of(values: Floats | None, index: int) -> Floats | None:

@@ -32,7 +32,8 @@ from occamgp.fitted.summary import (
 )
 from occamgp.fitted.target import Classes, TargetModel
 from occamgp.kernels import text
-from occamgp.kernels.base import Kernel
+from occamgp.kernels.base import Kernel, Sum, terms_of
+from occamgp.kernels.loadings import Loadings
 from occamgp.kernels.parametrised import Parametrised, written
 from occamgp.kernels.ranked import Ranked, has_ranks
 from occamgp.kernels.stationary import BY_NAME, Stationary
@@ -105,7 +106,7 @@ def _per_input(
 def _part_values(
     model: GPModel, target: TargetModel, part: Kernel, columns: list[int]
 ) -> Iterator[str]:
-    if not isinstance(part, Parametrised):
+    if not isinstance(part, Parametrised) or isinstance(part, Loadings):
         for name, parameter in part.named_parameters():
             yield f"{name} {written(parameter.detach().cpu().numpy())}"
         return
@@ -177,6 +178,21 @@ def _kernel_lines(model: GPModel, target: TargetModel) -> Lines:
             "Structure",
             f"{found[0]:,.1f} nats above a plain kernel; its complexity costs {found[1]:.1f}",
         )
+
+
+def _related_lines(model: GPModel, target: TargetModel) -> Lines:
+    """The prior correlations of the functions at one input, without their unknown levels."""
+    if (code := target.features.code) is None:
+        return
+    same = target.posterior.centre.repeat(len(model.targets), 1)
+    same[:, -1] = same.new_tensor(range(len(same)))
+    covariance = Sum(terms_of(target.gp.kernel)[:-1])(same).detach().cpu().numpy()
+    found = covariance[code] / np.sqrt(covariance.diagonal() * covariance[code, code] + 1e-300)
+    pairs = zip(model.target_names, found, strict=True)
+    words = [
+        f"{value:.2f} with {printable(name)}" for i, (name, value) in enumerate(pairs) if i != code
+    ]
+    yield from in_lines("Correlation", words)
 
 
 def _noise(target: TargetModel) -> str:
@@ -308,6 +324,7 @@ def _lines(model: GPModel, target: TargetModel) -> Lines:
         yield "Warp", str(target.warp)
     if target.never_negative:
         yield "Range", "no target is negative, so predictions stop at zero"
+    yield from _related_lines(model, target)
     yield from _kernel_lines(model, target)
     if target.classes is None:
         yield from _regression_lines(model.layout, target)

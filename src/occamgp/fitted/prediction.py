@@ -167,7 +167,7 @@ class Predictor:
     @cached_property
     def _is_plain(self) -> bool:
         target = self.target
-        gaussian = target.warp is None and target.is_gaussian
+        gaussian = target.warp is None and target.is_gaussian and not target.is_related
         return gaussian and not target.gp.noise.form.size and not self.typical_noise
 
     def one_row(self, row: Floats, *, std: bool, latent: bool) -> Any:

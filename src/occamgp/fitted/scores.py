@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +27,8 @@ from occamgp.fitted.training_rows import TrainingRows
 from occamgp.inference.certificate import certified
 from occamgp.inference.costs import affords_products
 from occamgp.inference.elbo import Remembered
+from occamgp.inference.exact import Exact
+from occamgp.inference.methods import AUTO
 from occamgp.inference.sizes import strata
 from occamgp.likelihoods import Likelihood
 from occamgp.likelihoods.gaussian import Gaussian
@@ -204,19 +207,47 @@ def groups_left_out(rows: TrainingRows, numbers: Floats) -> RowScores:
         sites = Remembered.of(observed, target.posterior).sites(observed)
         precisions = sites.precisions[:, 0].clamp(min=1e-6 * float(sites.precisions.max()))
         centred = sites.shifts[:, 0] / precisions - observed.offsets
+    if target.is_related:  # the other targets' rows are one more group, which always stays
+        shared = rows.model
+        others = shared.data.inputs[:, -1] != data.inputs[0, -1]
+        inputs = torch.cat([data.inputs, shared.data.inputs[others]]).cpu().numpy()
+        centred = torch.cat([centred, shared.targets[others]])
+        precisions = torch.cat([precisions, 1 / shared.noise[others]])
+        data = unmerged(inputs, centred.cpu().numpy(), rows.device)
+        groups = torch.cat([groups, groups.new_full((int(others.sum()),), -1)])
     model = FiniteGP(gp, replace(data, targets=centred, precisions=precisions))
     errors = _without_groups(model, groups, rows.policy)
     if target.is_gaussian:
         exact = len(model) <= rows.policy.infer_exactly_up_to and not target.components
-        return _scores(rows, errors, exact=exact)
+        own = leave_one_out.Errors(*(each[: len(rows.values)] for each in errors))
+        return _scores(rows, own, exact=exact)
     means = centred - errors.residuals * errors.deviations + centred.new_tensor(rows.prior_means)
     variances = (errors.deviations.square() - model.noise).clamp(min=0)
     return _through_likelihood(rows, means[:, None], variances[:, None])
 
 
+def _chain(rows: TrainingRows, order: Any = slice(None)) -> leave_one_out.Errors:
+    """Of the rows in this order. Any related targets that come earlier are given."""
+    model, code = rows.model, rows.target.features.code or 0
+    given = (model.data.inputs[:, -1] < code).nonzero()[: len(model) * bool(code), 0]
+    first = given, model.targets[given], model.noise[given]
+    group, y, noise = (
+        torch.cat([a, b[order]]) for a, b in zip(first, rows.unmerged(), strict=True)
+    )
+    found = chain.exactly(model, group, y, noise)
+    return leave_one_out.Errors(*(each[len(given) :] for each in found))
+
+
+def after_earlier_targets(rows: TrainingRows, given: Any = ()) -> float:
+    """The evidence of a related target's warped rows, but for those that are `given` too."""
+    order = np.append(given, np.setdiff1d(np.arange(len(rows.values)), given)).astype(np.intp)
+    residuals, deviations = (each[len(given) :] for each in _chain(rows, order))
+    return -float(((residuals.square() + math.log(2 * math.pi)) / 2 + deviations.log()).sum())
+
+
 def in_turn(rows: TrainingRows) -> RowScores:
     if exact := is_dense(rows.model, rows.target.function, rows.policy):
-        errors = chain.exactly(rows.model, *rows.unmerged())
+        errors = _chain(rows)
     else:
         _check_searchable(rows.model, rows.policy)
         errors = chain.locally(rows.model, *rows.unmerged(), rows.policy.cheap_neighbours)
@@ -233,10 +264,14 @@ def conditional(rows: TrainingRows, given: list[np.ndarray], run: Run) -> Eviden
     """
     whole, parts = rows.target.evidence, []
     for chosen in given:
-        data = rows.groups(chosen, run.seed).merge(rows.centred[chosen])
-        part = evidence_of(
-            rows.target.gp, data, "exact" if whole.method == "exact" else "auto", run
-        )
+        if rows.target.is_related:
+            value = after_earlier_targets(rows) - after_earlier_targets(rows, chosen)
+            part = replace(whole, lower=value, upper=value, estimate=value)
+        else:
+            data = rows.groups(chosen, run.seed).merge(rows.centred[chosen])
+            part = evidence_of(
+                rows.target.gp, data, Exact.name if whole.method == Exact.name else AUTO, run
+            )
         parts.append(evidence.of_targets(part, rows.values[chosen], rows.log_slopes[chosen].sum()))
     summed, count = evidence.total(parts), len(parts)
     return Evidence(

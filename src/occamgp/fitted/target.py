@@ -124,6 +124,11 @@ class TargetModel:
         return self.gp.likelihood.is_conjugate
 
     @property
+    def is_related(self) -> bool:
+        """Whether it shares its kernel and its posterior with the table's other targets."""
+        return self.features.code is not None
+
+    @property
     def link(self) -> Warp | None:
         """From the function that users see to the GP."""
         return self.gp.likelihood.output_warp

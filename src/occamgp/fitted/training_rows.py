@@ -1,6 +1,7 @@
 """One target's training rows, made ready for algebra again from what the model keeps."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from occamgp.algebra.finite import FiniteGP
+from occamgp.algebra.posterior import ExactPosterior
 from occamgp.conditions import WEIGHT
 from occamgp.errors import InputError
 from occamgp.evidence import added_error, best_known
@@ -16,13 +18,14 @@ from occamgp.fitted.gp_model import GPModel
 from occamgp.fitted.model import KeptRows
 from occamgp.fitted.target import TargetModel
 from occamgp.likelihoods.gaussian import NOISE_FLOOR
-from occamgp.model.dataset import Groups
+from occamgp.model.dataset import Dataset, Groups, unmerged
 from occamgp.model.scales import Scales, scales_of, trust_in
 from occamgp.policy import Policy
 from occamgp.selection.averaging import Average
-from occamgp.selection.resumption import Earlier
+from occamgp.selection.resumption import Earlier, places
 from occamgp.selection.tasks import relative_noise_of
 from occamgp.tables.table import Floats
+from occamgp.tiles import tiles_for
 
 
 def training_of(model: GPModel) -> KeptRows:
@@ -53,6 +56,7 @@ class TrainingRows:
         present: (N,) which of all the rows they are.
         encoded, values: (n, D) and (n,) their inputs and targets.
         centred: (n,) the targets as the GP sees them: warped, and less the mean.
+        relative_noise: (n,) each one's noise over the common level.
         log_slopes: (n,) what the warp adds to each one's log density.
     """
 
@@ -69,14 +73,14 @@ class TrainingRows:
         self.noise_features = target.features.noise_features(self.encoded)
         relative = np.ones(len(self.present))
         relative[list(target.outliers)] = list(target.outliers.values())
-        self._relative_noise, self.conditions = (
+        self.relative_noise, self.conditions = (
             relative[self.present],
             training.conditions[self.present],
         )
         if WEIGHT in self.conditions.columns:
-            self._relative_noise = relative_noise_of(self.conditions)
+            self.relative_noise = relative_noise_of(self.conditions)
         if target.row_noises is not None and target.gp.noise.known:
-            self._relative_noise = target.row_noises[self.present] / target.noise_variance
+            self.relative_noise = target.row_noises[self.present] / target.noise_variance
 
     def parts(self) -> Iterator[tuple[float, "TrainingRows"]]:
         """Under each component of the mixture, with its weight."""
@@ -90,19 +94,19 @@ class TrainingRows:
     @property
     def known_noise(self) -> Floats | None:
         noise = self.target.gp.noise
-        return noise.variance * self._relative_noise if noise.known else None
+        return noise.variance * self.relative_noise if noise.known else None
 
     def trust(self, targets: Floats) -> Floats:
         """(n,) each row's weight in the level and the scale of these targets."""
         known = self.known_noise
-        return 1 / self._relative_noise if known is None else trust_in(targets, known)
+        return 1 / self.relative_noise if known is None else trust_in(targets, known)
 
     def groups(self, which: slice | np.ndarray = slice(None), seed: int = 0) -> Groups:
         return Groups(
             self.inputs[which],
             seed,
             self.device,
-            relative_noise=self._relative_noise[which],
+            relative_noise=self.relative_noise[which],
             noise_features=self.noise_features[which],
             gaps=len(self.target.gp.noise.form.gaps),
         )
@@ -113,13 +117,34 @@ class TrainingRows:
 
     @cached_property
     def model(self) -> FiniteGP:
-        return FiniteGP(self.target.gp, self._groups.merge(self.centred))
+        """Where the targets are related, of all their rows."""
+        data = self._among_related() if self.target.is_related else self._groups.merge(self.centred)
+        return FiniteGP(self.target.gp, data)
+
+    @cached_property
+    def _places(self) -> NDArray[np.intp]:
+        if not self.target.is_related:
+            return self._groups.group
+        shared = self.target.posterior.inputs
+        return np.asarray(places(shared.new_tensor(self.inputs), shared).cpu().numpy())
+
+    def _among_related(self) -> Dataset:
+        """The shared posterior holds every row, and its weights give their targets back."""
+        posterior, gp = self.target.posterior, self.target.gp
+        assert isinstance(posterior, ExactPosterior)
+        tiles, weights = tiles_for(gp.covariance, posterior.centre), posterior.weights
+        targets = tiles.product(tiles.points(posterior.inputs), weights[:, None])[:, 0]
+        targets += posterior.noise * weights
+        data = unmerged(posterior.inputs.cpu().numpy(), targets.cpu().numpy(), self.device)
+        counts = weights.new_tensor(np.bincount(self._places, minlength=len(weights)).clip(min=1))
+        precisions = gp.noise.variance / posterior.noise
+        return replace(data, counts=counts, precisions=precisions, centre=posterior.centre)
 
     def unmerged(self) -> tuple[Tensor, Tensor, Tensor]:
         """(n,) each row's place in `model`, its centred target and its noise variance."""
         group, centred, relative = (
             torch.from_numpy(each).to(self.device)
-            for each in (self._groups.group, self.centred, self._relative_noise)
+            for each in (self._places, self.centred, self.relative_noise)
         )
         return group, centred, self.model.levels[group] * relative
 

@@ -12,6 +12,7 @@ import torch
 from occamgp.algebra import vecchia
 from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.nystrom import Nystrom, select_points
+from occamgp.algebra.projection import kept_entries
 from occamgp.inference import costs, memory
 from occamgp.kernels.base import parts_of
 from occamgp.kernels.stationary import Stationary
@@ -86,9 +87,15 @@ def most_inducing(model: FiniteGP, policy: Policy) -> int:
 
 def free_inducing_count(model: FiniteGP, policy: Policy) -> int:
     """As many inducing points as cost less than one of CG's products, which they also save."""
+    # Each step looks at the rows through them, which is cheap only while that view can be kept.
+    kept = (
+        kept_entries(model.data.room) // len(model) // 2 + 1
+        if len(model) > policy.long_table
+        else math.inf
+    )
     count, most = (
         policy.fewest_inducing,
-        min(policy.cheap_inducing, memory.most_inducing(model.data)),
+        min(policy.cheap_inducing, memory.most_inducing(model.data), kept),
     )
     while count < most and costs.nystrom(model, 2 * count) < costs.multiplication(model):
         count *= 2

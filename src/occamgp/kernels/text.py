@@ -17,6 +17,7 @@ from typing import NoReturn
 
 from occamgp.errors import InputError
 from occamgp.kernels.base import Columns, Combination, Kernel, Sum, parts_of
+from occamgp.kernels.loadings import Loadings
 from occamgp.kernels.parametrised import Parametrised
 from occamgp.kernels.patterns import Intercepts, Linear, Periodic
 from occamgp.kernels.ranked import Effects, Trees
@@ -35,7 +36,8 @@ KINDS: dict[str, type[Parametrised]] = {
     "slope": DampedSlope,
     "season": Season,
 }
-NAME_OF: dict[type, str] = {kind: name for name, kind in KINDS.items()}
+STORED = KINDS | {"loadings": Loadings}  # which only a fit can make
+NAME_OF: dict[type, str] = {kind: name for name, kind in STORED.items()}
 _ADDITIVE = "additive"
 _DEEPEST, _MOST_PARTS = 20, 200
 _COLUMN = r"""'([^']*)'|"([^"]*)"|([^(),]+)"""

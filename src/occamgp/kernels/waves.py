@@ -18,6 +18,7 @@ from torch import Tensor
 
 from occamgp.errors import InputError
 from occamgp.kernels.base import Columns, Combination, Kernel, Product, Sum
+from occamgp.kernels.loadings import Loadings
 from occamgp.kernels.patterns import Intercepts, Linear, Periodic
 from occamgp.kernels.ranked import CATEGORY_STEP, Effects, Trees
 from occamgp.kernels.stationary import (
@@ -202,6 +203,8 @@ def features(kernel: Kernel, centre: Tensor, generator: np.random.Generator) -> 
         parts = [features(part, centre, generator) for part in kernel.children_in_order()]
         join = type(kernel).join
         return lambda x: reduce(join, (part(x) for part in parts))
+    if type(kernel) is Loadings:
+        return lambda x: kernel.weights(x).expand(-1, COUNT)
     if type(kernel) is Linear:
         slopes = centre.new_tensor(generator.standard_normal((len(kernel.features(centre)), COUNT)))
         return lambda x: kernel.features(x) @ slopes

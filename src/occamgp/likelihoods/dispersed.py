@@ -127,11 +127,10 @@ class _Successes(_Mixed):
         return np.where(failures > 0, betainc(failures.clip(min=1), y + 1, expit(-f)), 1.0)
 
     def _width(self, y: Vector) -> Vector:
-        return np.sqrt(1 / (y + 1) + 1 / (self._trials - y).clip(min=1))
+        return np.asarray(np.sqrt(1 / (y + 1) + 1 / (self._trials - y).clip(min=1)))
 
     def draw(self, f: Vector, generator: np.random.Generator) -> Vector:
-        found: Vector = np.array(generator.binomial(self._trials[:, None].astype(int), expit(f)))
-        return found.astype(np.float64)
+        return np.array(generator.binomial(self._trials[:, None].astype(int), expit(f)), float)
 
 
 class Binomial(Likelihood):

@@ -164,12 +164,13 @@ class Unwarped:
     series: Vector
 
     @classmethod
-    def of(cls, warp: Warp, mean: Vector, std: Vector, *, joint: bool = False) -> Self:
+    def of(cls, warp: Warp | None, mean: Vector, std: Vector, *, joint: bool = False) -> Self:
         (nodes, weights), terms = quadrature(), _TERMS if joint else 0
         basis = hermite_e.hermevander(nodes, terms) / np.sqrt(factorial(np.arange(terms + 1)))
         out = cls(np.empty(len(mean)), np.empty(len(mean)), np.empty((len(mean), terms)))
         for rows in chunks(len(mean), 8192):
-            values = warp.inverse(mean[rows, None] + std[rows, None] * nodes)
+            values = mean[rows, None] + std[rows, None] * nodes
+            values = values if warp is None else warp.inverse(values)
             out.mean[rows] = values @ weights
             values -= out.mean[rows, None]
             out.variance[rows] = values**2 @ weights

@@ -266,7 +266,9 @@ class Driver:
             return self._plain_price + proposal.structure[1]
         if not task.priors or is_variational(self._method):
             # A sum of main effects holds the plain kernel, so that must beat it clearly.
-            return -policy.observation_margin * (task.priors and has_groups(candidate.template.kernel))
+            return -policy.observation_margin * (
+                task.priors and has_groups(candidate.template.kernel)
+            )
         form = log_prior_of(candidate.template.kernel, len(task.scales.inputs), policy)
         # On many rows curvatures are rough, and alike among the plain kernels.
         if len(task.data) > policy.train_exactly_up_to and not (

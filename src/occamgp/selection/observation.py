@@ -81,7 +81,7 @@ class ObservationSearch:
         """True outliers say nothing of each other, so ignoring them helps to predict the rows."""
         before = self._pilot
         self._find_outliers()
-        if (apart := self._pilot.rows.relative_noise > 1).any() and self._pilot is not before:
+        if (apart := ~self._pilot.rows.is_ordinary).any() and self._pilot is not before:
             old, new = (np.abs(each.errors[0]) for each in (before, self._pilot))
             worse = new.sum() > 1.01 * old.sum() or new @ new > 1.05 * old @ old
             if worse or recur(before.rows.given.inputs, apart):
@@ -112,7 +112,7 @@ class ObservationSearch:
         if len(self.task.data) > policy.warp_rows:
             pilot = pilot.moved(every.by_rank(policy.warp_rows).task(None))
         rows, unwarped = pilot.rows, pilot
-        counted = rows.relative_noise == 1
+        counted = rows.is_ordinary
         warps = Warps(every.targets, rows.targets[counted])
         price, reached = math.log(len(rows.targets)) + policy.observation_margin, -math.inf
         enough = max(0.5, 1e-3 * len(rows.targets))
@@ -139,7 +139,7 @@ class ObservationSearch:
     def _review_root(self) -> None:
         """Keep the square root that a short series starts with, unless the evidence objects."""
         rows, (for_none, for_logarithm) = self._pilot.rows, self._policy.root_margins
-        warps = Warps(rows.targets, counted := rows.targets[rows.relative_noise == 1])
+        warps = Warps(rows.targets, counted := rows.targets[rows.is_ordinary])
         margins = {warps.root(): 0.0, None: for_none, warps.logarithm(): for_logarithm}
         quadratic = _quadratic(self._pilot, rows)
         best = min(margins, key=lambda w: len(counted) / 2 * math.log(quadratic(w)) + margins[w])
@@ -156,7 +156,7 @@ class ObservationSearch:
         if (warp := self._warp) is None:
             return
         rows = every.by_rank(most) if len(self.task.data) > most else every
-        quadratic, counted = _quadratic(pilot, rows), rows.targets[rows.relative_noise == 1]
+        quadratic, counted = _quadratic(pilot, rows), rows.targets[rows.is_ordinary]
         ratio = quadratic(None) / quadratic(with_unit_jacobian(warp, counted))
         if len(every.targets) / 2 * math.log(ratio) < math.log(len(every.targets)):
             self._pilot = pilot.moved(every.task(None))
@@ -210,7 +210,7 @@ class ObservationSearch:
         """Those on which the squared errors depend, by forward selection (Koenker 1981)."""
         rows, policy = self._pilot.rows, self._policy
         errors, deviations, _ = self._pilot.errors
-        some = np.flatnonzero(rows.relative_noise == 1)[:: 1 + len(errors) // policy.warp_rows]
+        some = np.flatnonzero(rows.is_ordinary)[:: 1 + len(errors) // policy.warp_rows]
         scores = (errors / deviations)[some]
         sizes = np.sqrt(np.minimum((scores / robust_scale(scores)) ** 2, _LARGEST_SQUARE))
         sizes, bases = sizes - sizes.mean(), {}
@@ -272,7 +272,7 @@ def price_of(noise: Gaussian, outliers: list[float], rows: int) -> float:
 
 def _quadratic(pilot: Pilot, rows: MergedRows) -> Callable[[Warp | None], float]:
     """z'Kh^-1 z of these rows under any warp, with the pilot's covariance and no outliers."""
-    if not (counted := rows.relative_noise == 1).all():
+    if not (counted := rows.is_ordinary).all():
         rows = rows.with_outliers(np.where(counted, 1, _IGNORED))
     blind = type(pilot)(rows.task(pilot.task.gp.noise.output_warp), pilot.candidate, pilot.run)
     whiten, levels = blind.whitener(), blind.model.levels
@@ -293,7 +293,7 @@ def _first_curves(pilot: Pilot, varying: MergedRows) -> tuple[Vector, float]:
     """
     features, errors = varying.given.noise_features, pilot.errors[0]
     assert features is not None
-    some = np.flatnonzero(varying.relative_noise == 1)[:: 1 + len(errors) // 8000]
+    some = np.flatnonzero(varying.is_ordinary)[:: 1 + len(errors) // 8000]
     terms, squares = features[some, len(pilot.task.gp.noise.form.gaps) :], errors[some] ** 2
     terms = terms - terms.mean(axis=0)
     sizes = np.log(squares + 0.01 * squares.mean() + np.finfo(float).tiny)
@@ -320,8 +320,8 @@ def _spoils_the_mean(plain: Pilot, changed: Pilot, share: float) -> bool:
     A density can gain by a change under which the errors are far from normal, as with many zeros.
     Its mean, which rests on the tails, may then be far off.
     """
-    relative = plain.rows.relative_noise
-    some = np.flatnonzero(relative == 1)[:: 1 + len(relative) // 4000]
+    ordinary = plain.rows.is_ordinary
+    some = np.flatnonzero(ordinary)[:: 1 + len(ordinary) // 4000]
     before, after = _squared_errors(plain, some), _squared_errors(changed, some)
     # A pilot extrapolates worse than the final model, so its few wildest rows do not count.
     losses = np.sort(after - before)[len(some) // 100 : len(some) - len(some) // 100]

@@ -25,6 +25,7 @@ from occamgp.kernels import (
     Trees,
 )
 from occamgp.kernels.base import Columns, Combination, Product
+from occamgp.kernels.loadings import Loadings
 from occamgp.kernels.parametrised import Parametrised
 from occamgp.kernels.ranked import Ranked, has_ranks
 from occamgp.kernels.sphere import Sphere
@@ -53,6 +54,7 @@ _PERIOD_PRIOR, _UNITLESS_PRIOR = (0.3, 2.0), (1.0, 1.5)
 _PART_PRIOR, _EFFECT = (0.4, 2.0), 0.5
 _OWN, _LEVEL, _RELEVANCE = 0.8, 1.5, 1.5
 _CODE_PRIOR = 0.01, 2.5  # of whole numbers as categories, which few of them are
+_LOADING = 2.0, 100.0  # its prior's deviation and its limit, in those of its target
 PROPOSALS = 4  # of periods
 
 
@@ -130,6 +132,11 @@ def _ranges_of(
     repeat: int,
 ) -> dict[str, ParameterRange]:
     """By parameter name. `repeat` counts the earlier parts of its family on these columns."""
+    if isinstance(part, Loadings):
+        now, most = part.value_of("loading"), np.full(part.loading.numel(), _LOADING[1])
+        return {
+            "loading": ParameterRange(OTHER, now, -most, most, centre=0 * now, spread=_LOADING[0])
+        }
     constant = scales.constant[columns]
     found = {"variance": ParameterRange.around(VARIANCE, variance, 1.0, _VARIANCE)}
     if isinstance(part, Stationary):
@@ -208,7 +215,7 @@ def _shape(part: Parametrised, columns: Positions, scales: Scales, data: Dataset
     elif isinstance(part, Ranked):
         if not len(part.knots):
             part.rank_among(data.inputs[:, columns], scales.categorical[columns])
-    elif categorical and not isinstance(part, Intercepts):
+    elif categorical and not isinstance(part, Intercepts | Loadings):
         raise InputError(
             f"{type(part).__name__} cannot use column {columns[categorical[0]]}, a category; give "
             "it only numbers, with .on(columns)."

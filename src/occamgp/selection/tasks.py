@@ -189,6 +189,11 @@ class MergedRows:
         self.group = self._groups.group
         self.relative_noise = np.ones(len(targets)) if relative is None else relative
 
+    @property
+    def is_ordinary(self) -> NDArray[np.bool_]:
+        """(N,) which rows are no outliers. Among weighted rows, none are sought."""
+        return np.asarray((self.relative_noise == 1) | bool(self.given.conditions))
+
     def with_outliers(self, relative_noise: Vector) -> "MergedRows":
         rows = replace(self.given, relative_noise=relative_noise)
         return MergedRows(self._gp, rows, self._run, priors=self._priors)
@@ -256,6 +261,7 @@ class MergedRows:
             categorical=self._scales.categorical,
             noise_features=some.noise_features.cpu().numpy(),
             relative_noise=self.relative_noise[chosen],
+            conditions=self.given.conditions[chosen],
         )
         return MergedRows(self._gp, rows, self._run, priors=self._priors)
 

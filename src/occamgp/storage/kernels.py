@@ -8,7 +8,7 @@ import torch
 from occamgp.kernels import Kernel, Linear, Season, Stationary
 from occamgp.kernels.base import Columns, Combination, Product, Sum
 from occamgp.kernels.parametrised import Parametrised
-from occamgp.kernels.text import KINDS, NAME_OF
+from occamgp.kernels.text import NAME_OF, STORED
 from occamgp.storage.own_code import differs, lacks_code
 
 _COMBINATIONS: dict[str, type[Combination]] = {"sum": Sum, "product": Product}
@@ -62,7 +62,7 @@ def restore(tree: dict[str, Any], template: Any) -> Kernel:
 
 def _built_in(tree: dict[str, Any]) -> Kernel:
     options = {name: tree["options"][name] for name in _OF_SEASONS if "options" in tree}
-    kernel = KINDS[tree["type"]](fixed=tree["fixed"], **options)
+    kernel = STORED[tree["type"]](fixed=tree["fixed"], **options)
     kernel.left_out = set(tree["left_out"])
     return kernel
 

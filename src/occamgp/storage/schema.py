@@ -128,7 +128,9 @@ _OF_ANY_MODEL = [
         Column,
         "name kind categories reason convention unit dash_is_zero usual zone spellings west",
     ),
-    record("features", Features, "categorical gaps flagged precision curves", quantiles="knots"),
+    record(
+        "features", Features, "categorical gaps flagged precision curves code", quantiles="knots"
+    ),
     record("rows", KeptRows, "targets conditions", inputs="encoded"),
     _converted(
         record("conditions", Conditions, "columns"),

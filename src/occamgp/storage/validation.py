@@ -44,10 +44,10 @@ def covariances(target: TargetModel) -> Tensor:
 
 
 def check_target(target: TargetModel, expected: Tensor) -> None:
-    flagged, posterior = target.features.flagged, target.posterior
+    width, posterior = len(target.features.categorical_inputs), target.posterior
     for each in (posterior, *posterior.functions, *(c.posterior for c in target.components)):
         _check_posterior(each)
-        if len(flagged) + flagged.sum() != each.inputs.shape[1]:
+        if width != each.inputs.shape[1]:
             raise TypeError("the features do not match the posterior")
     if not torch.allclose(
         covariances(target), expected, 1e-10, 1e-10 * float(expected.abs().max())

@@ -33,6 +33,7 @@ class Features:
         flagged: (D,) which have a flag.
         precision: Of the varying numeric columns, for `imputation`; empty for medians.
         curves: (D,) how many terms each has in the log noise.
+        code: Among targets that share a GP, this one's number, which is then a last input.
     """
 
     knots: Floats
@@ -41,6 +42,7 @@ class Features:
     flagged: NDArray[np.bool_]
     precision: Floats
     curves: NDArray[np.int64]
+    code: int | None = None
 
     @property
     def noise_form(self) -> NoiseForm:
@@ -57,8 +59,9 @@ class Features:
 
     @property
     def categorical_inputs(self) -> NDArray[np.bool_]:
-        """(D + flags,)."""
-        return np.pad(self.categorical, (0, int(self.flagged.sum())))
+        """For each of the `inputs`."""
+        found = np.pad(self.categorical, (0, int(self.flagged.sum())))
+        return found if self.code is None else np.append(found, True)
 
     @property
     def typical(self) -> Floats:
@@ -67,10 +70,19 @@ class Features:
 
     def input_names(self, layout: Layout) -> list[str]:
         names = layout.names
-        return names + [f"{names[column]} is missing" for column in np.flatnonzero(self.flagged)]
+        flags = [f"{names[column]} is missing" for column in np.flatnonzero(self.flagged)]
+        return names + flags + ["target"] * (self.code is not None)
 
     def inputs(self, encoded: Floats) -> Floats:
-        """(N, D + flags), all finite."""
+        """(N, D + flags), all finite, and then any `code`."""
+        found = self._filled(encoded)
+        return (
+            found
+            if self.code is None
+            else np.pad(found, ((0, 0), (0, 1)), constant_values=self.code)
+        )
+
+    def _filled(self, encoded: Floats) -> Floats:
         missing = np.isnan(encoded)
         if not missing.any():
             return np.concatenate([encoded, missing[:, self.flagged]], axis=1)

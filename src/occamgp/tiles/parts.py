@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from occamgp.kernels import Effects, Linear, Periodic, Stationary, Trees
+from occamgp.kernels.loadings import Loadings
 from occamgp.kernels.ranked import CATEGORY_STEP
 from occamgp.parameters import Vector
 from occamgp.tiles.compiled import PROFILES, CompiledTiles
@@ -169,6 +170,27 @@ class _Linear(Part):
         return np.array([point @ point])
 
 
+class _Loadings(Part):
+    """A point holds its target's weight, and then that target's number."""
+
+    width = 2
+
+    def __init__(self, kernel: Loadings, columns: list[int], centre: Tensor) -> None:
+        super().__init__(kernel, columns)
+        self._scales = kernel.scales.numpy()
+        self._weights = kernel.value_of("loading") * self._scales
+
+    def scaled(self, inputs: Vector) -> Vector:
+        return np.hstack([self._weights[inputs.astype(np.intp)], inputs])
+
+    def block(self, a: Vector, b: Vector) -> Vector:
+        return a[..., :1] * b[..., :1].mT
+
+    def gradients(self, a: Vector, b: Vector, weights: Vector) -> dict[str, Vector]:
+        of_a, of_b = (self._scales * (x[..., 1:] == np.arange(len(self._scales))) for x in (a, b))
+        return {"loading": of_a * (weights @ b[..., :1]) + a[..., :1] * (weights @ of_b)}
+
+
 class _Ranked(Part):
     """A point holds each input's weight times its rank, and the categories last."""
 
@@ -217,6 +239,7 @@ BY_TYPE: dict[type, Callable[[Any, list[int], Tensor], Part]] = {
     **dict.fromkeys(PROFILES, _Stationary),
     Periodic: _Periodic,
     Linear: _Linear,
+    Loadings: _Loadings,
     Trees: _Ranked,
     Effects: _Ranked,
 }
