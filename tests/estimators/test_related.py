@@ -31,7 +31,7 @@ def gp():
 @pytest.fixture(scope="module")
 def mode():
     """With no mixture, so that the fitted values alone give its predictions."""
-    return with_policy(GPRegressor(warp=False), averaging_fades=(0, 1)).fit(X, Y)
+    return with_policy(GPRegressor(warp=False), averaging_fades=(1, 2)).fit(X, Y)
 
 
 def dense(gp):
@@ -108,7 +108,8 @@ def test_many_targets_share_a_few_functions():
     many = shared + 0.1 * np.random.default_rng(1).normal(size=shared.shape)
     many[8:, 4] = np.nan
     found = GPRegressor().fit(X[:40, :1], many).predict(X[:40, :1])
-    assert np.abs(found - shared)[:, 4].mean() < 0.15
+    alone = GPRegressor().fit(X[:8, :1], many[:8, 4]).predict(X[:40, :1])
+    assert np.abs(found - shared)[:, 4].mean() < 0.5 * np.abs(alone - shared[:, 4]).mean()
 
 
 def test_the_loadings_gradient():

@@ -46,7 +46,8 @@ def test_known_and_new_subjects_are_predicted_as_by_the_mixed_model(fits):
     spread = np.sqrt(np.diag(design @ peer.cov_re.to_numpy() @ design.T) + peer.scale)
     mean, std = gp.predict(new, return_std=True)
     np.testing.assert_allclose(mean, peer.predict(new), atol=5)
-    np.testing.assert_allclose(std, spread, rtol=0.2)
+    # The peer's spread takes its variances and its fixed effects as known.
+    assert np.all((0.95 * spread < std) & (std < 1.35 * spread)), (std, spread)
 
 
 def test_an_effect_is_the_populations(fits):

@@ -66,10 +66,10 @@ def average_effects(
 ) -> Iterator[AverageEffect]:
     """Over a sample of the `training` rows (N, D), each as if it were of a new group."""
     target = predictor.target
-    rows = training[np.resize(generator.permutation(len(training)), _ROWS)]
+    rows = training[generator.permutation(len(training))[:_ROWS]]
     groups = [each for each in group_columns(target) if each < rows.shape[1]]
-    rows[:, groups] = np.nanmax(training[:, groups], axis=0) + 1 + np.arange(_ROWS)[:, None]
-    paths = MixturePaths(predictor, _DRAWS, generator)
+    rows[:, groups] = np.nanmax(training[:, groups], axis=0) + 1
+    paths = MixturePaths(predictor, _DRAWS, generator, groups)
 
     def averages(column: int, values: Floats) -> Floats:
         """The function's posterior mean, and then each draw."""

@@ -3,6 +3,8 @@
 Wilson, Borovitskiy, Terenin, Mostowsky and Deisenroth (2020).
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,16 +15,25 @@ from occamgp.fitted.averaged import MixturePredictor
 from occamgp.fitted.differentiable import Differentiable
 from occamgp.fitted.prediction import Predictor
 from occamgp.kernels import waves
-from occamgp.kernels.base import terms_of
+from occamgp.kernels.base import parts_of, terms_of
 from occamgp.runtime import threads
 
 _CHUNK = 256
 
 
 class Paths:
-    """`count` draws of one target's function. Call it on encoded rows (n, D) to get (n, count)."""
+    """`count` draws of one target's function. Call it on encoded rows (n, D) to get (n, count).
 
-    def __init__(self, predictor: Predictor, count: int, generator: np.random.Generator) -> None:
+    For the columns `groups`, they leave out what a new group would have of its own.
+    """
+
+    def __init__(
+        self,
+        predictor: Predictor,
+        count: int,
+        generator: np.random.Generator,
+        groups: Sequence[int] = (),
+    ) -> None:
         self._smooth, posterior = Differentiable(predictor), predictor.target.function
         if isinstance(posterior, LocalPosterior):
             raise InputError(
@@ -39,9 +50,16 @@ class Paths:
                 list(predictor.tiles.run(self._prior, posterior.support.split(_CHUNK)))
             )
             self._weights = posterior.path_weights(predictor.tiles, prior, generator)
+        every = list(range(len(posterior.centre)))
+        self._terms = [
+            own
+            for own, term in zip(self._terms, terms_of(self._smooth.kernel), strict=True)
+            if not any(c in groups for _, columns in parts_of(term, every) for c in columns)
+        ]
 
     def _prior(self, inputs: Tensor) -> Tensor:
-        return torch.stack([features(inputs) @ heights for features, heights in self._terms]).sum(0)
+        draws = (features(inputs) @ heights for features, heights in self._terms)
+        return sum(draws, inputs.new_zeros(()))
 
     def _at(self, inputs: Tensor) -> Tensor:
         smooth = self._smooth
@@ -58,13 +76,17 @@ class MixturePaths:
     """As `Paths`. Each draw is from a component of its own choosing."""
 
     def __init__(
-        self, predictor: MixturePredictor, count: int, generator: np.random.Generator
+        self,
+        predictor: MixturePredictor,
+        count: int,
+        generator: np.random.Generator,
+        groups: Sequence[int] = (),
     ) -> None:
         chosen, several = np.zeros(count, np.intp), len(predictor.parts)
         if several > 1:
             chosen = generator.choice(several, count, p=predictor.weights)
         used = zip(*np.unique(chosen, return_counts=True), strict=True)
-        self._paths = [Paths(predictor.parts[k][1], int(times), generator) for k, times in used]
+        self._paths = [Paths(predictor.parts[k][1], int(times), generator, groups) for k, times in used]
         self._order = np.argsort(np.argsort(chosen, kind="stable")).tolist()
 
     def __call__(self, x: Tensor) -> Tensor:

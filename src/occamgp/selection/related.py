@@ -52,23 +52,36 @@ def _latent(alone: Alone) -> Kernel:
     return found
 
 
+def _starts(rows: Vector, correlations: Vector, most: int) -> tuple[Vector, list[int]]:
+    """(T, Q) loadings, and for each function the target that lends it a kernel."""
+    shrunk = 0.9 * correlations + 0.1 * np.eye(len(rows))
+    if len(rows) == 2:  # the better known one's function, and what that leaves of the other
+        order = np.argsort(-rows, kind="stable")
+        return np.linalg.cholesky(shrunk[np.ix_(order, order)])[order], order.tolist()
+    # Kaiser's rule: a shared function must explain more than one target's worth.
+    values, vectors = np.linalg.eigh(shrunk)
+    kept = int(np.clip(np.sum(values > 1), 1, most))
+    factor = (vectors * np.sqrt(values))[:, ::-1][:, :kept]
+    return factor, np.argmax(factor**2 * rows[:, None], axis=0).tolist()
+
+
 def coregionalised(targets: list[Alone], correlations: Vector, most: int) -> Kernel:
-    """For inputs that end with the target's number. The best-known targets lend their kernels."""
+    """For inputs that end with the target's number, with at most `most` shared functions."""
     count, columns = len(targets), list(range(code := targets[0].inputs.shape[1]))
-    order = np.argsort([-len(each.inputs) for each in targets], kind="stable")
-    shrunk = 0.9 * correlations[np.ix_(order, order)] + 0.1 * np.eye(count)
-    factor = np.linalg.cholesky(shrunk)[np.argsort(order)]
+    rows = np.array([len(each.inputs) for each in targets], dtype=np.float64)
+    factor, lenders = _starts(rows, correlations, most)
     terms = [
         Loadings(loading=loading).on(code) * _latent(targets[i]).on(columns)
-        for i, loading in zip(order[:most], factor.T, strict=False)
+        for i, loading in zip(lenders, factor.T, strict=True)
     ]
 
     def by_target(loadings: Loadings) -> Kernel:
         return loadings.on(code) * Intercepts(fixed="variance").on(code)
 
-    if count > most:  # what the shared functions leave of each
-        own = Loadings(loading=np.linalg.norm(factor[:, most:], axis=1).clip(min=0.1))
-        terms.append(by_target(own) * _latent(targets[order[-1]]).on(columns))
+    if count > len(lenders):  # what the shared functions leave of each
+        left = np.sqrt((1 - np.square(factor).sum(axis=1)).clip(min=0.01))
+        lender = targets[int(np.argmax(left**2 * rows))]
+        terms.append(by_target(Loadings(loading=left)) * _latent(lender).on(columns))
     return Sum([*terms, by_target(Loadings(loading=np.ones(count), fixed="loading"))])
 
 
