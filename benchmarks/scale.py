@@ -1,6 +1,7 @@
 """Time and memory against the number of rows, in memory and streamed from a file."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -25,12 +26,13 @@ def _ours(bench: Bench, table: str) -> Result:
 
 def _line(name: str, run: Result) -> list[str]:
     rows, found = run["rows"], run["evidence"]
+    ends = found["lower"], found["estimate"]
     return [
         f"{name} ({rows:,})",
         f"{run['kernel']}, {found['method']}",
         f"{run['rmse']:.4f}",
         f"{run['coverage']:.1%}",
-        " / ".join(f"{found[each] / rows:.3f}" for each in ("lower", "estimate")),
+        " / ".join("none" if math.isnan(each) else f"{each / rows:.3f}" for each in ends),
         f"{run['gigabytes']:.1f}",
         f"{run['seconds']:.1f}",
         f"{1e6 * run['seconds'] / rows:,.0f}",

@@ -60,6 +60,14 @@ def test_unrelated_targets_stay_apart():
     )
 
 
+def test_sharing_gives_noise_free_targets_no_lower_floor():
+    x = np.linspace(0, 1, 40)[:, None]
+    both = np.column_stack([np.sin(5 * x[:, 0]), 2 * np.sin(5 * x[:, 0]) + x[:, 0]])
+    found = GPRegressor().fit(x, both)
+    assert "Correlation" in found.summary()
+    assert np.all(found.noise_variance_ > 0.99e-6 * both.var(axis=0))
+
+
 def test_it_is_the_dense_gp_of_the_stacked_rows(mode):
     stacked, noisy, y = dense(mode)
     assert mode.evidence_.estimate == pytest.approx(dense_evidence(noisy, y, 0.0), abs=1e-5)

@@ -5,7 +5,15 @@ import tracemalloc
 import numpy as np
 import pytest
 import sklearn
-from oracles import METHODS, assert_brackets, covariance, dense_evidence, dense_posterior, wavy
+from oracles import (
+    METHODS,
+    assert_brackets,
+    covariance,
+    dense_evidence,
+    dense_posterior,
+    wavy,
+    with_policy,
+)
 from scipy.stats import norm
 from sklearn.model_selection import KFold, cross_validate
 
@@ -89,8 +97,10 @@ def test_several_targets_keep_their_own_scales_and_rows():
     Y = np.column_stack([1e-6 * y, 1e6 * wavy(200, noise=0.5)[1]])
     Y[:60, 0] = Y[50:90, 1] = np.nan
     with pytest.warns(UserWarning, match="is missing in [46]0 rows"):
-        gp = GPRegressor().fit(X, Y)
+        gp = with_policy(GPRegressor(), most_related=1).fit(X, Y)
+        shared = GPRegressor().fit(X, Y).predict(X)
     mean, std = gp.predict(X, return_std=True)
+    assert np.all(np.nanmean(np.abs(shared - Y), 0) < 1.1 * np.nanmean(np.abs(mean - Y), 0))
     for i, present in enumerate(~np.isnan(Y.T)):
         alone = GPRegressor().fit(X[present], Y[present, i])
         np.testing.assert_array_equal([mean[:, i], std[:, i]], alone.predict(X, return_std=True))

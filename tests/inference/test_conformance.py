@@ -12,6 +12,7 @@ from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.nystrom import select_points
 from occamgp.inference.base import Inference
 from occamgp.inference.blockwise import Blockwise
+from occamgp.inference.certificate import Certificate
 from occamgp.inference.local import LocalVecchia
 from occamgp.inference.methods import METHODS
 from occamgp.inference.one_hot import CodeRegression
@@ -109,6 +110,7 @@ def test_every_method_is_among_those_tested():
         return {kind}.union(*map(descendants, kind.__subclasses__()))
 
     ours = {each for each in descendants(Inference) if each.__module__.startswith("occamgp")}
+    ours -= {Certificate}  # which fits nothing, and has tests of its own
     assert {each for each in ours if hasattr(each, "name")} == {case.values[0][0] for case in CASES}
 
 

@@ -123,7 +123,8 @@ def test_a_long_tail_is_no_outlier(freedoms):
 def test_a_target_that_cannot_be_negative_never_is(fits, name):
     gp, (new, y, f) = fits[name], KINDS[name](1000, 1)
     low, high = gp.predict_interval(new)
-    assert gp.warp_ is not None and np.mean((low <= y) & (y <= high)) > 0.9
+    assert gp.warp_ is not None or gp.likelihood_.discrete
+    assert np.mean((low <= y) & (y <= high)) > 0.9
     assert np.median(np.abs(gp.predict(new) / f - 1)[f > 1]) < 0.15
     for values in (low, gp.predict(new), gp.predict_quantiles(9 * new, 1e-4)):
         assert values.min() >= 0

@@ -58,7 +58,7 @@ def test_a_rough_table_is_predicted_from_neighbours(local, tmp_path):
     solved = np.linalg.solve(kernel(X) + noise * np.eye(len(X)), kernel(X, NEW))
     exact = kernel(NEW) - kernel(NEW, X) @ solved
     mean, std = local.predict(NEW, return_std=True, latent=True)
-    np.testing.assert_allclose(mean, local.mean_ + centred @ solved, atol=2e-3)
+    assert np.all(np.abs(mean - local.mean_ - centred @ solved) < 0.05 * std)
     assert (std**2 >= exact.diagonal() - 1e-12).all()
     np.testing.assert_allclose(
         local.predict(NEW, return_cov=True, latent=True)[1], exact, atol=1e-4

@@ -28,11 +28,13 @@ from occamgp.tables.places import place_of
 from occamgp.tables.table import Floats
 from occamgp.tables.training import TrainingTable
 
-_SURPRISE = 2.0  # standard errors of a correlation, below which no joint fit is tried
+# No joint fit is tried below this many standard errors of a correlation. A scarce target's
+# errors are too wide for that test, and it has the most to gain, so a modest one is enough.
+_SURPRISE, _MODEST = 2.0, 0.3
 
 
 def _correlations(rows: list[TrainingRows], table: TrainingTable) -> tuple[Floats, bool]:
-    """(T, T) with gaps filled by each target's own GP, and whether any is beyond chance."""
+    """(T, T) with gaps filled by each target's own GP, and whether any is worth a joint fit."""
     filled = np.array([MixturePredictor(each.target).mean(table.encoded) for each in rows])
     for line, each in zip(filled, rows, strict=True):
         line[each.present] = each.centred + each.prior_means
@@ -47,9 +49,10 @@ def _correlations(rows: list[TrainingRows], table: TrainingTable) -> tuple[Float
     for i in np.argsort(counts)[::-1]:
         found[i] = found[:, i] = among(filled[:, rows[i].present])[i]
     np.fill_diagonal(found, 0.0)
-    beyond_chance = np.abs(found) * np.sqrt(np.minimum.outer(counts, counts)) > _SURPRISE
+    chance = _SURPRISE / np.sqrt(np.minimum.outer(counts, counts))
+    promising = np.abs(found) > chance.clip(max=_MODEST)
     values, vectors = np.linalg.eigh(found + np.eye(len(rows)))
-    return (vectors * values.clip(min=0)) @ vectors.T, bool(beyond_chance.any())
+    return (vectors * values.clip(min=0)) @ vectors.T, bool(promising.any())
 
 
 class Relating:

@@ -86,7 +86,9 @@ class MixturePaths:
         if several > 1:
             chosen = generator.choice(several, count, p=predictor.weights)
         used = zip(*np.unique(chosen, return_counts=True), strict=True)
-        self._paths = [Paths(predictor.parts[k][1], int(times), generator, groups) for k, times in used]
+        self._paths = [
+            Paths(predictor.parts[k][1], int(times), generator, groups) for k, times in used
+        ]
         self._order = np.argsort(np.argsort(chosen, kind="stable")).tolist()
 
     def __call__(self, x: Tensor) -> Tensor:

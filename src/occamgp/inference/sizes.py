@@ -12,7 +12,7 @@ import torch
 from occamgp.algebra import vecchia
 from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.nystrom import Nystrom, select_points
-from occamgp.algebra.projection import kept_entries
+from occamgp.algebra.projection import KEPT_ENTRIES, kept_entries
 from occamgp.inference import costs, memory
 from occamgp.kernels.base import parts_of
 from occamgp.kernels.stationary import Stationary
@@ -34,6 +34,12 @@ class DoublingGains:
         return max(gain, 0.0) * ratio / (1 - ratio)
 
 
+def most_held(model: FiniteGP, policy: Policy) -> float:
+    """Neighbours for every row. Past about a gigabyte, more gain too little for their memory."""
+    modest = max(policy.cheap_neighbours // 2, KEPT_ENTRIES // len(model))
+    return min(memory.most_neighbours(model.data), modest)
+
+
 def neighbour_count(model: FiniteGP, run: Run, most: int, *, sampled: bool = False) -> int:
     """Neighbours per row for a bound that is within the tolerance, up to `most`.
 
@@ -51,7 +57,7 @@ def neighbour_count(model: FiniteGP, run: Run, most: int, *, sampled: bool = Fal
         cost = 3 * costs.conditionals(
             model, policy.neighbour_sample if sampled else len(model), larger
         )
-        held = sampled or larger <= memory.most_neighbours(model.data)
+        held = sampled or larger <= most_held(model, policy)
         if not (held and run.budget.allows(cost, final=True)):
             break
         count = larger

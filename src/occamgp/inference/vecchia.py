@@ -168,7 +168,7 @@ class Vecchia(Iterative):
 
     def refinement_cost(self, gp: GP) -> float:
         model = self.model(gp)
-        too_large = 2 * self.size + 1 > memory.most_neighbours(model.data)
+        too_large = 2 * self.size + 1 > sizes.most_held(model, self.policy)
         if too_large or self.size >= min(self.policy.most_neighbours, len(model) - 1):
             return math.inf
         blocks = costs.conditionals(model, len(model), 2 * self.size + 1)

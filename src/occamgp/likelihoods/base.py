@@ -162,7 +162,14 @@ class Likelihood(nn.Module):
         return f, torch.cat(columns, dim=1).nan_to_num(-math.inf, -math.inf, -math.inf)
 
     def _refuse_impossible(self, y: Tensor, quantiles: Vector) -> NoReturn:
-        wrong = y[~self._scan(y, quantiles)[1].isfinite().any(dim=1)].tolist()
+        def is_possible(i: int) -> bool:
+            own = self.for_rows(self.conditions[i : i + 1])
+            return bool(own._scan(y[i : i + 1], quantiles)[1].isfinite().any())
+
+        # One at a time, as torch.distributions refuses a whole batch for one bad value.
+        first = int(self._scan(y, quantiles)[1].isfinite().any(dim=1).byte().argmin())
+        suspects = int(y.argmin()), int(y.argmax()), first
+        wrong = [float(y[i]) for i in suspects if not is_possible(i)]
         which = f"the target {wrong[0]:.12g}" if wrong else "some of the targets"
         raise InputError(
             f"{type(self).__name__}.log_prob is not finite for {which}; check it, and that every "

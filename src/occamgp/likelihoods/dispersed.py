@@ -110,27 +110,27 @@ class NegativeBinomial(OfRates):
 class _Successes(_Mixed):
     def __init__(self, mean: Vector, variance: Vector, trials: Vector) -> None:
         super().__init__(mean, variance)
-        self._trials = trials
+        self.trials = trials
 
     def some(self, rows: Any) -> Self:
         other = super().some(rows)
-        other._trials = self._trials[rows]
+        other.trials = self.trials[rows]
         return other
 
     def moments(self) -> tuple[Vector, Vector]:
-        share, trials = Unwarped.of(LogitWarp(), self.mean, np.sqrt(self.variance)), self._trials
+        share, trials = Unwarped.of(LogitWarp(), self.mean, np.sqrt(self.variance)), self.trials
         within = trials * (share.mean * (1 - share.mean) - share.variance)
         return trials * share.mean, within.clip(min=0) + trials**2 * share.variance
 
     def _below(self, y: Vector, f: Vector) -> Vector:
-        failures = self._trials[:, None] - y
+        failures = self.trials[:, None] - y
         return np.where(failures > 0, betainc(failures.clip(min=1), y + 1, expit(-f)), 1.0)
 
     def _width(self, y: Vector) -> Vector:
-        return np.asarray(np.sqrt(1 / (y + 1) + 1 / (self._trials - y).clip(min=1)))
+        return np.asarray(np.sqrt(1 / (y + 1) + 1 / (self.trials - y).clip(min=1)))
 
     def draw(self, f: Vector, generator: np.random.Generator) -> Vector:
-        return np.array(generator.binomial(self._trials[:, None].astype(int), expit(f)), float)
+        return np.array(generator.binomial(self.trials[:, None].astype(int), expit(f)), float)
 
 
 class Binomial(Likelihood):

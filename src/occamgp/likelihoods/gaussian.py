@@ -31,7 +31,7 @@ class NoiseForm:
         gaps: The input column of each leading feature, which is 1 where that input is missing.
             What the input would have explained is then noise.
         curves: How many of the other features, smooth functions of one input, each input has.
-        floor: Keeps the curves from taking the noise to zero; 0 without them.
+        floor: Keeps curves, or a target among several, from taking the noise to zero.
     """
 
     gaps: tuple[int, ...] = ()

@@ -8,7 +8,7 @@ import numpy as np
 from occamgp.kernels import Intercepts, Kernel, Matern52, Stationary
 from occamgp.kernels.base import Sum, terms_of
 from occamgp.kernels.loadings import Loadings
-from occamgp.likelihoods.gaussian import Gaussian, NoiseForm
+from occamgp.likelihoods.gaussian import NOISE_FLOOR, Gaussian, NoiseForm
 from occamgp.model.gp import GP
 from occamgp.model.means import Mean
 from occamgp.parameters import Vector
@@ -18,6 +18,7 @@ from occamgp.selection.proposals import SearchSpace
 from occamgp.selection.tasks import TargetRows, task_for
 
 _USUAL_NOISE, _LEAST_NOISE = 0.1, 1e-4  # of a standardised target's variance
+_PER_INPUT = 10  # rows, by the rule of Loeppky, Sacks and Welch (2009)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -42,9 +43,9 @@ class Alone:
 
 
 def _latent(alone: Alone) -> Kernel:
-    """Like that target's own, if that is plain."""
-    own = terms_of(alone.kernel)
-    if len(own) > 1 or not isinstance(own[0], Stationary) or own[0].geometry.plane:
+    """Like that target's own, if that is plain and rests on enough rows."""
+    own, scarce = terms_of(alone.kernel), len(alone.inputs) < _PER_INPUT * alone.inputs.shape[1]
+    if scarce or len(own) > 1 or not isinstance(own[0], Stationary) or own[0].geometry.plane:
         return Matern52(variance=1.0, fixed="variance")
     usable = own[0].lengthscale.size == alone.inputs.shape[1]
     found = type(own[0])(lengthscale=own[0].lengthscale if usable else None, fixed="variance")
@@ -57,7 +58,7 @@ def _starts(rows: Vector, correlations: Vector, most: int) -> tuple[Vector, list
     shrunk = 0.9 * correlations + 0.1 * np.eye(len(rows))
     if len(rows) == 2:  # the better known one's function, and what that leaves of the other
         order = np.argsort(-rows, kind="stable")
-        return np.linalg.cholesky(shrunk[np.ix_(order, order)])[order], order.tolist()
+        return np.asarray(np.linalg.cholesky(shrunk[np.ix_(order, order)])[order]), order.tolist()
     # Kaiser's rule: a shared function must explain more than one target's worth.
     values, vectors = np.linalg.eigh(shrunk)
     kept = int(np.clip(np.sum(values > 1), 1, most))
@@ -99,6 +100,8 @@ def fit_together(
         relative_noise=np.concatenate([t.noise_factor * t.relative_noise for t in targets]),
     )
     kernel = coregionalised(targets, correlations, run.policy.most_latent)
-    noise = Gaussian(form=NoiseForm(gaps=(like.inputs.shape[1],) * len(targets)))
+    # A noise-free target keeps the floor that it had alone, or the evidences would not compare.
+    floor = NOISE_FLOOR * _USUAL_NOISE / _LEAST_NOISE
+    noise = Gaussian(form=NoiseForm(gaps=(like.inputs.shape[1],) * len(targets), floor=floor))
     task = task_for(GP(Mean(), kernel, noise), rows, run, priors=True)
     return Driver(task, SearchSpace(kernels=[kernel], likelihood=noise), run).fit()

@@ -235,7 +235,7 @@ class MergedRows:
     def task(self, warp: Warp | None) -> Task:
         (data, mean, variance), noise = self._centred(warp), self._gp.noise
         scales = replace(self._scales, target=variance)
-        floor = max(noise.form.floor, NOISE_FLOOR * variance) * any(noise.form.curves)
+        floor = max(noise.form.floor, NOISE_FLOOR * variance * any(noise.form.curves))
         form = replace(noise.form, floor=floor)
         noise = noise.replace(form=form, output_warp=warp)
         noise = noise if warp is None else noise.replace(resolution=0.0)

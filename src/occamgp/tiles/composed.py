@@ -112,11 +112,11 @@ class ComposedTiles(TorchTiles):
         self.has_trees = bool(self._metrics())
         # A sum of plain and linear terms is multiplied one term at a time, each in its own way.
         plain = [x for x in terms if isinstance(x, _Leaf) and (x.part.tiles or x.part.is_linear)]
-        self._plain: list[tuple[slice, CompiledTiles | None]]
-        self._plain = [(x.span, x.part.tiles) for x in plain] * (len(plain) == len(terms))
+        self.plain: list[tuple[slice, CompiledTiles | None]]
+        self.plain = [(x.span, x.part.tiles) for x in plain] * (len(plain) == len(terms))
         # Plain terms with equally many columns also share one pass over neighbours' blocks.
-        shapes = {tiles and (tiles.width, tiles.caps.size) for _, tiles in self._plain}
-        self._alike = [tiles for _, tiles in self._plain if tiles and len(shapes) == 1]
+        shapes = {tiles and (tiles.width, tiles.caps.size) for _, tiles in self.plain}
+        self._alike = [tiles for _, tiles in self.plain if tiles and len(shapes) == 1]
 
     def _grow(self, kernel: Kernel, columns: list[int], centre: Tensor) -> _Leaf | _Branch:
         if isinstance(kernel, Columns):
@@ -171,30 +171,30 @@ class ComposedTiles(TorchTiles):
 
     def in_float32(self) -> Tiles | None:
         other = copy.copy(self)
-        other._plain = [(span, tiles and tiles.in_float32()) for span, tiles in self._plain]
-        return other if self._plain else None
+        other.plain = [(span, tiles and tiles.in_float32()) for span, tiles in self.plain]
+        return other if self.plain else None
 
     def cross_product(self, a: Tensor, b: Tensor, right: Tensor) -> Tensor:
-        if not self._plain:
+        if not self.plain:
             return super().cross_product(a, b, right)
         shares = (
             a[:, span] @ (b[:, span].T @ right)
             if tiles is None
             else tiles.cross_product(a[:, span].contiguous(), b[:, span].contiguous(), right)
-            for span, tiles in self._plain
+            for span, tiles in self.plain
         )
         return reduce(torch.add, shares)
 
     def products(self, x: Tensor, error: float, slack: float = 1.0) -> Products:
-        if not self._plain:
+        if not self.plain:
             return super().products(x, error)
         terms, share = [], 0.0
-        for span, tiles in self._plain:
+        for span, tiles in self.plain:
             own = x[:, span].contiguous()
             if tiles is None:
                 terms.append(Products(partial(_through_features, own)))
             else:
-                terms.append(tiles.products(own, error / len(self._plain), slack))
+                terms.append(tiles.products(own, error / len(self.plain), slack))
                 share += terms[-1].share * (10 + tiles.width) / (10 + self._width) / self.slowdown
         return Products(
             lambda right: reduce(torch.add, (each.multiply(right) for each in terms)),
