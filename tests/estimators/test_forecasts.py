@@ -1,6 +1,7 @@
 """Series in time at the defaults, and what `forecast` and `backtest` make of them."""
 
 import io
+from datetime import datetime, timedelta, timezone
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from occamgp.integrations.botorch import BoTorchModel
 from occamgp.kernels.temporal import has_time
 from occamgp.tables.future import Cadence, checked_horizon
 from occamgp.tables.layout import DATE, ZONED_DATE, Column
+from occamgp.tables.zones import zone_of
 
 SHAPE = np.array([-9, -14, -2, 3, 8, 15, 19, 11, 1, -6, -12, -14.0])
 
@@ -94,6 +96,11 @@ def test_zoned_times_follow_the_local_clock(saved):
     X = read_table(io.BytesIO(X.assign(f=f).to_csv(index=False).encode()))[["at"]] if saved else X
     gp = GPRegressor().fit(X[:160], f[:160] + 0.2 * noise(160))
     assert rmse(gp.predict(X[160:]), f[160:]) < 1
+
+
+def test_a_zone_is_known_by_its_name_as_pytz_gives_it():
+    winter = datetime(2024, 1, 1, tzinfo=timezone(timedelta(hours=1), "Europe/Rome"))
+    assert zone_of([winter]) == "Europe/Rome"
 
 
 def test_weekends_have_a_day_of_their_own():

@@ -53,14 +53,21 @@ class Map:
         found, grid, (first, second) = self.found, self.grid, self.grid.columns
         place = positions(found, first, grid.across, ax)
         colours, values = ("magma", self.std) if std else ("viridis", self.mean)
-        mesh = ax.pcolormesh(place(grid.across), grid.up, values, cmap=colours, rasterized=True)
+        # Far from the rows a warp can run wild, which must not take all the colours.
+        seen = found.rows.values
+        top = min(values.max(), np.ptp(seen) / 2 if std else seen.max())
+        top = top if top > values.min() else values.max()
+        mesh = ax.pcolormesh(
+            place(grid.across), grid.up, values, cmap=colours, vmax=top, rasterized=True
+        )
         limits = {"xlim": ax.get_xlim(), "ylim": ax.get_ylim()}
         if std and len(found.encoded) <= _MOST_MARKED:
             rows = found.encoded[~np.isnan(found.encoded[:, [first, second]]).any(axis=1)]
             dots(ax, place(rows[:, first]), rows[:, second], "white")
         ax.set(**limits, aspect=self._aspect() or "auto")
         ax.locator_params(axis="x", nbins=4)
-        ax.figure.colorbar(mesh, cax=ax.inset_axes((1.03, 0, 0.04, 1)))
+        beyond = "max" if top < values.max() else "neither"
+        ax.figure.colorbar(mesh, cax=ax.inset_axes((1.03, 0, 0.04, 1)), extend=beyond)
         title = f"{'standard deviation' if std else 'mean'} of {short(found.target.name)}"
         ax.set_title(title, loc="left", fontsize="medium", **AS_TEXT)
         label_axes(ax, input_label(found, first), input_label(found, second))

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from occamgp.likelihoods.ordinal import Ordinal
 from occamgp.runtime.run import Run
 from occamgp.selection import automatic
 from occamgp.selection.averaging import Average, at_the_mode, average, share_of_draws
-from occamgp.selection.grouped import GroupSearch, groupings, main_effects, promises_more
+from occamgp.selection.grouped import GroupSearch, groupings, lead, main_effects
 from occamgp.selection.initialisation import initialise
 from occamgp.selection.multistart import MultiStart
 from occamgp.selection.observation import ObservationSearch, with_root
@@ -90,8 +91,8 @@ class Driver:
             if not task.data.classes or isinstance(likelihood, Ordinal):
                 yield from main_effects(task, run)
         elif not task.data.classes and (groups := groupings(task, run)):
-            found = GroupSearch(task, run).propose(groups)
-            if found is not None and promises_more(found, self._best, task, run):
+            ahead = partial(lead, best=self._best, task=task, run=run)
+            if (found := GroupSearch(task, run).propose(groups, ahead)) is not None:
                 yield found
 
     def _timeline(self) -> Timeline | None:

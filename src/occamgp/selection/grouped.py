@@ -5,7 +5,7 @@ curve of its own, so a new group gets the population's spread.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from occamgp.selection.tasks import Task
 
 _SAMPLE, _CHANCE = 20_000, 1e-3  # rows, and how seldom levels would differ so much by chance
 _MOST_GROUPINGS = _MOST_SLOPES = 3
+_HOPELESS = 30.0, 0.005  # nats, and more for each row, by which a first guess may trail
 _ORDERED = 0.6  # the correlation of neighbouring numbers' effects, beyond which they are no codes
 
 
@@ -137,11 +138,14 @@ class GroupSearch(StructureSearch):
                 if self._proceed():
                     yield self._from([*shared, *own])
 
-    def propose(self, groups: list[int]) -> Proposal | None:
+    def propose(self, groups: list[int], lead: Callable[[Candidate], float]) -> Proposal | None:
+        """If one has a `lead` over the best model so far."""
         self._budget.report("searching among groups")
-        found = [each for each in self._first_guesses(groups) if math.isfinite(each.worth)]
-        if not found:
+        guesses = (each for each in self._first_guesses(groups) if math.isfinite(each.worth))
+        hopeless = _HOPELESS[0] + _HOPELESS[1] * len(self._task.data)
+        if (first := next(guesses, None)) is None or lead(first.candidate) < -hopeless:
             return None
+        found = [first, *guesses]
         self._best, self._plain_price = max(found, key=lambda each: each.worth), 0.0
         self._plain = self._best
         if len(groups) > 1:  # levels that have the same names in each of another's, as if nested
@@ -149,12 +153,13 @@ class GroupSearch(StructureSearch):
                 [*self._terms(), Intercepts(variance=0.1 * self._scales.target).on(groups[:2])]
             )
         self._simplify(last=True)
-        return Proposal(self._best.candidate, self._best.starts)
+        best = self._best
+        return Proposal(best.candidate, best.starts) if lead(best.candidate) > 0 else None
 
 
-def promises_more(found: Proposal, best: Trained, task: Task, run: Run) -> bool:
-    """Whether it is worth training. On many rows it must lead by the neighbours of a sample."""
+def lead(found: Candidate, best: Trained, task: Task, run: Run) -> float:
+    """In nats. On many rows both are judged by the neighbours of a sample."""
     if len(task.data) <= run.policy.structure_exactly_up_to:
-        return found.candidate.value > best.inferred.score - NEGLIGIBLE
+        return found.value - best.inferred.score + NEGLIGIBLE
     rival = best.proposal.candidate
-    return Pilot(task, found.candidate, run).evidence() > Pilot(task, rival, run).evidence()
+    return Pilot(task, found, run).evidence() - Pilot(task, rival, run).evidence()

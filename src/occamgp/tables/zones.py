@@ -24,7 +24,7 @@ def _names() -> list[str]:
 
 def zone_of(moments: Sequence[datetime]) -> str:
     """The one that they name, or else one that has their offsets. UTC if none has them all."""
-    named = [key for each in moments[:1] if (key := getattr(each.tzinfo, "key", "")) in _names()]
+    named = [name for each in moments[:1] if (name := str(each.tzinfo)) in _names()]
     for name in [*named, *_names()]:
         zone = ZoneInfo(name)
         if all(each.astimezone(zone).utcoffset() == each.utcoffset() for each in moments):
