@@ -186,7 +186,9 @@ def test_bad_input_is_named(options, y, words):
 
 
 def test_what_needs_gaussian_noise_says_so(poisson):
-    for method in (poisson.evidence_chain, poisson.conditional_evidence, poisson.hyperparameters):
+    values = poisson.hyperparameters()["value"].to_list()
+    assert values == pytest.approx([*poisson.kernel_.lengthscale, poisson.kernel_.variance])
+    for method in (poisson.evidence_chain, poisson.conditional_evidence):
         with pytest.raises(ValueError, match="needs Gaussian noise"):
             method()
     with pytest.raises(ValueError, match="needs Gaussian noise"):

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
+from occamgp.fitted.target import TargetModel
 from occamgp.fitted.training_rows import TrainingRows
 from occamgp.kernels import Kernel, text
 from occamgp.kernels.parametrised import Parametrised
-from occamgp.parameters import trainable
+from occamgp.parameters import flatten, trainable
 from occamgp.selection import laplace
 from occamgp.selection.starts import Starts
 from occamgp.tables.layout import Layout
@@ -52,8 +53,19 @@ def _kernel_labels(kernel: Kernel, names: list[str]) -> Iterator[tuple[str, str,
                 yield label, plain if size == 1 else f"{plain}[{i}]", None, plain != name
 
 
+def _values_alone(target: TargetModel, layout: Layout) -> Iterator[ErrorBar]:
+    kernel, names = target.gp.kernel, target.features.input_names(layout)
+    pairs = zip(_kernel_labels(kernel, names), flatten(trainable(kernel)).tolist(), strict=True)
+    for (part, name, column, logarithmic), held in pairs:
+        of, nan = None if column is None else names[column], math.nan
+        value = math.exp(held) if logarithmic else held
+        yield ErrorBar(part, name, of, value, nan, nan, nan, nan, nan, "no interval")
+
+
 def error_bars(rows: TrainingRows, layout: Layout, level: float) -> list[ErrorBar]:
     """Leaves out what is held fixed, and the coefficients of a noise that varies."""
+    if not rows.target.is_gaussian:
+        return list(_values_alone(rows.target, layout))
     target, data = rows.target, rows.model.data
     candidate = rows.earlier().candidate(
         Starts(target.gp, rows.scales(), data, priors=target.integrated is not None)
