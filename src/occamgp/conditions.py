@@ -68,6 +68,10 @@ class Conditions:
         """(count,), whether or not it was given."""
         return np.broadcast_to(self.columns.get(name, USUAL[name]), count)
 
+    def sizes(self, count: int) -> _Values:
+        """(count,) by which an observation's mean is larger than the function's."""
+        return self.get(EXPOSURE, count) * self.get(TRIALS, count)
+
     def counted(self, targets: _Values) -> _Values:
         """The targets (N, T), missing in the rows that have no weight."""
         if WEIGHT not in self.columns:

@@ -24,7 +24,7 @@ from occamgp.selection.driver import Selection
 from occamgp.selection.related import Alone, fit_together
 from occamgp.selection.tasks import TargetRows
 from occamgp.tables.features import learn_features
-from occamgp.tables.places import place_of
+from occamgp.tables.places import is_in_degrees, place_of
 from occamgp.tables.table import Floats
 from occamgp.tables.training import TrainingTable
 
@@ -150,13 +150,12 @@ class Relating:
         if not (promising and self._scales.all() and self._run.budget.allows(0.0)):
             return independent
         alone = list(map(self._alone, self._rows, self._scales))
-        place = place_of(layout := self._table.layout)
         like = TargetRows(
             inputs=alone[0].inputs,
             targets=alone[0].standardised,
             categorical=self._features.categorical_inputs,
-            place=place,
-            in_degrees=place is not None and layout.columns[place[0]].west is not None,
+            place=place_of(self._table.layout),
+            in_degrees=is_in_degrees(self._table.layout),
         )
         try:
             selection = fit_together(alone, correlations, like, self._run)

@@ -27,7 +27,7 @@ from occamgp.selection.tasks import TargetRows, Task, task_for
 from occamgp.selection.warping import check_values
 from occamgp.tables.features import MOST_NOISE_INPUTS, Features, learn_features
 from occamgp.tables.layout import LARGEST
-from occamgp.tables.places import place_of
+from occamgp.tables.places import is_in_degrees, place_of
 from occamgp.tables.table import Floats, quoted
 from occamgp.tables.training import TrainingTable
 
@@ -80,7 +80,6 @@ class TargetColumn:
 
     def rows(self) -> TargetRows:
         features, known = self.features, self.table.known_noise
-        place = place_of(layout := self.table.layout)
         return TargetRows(
             inputs=features.inputs(self.encoded),
             targets=self.values,
@@ -91,8 +90,8 @@ class TargetColumn:
             known_noise=None if known is None else known[self.present, self.index],
             curves=self,
             conditions=self.table.conditions[self.present],
-            place=place,
-            in_degrees=place is not None and layout.columns[place[0]].west is not None,
+            place=place_of(self.table.layout),
+            in_degrees=is_in_degrees(self.table.layout),
         )
 
     def curve_terms(self, rows: NDArray[np.intp]) -> Iterator[tuple[int, Floats]]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from occamgp.algebra.posterior import ScalarPosterior
 from occamgp.algebra.single_row import SingleRow
-from occamgp.conditions import EXPOSURE, TRIALS, Conditions
+from occamgp.conditions import Conditions
 from occamgp.errors import InputError
 from occamgp.fitted.model import Distribution, Spread
 from occamgp.fitted.target import TargetModel
@@ -99,10 +99,7 @@ class ThroughLikelihood(Predictive):
 
     @property
     def _sizes(self) -> Floats:
-        """(n,) by which an observation's mean is larger than the function's."""
-        return self.conditions.get(EXPOSURE, len(self.centre)) * self.conditions.get(
-            TRIALS, len(self.centre)
-        )
+        return self.conditions.sizes(len(self.centre))
 
     def tail_driven(self, mean: Floats) -> NDArray[np.bool_]:
         return super().tail_driven(mean / self._sizes)

@@ -263,9 +263,10 @@ def conditional(rows: TrainingRows, given: list[np.ndarray], run: Run) -> Eviden
     lower bound less an upper one.
     """
     whole, parts = rows.target.evidence, []
+    of_all = after_earlier_targets(rows) if rows.target.is_related else None
     for chosen in given:
-        if rows.target.is_related:
-            value = after_earlier_targets(rows) - after_earlier_targets(rows, chosen)
+        if of_all is not None:
+            value = of_all - after_earlier_targets(rows, chosen)
             part = replace(whole, lower=value, upper=value, estimate=value)
         else:
             data = rows.groups(chosen, run.seed).merge(rows.centred[chosen])

@@ -11,7 +11,7 @@ from occamgp.fitted.gp_model import GPModel
 from occamgp.fitted.grids import Grid
 from occamgp.report.drawing import AS_TEXT, dots, input_label, label_axes, positions, short
 from occamgp.report.findings import Findings
-from occamgp.tables.places import place_of
+from occamgp.tables.places import is_in_degrees, place_of
 from occamgp.tables.table import Floats
 
 _MOST_MARKED = 1000  # rows; more would hide the map
@@ -44,7 +44,7 @@ class Map:
         grid, layout = self.grid, self.found.layout
         if grid.columns != place_of(layout):
             return None
-        in_degrees = layout.columns[grid.columns[0]].west is not None
+        in_degrees = is_in_degrees(layout)
         found = 1 / max(math.cos(math.radians(grid.up.mean())), 1e-9) if in_degrees else 1.0
         height = found * np.ptp(grid.up) / np.ptp(grid.across)
         return found if 1 / _MOST_STRETCH < height < _MOST_STRETCH else None

@@ -5,7 +5,6 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter, SymmetricalLogLocator
 from scipy.special import ndtr
 
-from occamgp.conditions import EXPOSURE, TRIALS
 from occamgp.fitted.evidence_words import is_from_below
 from occamgp.report.drawing import (
     AS_TEXT,
@@ -79,9 +78,7 @@ def relevance(found: InputFindings, ax: Axes) -> None:
 
 def effect(found: Findings, column: int, ax: Axes) -> None:
     rows = found.rows  # the curve is for one unit of exposure, or one trial
-    sizes = np.prod(
-        [rows.conditions.get(name, len(rows.values)) for name in (EXPOSURE, TRIALS)], axis=0
-    )
+    sizes = rows.conditions.sizes(len(rows.values))
     curve_along(found, column, found.effect(column), rows.values / sizes, ax)
 
 

@@ -92,9 +92,8 @@ class FieldSearch(StructureSearch):
             other.log_skew.detach().add_(0.5)
             self._try([*terms, other])
 
-    def _proceed(self) -> bool:
-        within = self._budget.spent < self._first_work + self._policy.field_work
-        return within and self._budget.allows(0.0)
+    def _allowed_work(self) -> float:
+        return self._policy.field_work
 
     def _optimise(self, candidate: Candidate, most: int) -> bool:
         model, gain = candidate.model(self._data), 0.1 * self._chance

@@ -80,14 +80,15 @@ def _population(task: Task, without: list[int]) -> list[Kernel]:
 
 def main_effects(task: Task, run: Run) -> Iterator[Proposal]:
     """Under a likelihood that has no kernel of ranks: a linear model, and what that leaves out."""
-    groups, scales = groupings(task, run), task.scales
+    scales = task.scales
     levelled = [
         *np.flatnonzero(scales.categorical & ~scales.constant).tolist(),
         *possible_codes(task),
     ]
     if np.sum(~scales.constant) < 2 or not 0 < len(levelled) <= run.policy.structure_inputs:
         return
-    terms = [*_population(task, groups[:1]), *(Intercepts().on(c) for c in levelled)]
+    finest = groupings(task, run)[:1]
+    terms = [*_population(task, finest), *(Intercepts().on(c) for c in levelled)]
     starts = task.starts(Sum(terms))
     yield Proposal(starts.shared_out(), starts)
 
@@ -95,9 +96,8 @@ def main_effects(task: Task, run: Run) -> Iterator[Proposal]:
 class GroupSearch(StructureSearch):
     """Under Gaussian noise."""
 
-    def _proceed(self) -> bool:
-        within = self._budget.spent < self._first_work + self._policy.group_work
-        return within and self._budget.allows(0.0)
+    def _allowed_work(self) -> float:
+        return self._policy.group_work
 
     def _sloped(self, group: int) -> list[int]:
         """The numbers that vary within groups, the most telling first."""

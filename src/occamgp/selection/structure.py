@@ -140,10 +140,13 @@ class StructureSearch:
         parts = parts_of(kernel, self._columns)
         return [(columns[0], part) for part, columns in parts if isinstance(part, Periodic)]
 
-    def _proceed(self) -> bool:
+    def _allowed_work(self) -> float:
         seasonal = self._seasons(self._best.candidate.template.kernel)
-        allowed = self._policy.seasonal_work if seasonal else self._policy.structure_work
-        return self._budget.spent < self._first_work + allowed and self._budget.allows(0.0)
+        return self._policy.seasonal_work if seasonal else self._policy.structure_work
+
+    def _proceed(self) -> bool:
+        within = self._budget.spent < self._first_work + self._allowed_work()
+        return within and self._budget.allows(0.0)
 
     def _optimise(self, candidate: Candidate, most: int) -> bool:
         """Whether there is no more to gain."""

@@ -49,3 +49,8 @@ def place_of(layout: Layout) -> tuple[int, int] | None:
     """The columns that run east and north."""
     found = (_pair(layout.columns, names) for names in (_ON_THE_SPHERE, _ON_A_PLANE))
     return next(filter(None, found), None) if layout.named else None
+
+
+def is_in_degrees(layout: Layout) -> bool:
+    """Whether its place is a longitude and a latitude."""
+    return (place := place_of(layout)) is not None and layout.columns[place[0]].west is not None
