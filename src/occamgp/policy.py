@@ -43,6 +43,10 @@ class Policy:
     local_sample: int = 64_000  # rows of a long table whose conditionals set the hyperparameters
     local_neighbours: int = 63  # the most that every row of such a table can be given
     local_inducing: int = 512  # for its bound, which is loose at any affordable number
+    # Rows, beyond which other likelihoods try them too, and the nats per row by which they must
+    # then beat inducing points, whose predictions are quicker.
+    neighbours_from: int = 2000
+    least_neighbour_gain: float = 0.001
 
     # --- Inducing points ---
     fewest_inducing: int = 64  # fewer save no time

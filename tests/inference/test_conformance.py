@@ -16,6 +16,7 @@ from occamgp.inference.certificate import Certificate
 from occamgp.inference.local import LocalVecchia
 from occamgp.inference.methods import METHODS
 from occamgp.inference.one_hot import CodeRegression
+from occamgp.inference.stand_ins import StandInVecchia
 from occamgp.inference.state_space import StateSpace
 from occamgp.inference.stream import StreamedSGPR
 from occamgp.likelihoods.gaussian import Gaussian
@@ -33,7 +34,7 @@ X[230:] = X[:30]
 NEW = wavy(9, 2, seed=1)[0]
 LABELS = np.digitize(y, [-0.5, 0.5]).astype(float)
 NOISES = np.linspace(0.02, 0.2, len(y))
-KINDS = [*METHODS.values(), Blockwise, LocalVecchia, StreamedSGPR, CodeRegression]
+KINDS = [*METHODS.values(), Blockwise, LocalVecchia, StandInVecchia, StreamedSGPR, CodeRegression]
 # Each has a closed form. The normal likelihood of a user's own is not known to have one.
 MODELS = {
     "noise": (Mean(), Gaussian(0.05), y, None),
@@ -97,7 +98,8 @@ class Case:
         found, truth = inferred.evidence, self.dense(inferred.gp)[0]
         slack = 1e-6 * (abs(truth) + len(y))
         assert np.fmax(found.lower, found.elbo) - slack <= truth <= found.upper + slack
-        return truth - np.fmax(found.lower, found.elbo)
+        below = np.fmax(found.lower, found.elbo)
+        return truth - below if np.isfinite(below) else abs(truth - found.estimate)
 
 
 @pytest.fixture(params=CASES)

@@ -10,20 +10,38 @@ from custom_kernels import Polynomial
 from oracles import wavy
 from processes import SMALL_MEMORY, counting_steps, in_processes
 
-from occamgp import GPRegressor, kernels, load
+from occamgp import GPClassifier, GPRegressor, kernels, load
 from occamgp.cli import run
 
 X, y = wavy(400)
+COUNTS = np.random.default_rng(0).poisson(np.exp(y))
+OTHERS = {
+    "counts": (GPRegressor(kernel="se", likelihood="negative_binomial"), COUNTS),
+    "counts by neighbours": (
+        GPRegressor(kernel="se", likelihood="poisson", method="neighbours"),
+        COUNTS,
+    ),
+    "classes": (GPClassifier(kernel="se"), y > 0),
+    "codes": (GPClassifier(kernel="se", likelihood="one_hot"), np.digitize(y, [-0.5, 0.5])),
+}
 
 
 def answer(gp):
-    return gp.evidence_, gp.predict(X[:9] + 0.1, return_std=True)[1].tolist(), gp.summary()
+    new = X[:9] + 0.1
+    found = (
+        gp.predict_proba(new) if hasattr(gp, "classes_") else gp.predict(new, return_std=True)[1]
+    )
+    return gp.evidence_, found.tolist(), gp.summary()
 
 
-@pytest.mark.parametrize("method", ["auto", "sgpr", "cglb", "neighbours", "svgp", "streamed"])
+@pytest.mark.parametrize(
+    "method", ["auto", "sgpr", "cglb", "neighbours", "svgp", "streamed", *OTHERS]
+)
 def test_any_part_of_a_checkpoint_resumes_to_the_same_answer(method, tmp_path, monkeypatch):
     path, (inputs, targets) = tmp_path / "checkpoint", (X, y)
     gp = GPRegressor(kernel="matern52", method=method, tolerance=0.01)
+    if method in OTHERS:
+        gp, targets = OTHERS[method]
     if method == "streamed":
         gp.policy = SMALL_MEMORY
         inputs, targets = pl.DataFrame(wavy(1500)[0]).lazy(), wavy(1500)[1]
@@ -99,5 +117,3 @@ def test_a_file_that_is_not_this_fits_is_left_alone(tmp_path):
         assert path.read_bytes() == content
     with pytest.raises(ValueError, match="Cannot use"):
         gp.fit(X[:30], y[:30], checkpoint=tmp_path / "nowhere" / "checkpoint")
-    with pytest.raises(ValueError, match="A checkpoint needs Gaussian noise"):
-        GPRegressor(likelihood="student_t").fit(X, y, checkpoint=path)

@@ -13,7 +13,7 @@ from oracles import gp_of, wavy, with_policy
 from processes import SMALL_MEMORY, counting_steps, in_processes
 from torch import distributed
 
-from occamgp import GPRegressor, kernels, load
+from occamgp import GPClassifier, GPRegressor, kernels, load
 from occamgp.algebra import bounds, vecchia
 from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.nystrom import Nystrom
@@ -60,6 +60,13 @@ def fits(folder):
     for method in ("sgpr", "cglb", "neighbours", "svgp"):
         gp = GPRegressor(kernel="se", method=method).fit(X, y, distributed=True)
         found[method] = np.append(gp.evidence_.lower, gp.predict(X[:5]))
+    counts = np.random.default_rng(0).poisson(np.exp(y))
+    for method in ("neighbours", "svgp"):
+        gp = GPRegressor(kernel="se", likelihood="poisson", method=method, memory_limit="2GB")
+        found["counts", method] = gp.fit(X, counts, distributed=True).predict(X[:5])
+    for likelihood in ("bernoulli", "one_hot"):
+        gp = GPClassifier(kernel="se", likelihood=likelihood).fit(X, y > 0, distributed=True)
+        found[likelihood] = gp.predict_proba(X[:5]).ravel()
     gp = with_policy(GPRegressor(kernel="se", method="sgpr", memory_limit="1GB"), SMALL_MEMORY)
     gp.fit(np.load(folder / "X.npy", mmap_mode="r"), wavy(1500)[1], distributed=True)
     assert "streamed" in gp.summary()

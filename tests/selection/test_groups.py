@@ -96,3 +96,17 @@ def test_groups_of_counts():
     whole, single = gp.leave_one_out(groups="subject"), gp.leave_one_out()
     assert "intercepts(subject)" in gp.summary() and 0.75 < whole.residual.std() < 1.25
     assert whole.log_density.mean() < single.log_density.mean() - 0.3
+
+
+def test_groups_get_slopes_of_their_own_under_another_likelihood():
+    generator = np.random.default_rng(0)
+    group, day = np.divmod(np.arange(200), 10)
+    rate = np.exp(
+        2.5
+        + 0.3 * generator.normal(size=20)[group]
+        + 0.15 * generator.normal(size=20)[group] * (day - 4)
+    )
+    X, known = pd.DataFrame({"subject": [f"s{each}" for each in group], "day": day}), day < 7
+    gp = GPRegressor(likelihood="poisson").fit(X[known], generator.poisson(rate[known]))
+    error = np.log(gp.predict(X[~known]) / rate[~known])
+    assert np.sqrt(np.mean(error**2)) < 0.33  # the slopes alone are worth 0.7

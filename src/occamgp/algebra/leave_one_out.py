@@ -14,12 +14,13 @@ from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.observed import Observed
 from occamgp.algebra.posterior import Posterior
 from occamgp.algebra.systems import System
-from occamgp.algebra.vecchia import AT_ONCE, near_and_far
+from occamgp.algebra.vecchia import AT_ONCE, near_and_far, without_itself
 from occamgp.numerics import dense
 from occamgp.runtime.threads import chunks
 from occamgp.tiles.base import Conditionals
 
 _MOST_LEVERAGE = 0.999
+_HALF_WIDTHS = {0.95: 1.959964, 0.5: 0.674490}  # of central intervals, in standard deviations
 
 
 class Errors(NamedTuple):
@@ -35,6 +36,11 @@ class Errors(NamedTuple):
     @classmethod
     def joined(cls, parts: Iterable["Errors"]) -> "Errors":
         return cls(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def coverage(residuals: Tensor) -> dict[float, float]:
+    """By level, the share of the rows that lie in their central interval."""
+    return {k: float((residuals.abs() <= each).double().mean()) for k, each in _HALF_WIDTHS.items()}
 
 
 def in_time(model: FiniteGP, system: System) -> Errors:
@@ -64,10 +70,7 @@ def locally(model: FiniteGP, sample: int, neighbours: int) -> Errors:
 
     def some(span: slice) -> Errors:
         rows = torch.arange(span.start, span.stop, device=points.device)
-        found, own = find(points[rows], torch.full_like(rows, size), count), rows[:, None].int()
-        # A row's own place is marked absent, and moved to the front to be cut off.
-        others = found.masked_fill(found == own, -1).sort(dim=1).values[:, 1:]
-        index = torch.cat([others, own], dim=1)
+        index = without_itself(find(points[rows], torch.full_like(rows, size), count), rows)
         return Errors.of(model.tiles.condition(points, model.noise, model.targets, index))
 
     return Errors.joined(map(some, chunks(min(sample, size), AT_ONCE // count)))

@@ -14,13 +14,15 @@ from torch import Tensor
 
 from occamgp.algebra.observed import Observed, Sites
 from occamgp.algebra.posterior import InducingPosterior, Posterior, independent
-from occamgp.algebra.projection import Projection, inducing_among
+from occamgp.algebra.projection import Projection, inducing_among, kept_entries, spans_of
 from occamgp.errors import NumericalError
+from occamgp.model.dataset import Dataset
 from occamgp.numerics import dense
 from occamgp.parameters import Vector
+from occamgp.runtime import ranks
 
 _MOST_SWEEPS, _PATIENCE, _SHORTEST_STEP = 100, 10, 1e-4
-_DEPTH, _REMEMBERED_ENTRIES = 6, 2**25  # of earlier steps
+_DEPTH = 6  # of earlier steps
 # Terms and promises beyond this come from a wild trial, and would overflow in their products.
 _HOPELESS = 1e250
 
@@ -39,7 +41,8 @@ class Gaussians:
     def __init__(self, natural: Tensor) -> None:
         self.natural, size = natural, natural.shape[2]
         identity = torch.eye(size, dtype=natural.dtype, device=natural.device)
-        self.factors = [dense.cholesky(each[:size] + identity) for each in natural]
+        with ranks.divided():  # so that it fails on all ranks or on none
+            self.factors = [dense.cholesky(each[:size] + identity) for each in natural]
         self.inverses = [dense.inverse_factor(factor) for factor in self.factors]
         pairs = zip(self.factors, natural, strict=True)
         self.means = torch.cat([dense.cholesky_solve(f, each[size:].T) for f, each in pairs], dim=1)
@@ -60,8 +63,13 @@ def site_shares(chunk: Tensor, precisions: Tensor, shifts: Tensor) -> Tensor:
     return out
 
 
-def _summed(projection: Projection, work: Callable[[slice, Tensor], Tensor]) -> Tensor:
-    natural = projection.sum(work)
+def _summed(
+    projection: Projection, functions: int, work: Callable[[slice, Tensor], Tensor], *filled: Tensor
+) -> Tensor:
+    size = len(projection.inducing)
+    natural = projection.add_up(
+        work, projection.factor.new_zeros(functions, size + 1, size), *filled
+    )
     for each in natural:
         dense.mirrored(each[:-1])
     return natural
@@ -79,13 +87,19 @@ class NaturalPass:
     def __init__(self, observed: Observed, projection: Projection, q: Gaussians) -> None:
         self.observed, self.projection, self.q = observed, projection, q
         shape = len(observed), len(q.factors)
-        self.mean, self.variance, self.slopes, self.precisions = q.means.new_empty(4, *shape)
-        self.unexplained = q.means.new_empty(len(observed))
-        self._terms: dict[int, tuple[float, Vector]] = {}
-        self.target = _summed(projection, self._visit)
-        values, gradients = zip(*(self._terms[start] for start in sorted(self._terms)), strict=True)
-        rest, by_rest = observed.rest()
-        self.value, self._own_gradient = sum(values) + rest - q.divergence, sum(gradients) + by_rest
+        self.mean, self.variance, self.slopes, self.precisions = each = q.means.new_zeros(4, *shape)
+        self.unexplained = q.means.new_zeros(len(observed))
+        # Each chunk's value and gradient have a line, so that their sum has a fixed order.
+        self._lines = {span.start: i for i, span in enumerate(spans_of(len(observed)))}
+        self._terms = torch.zeros(
+            len(self._lines), 1 + observed.own_parameters, dtype=torch.float64
+        )
+        self.target = _summed(
+            projection, shape[1], self._visit, each, self.unexplained, self._terms
+        )
+        (rest, by_rest), terms = observed.rest(), self._terms.sum(dim=0).numpy()
+        self.value = ranks.agreed_float(terms[0] + rest - q.divergence)
+        self._own_gradient = terms[1:] + by_rest
 
     def _visit(self, rows: slice, chunk: Tensor) -> Tensor:
         centred = dense.matmul(chunk, self.q.means)
@@ -98,7 +112,7 @@ class NaturalPass:
         size = abs(terms.value) + float(terms.slopes.abs().sum() + terms.precisions.abs().sum())
         if not size < _HOPELESS:
             raise NumericalError("the expected log likelihood overflows")
-        self._terms[rows.start] = terms.value, terms.gradient
+        self._terms.numpy()[self._lines[rows.start]] = np.append(terms.value, terms.gradient)
         self.slopes[rows], self.precisions[rows] = terms.slopes, terms.precisions
         return site_shares(chunk, terms.precisions, terms.slopes + terms.precisions * centred)
 
@@ -134,40 +148,44 @@ class NaturalPass:
             core += dense.matmul(gain, each[:-1])
             core.addr_(mean, each[-1] - each[:-1] @ mean)
 
-        def share(rows: slice, chunk: Tensor) -> Vector:
+        def share(rows: slice, chunk: Tensor) -> Tensor:
             by_chunk = dense.matmul(self.slopes[rows], means.T)
             for gain, precisions in zip(removed, self.precisions[rows].T, strict=True):
                 by_chunk.addcmul_(precisions[:, None], dense.matmul(chunk, gain))
-            return projection.cross_gradient(rows, by_chunk)
+            return torch.from_numpy(projection.cross_gradient(rows, by_chunk))
 
         tiles, points = self.observed.tiles, self.observed.points
         by_kernel = tiles.diag_gradient(points, -0.5 * self.precisions.sum(dim=1))
-        by_kernel += sum(projection.map(share))
+        projection.add_up(share, crossed := torch.zeros(len(by_kernel), dtype=torch.float64))
+        by_kernel += crossed.numpy()
         by_kernel += projection.own_gradient(dense.mirrored(core).mul_(-0.5))
         return np.append(by_kernel, self._own_gradient)
 
-    def posterior(self, rows: Tensor) -> Posterior:
-        """`rows` are the inducing ones."""
-        data, projection = self.observed.data, self.projection
-        inputs, weights = inducing_among(data.inputs, rows), projection.unwhitened(self.q.means).T
-        shared = {"centre": data.centre, "inputs": inputs, "inducing": inputs}
-        return independent(
-            [
-                InducingPosterior(
-                    **shared, weights=own, factor=projection.factor, inner_factor=inner
-                )
-                for own, inner in zip(weights, self.q.factors, strict=True)
-            ]
-        )
+
+def posterior_of(q: Gaussians, projection: Projection, data: Dataset, rows: Tensor) -> Posterior:
+    """`rows` are the inducing ones."""
+    inputs, weights = inducing_among(data.inputs, rows), projection.unwhitened(q.means).T
+    shared = {"centre": data.centre, "inputs": inputs, "inducing": inputs}
+    return independent(
+        [
+            InducingPosterior(**shared, weights=own, factor=projection.factor, inner_factor=inner)
+            for own, inner in zip(weights, q.factors, strict=True)
+        ]
+    )
+
+
+def exact_for(observed: Observed, projection: Projection, sites: Sites) -> Gaussians:
+    """The q of these sites, which suit a new kernel far better than an old q does."""
+    shifts = sites.shifts - sites.precisions * observed.offsets
+
+    def share(rows: slice, chunk: Tensor) -> Tensor:
+        return site_shares(chunk, sites.precisions[rows], shifts[rows])
+
+    return Gaussians(_summed(projection, shifts.shape[1], share))
 
 
 def from_sites(observed: Observed, projection: Projection, sites: Sites) -> NaturalPass:
-    """At the q that is exact for these sites, which suit a new kernel far better than an old q."""
-    shifts = sites.shifts - sites.precisions * observed.offsets
-    natural = _summed(
-        projection, lambda rows, chunk: site_shares(chunk, sites.precisions[rows], shifts[rows])
-    )
-    return NaturalPass(observed, projection, Gaussians(natural))
+    return NaturalPass(observed, projection, exact_for(observed, projection, sites))
 
 
 class _Step(NamedTuple):
@@ -177,13 +195,13 @@ class _Step(NamedTuple):
 
     @property
     def promise(self) -> float:
-        return 0.5 * float(torch.linalg.vector_norm(self.residual)) ** 2
+        return ranks.agreed_float(0.5 * float(torch.linalg.vector_norm(self.residual)) ** 2)
 
 
 def _mixed(steps: list[_Step], length: float) -> Tensor:
     """The mixture of these steps whose gradients most nearly cancel (Anderson 1965)."""
     residuals = torch.stack([step.residual for step in steps])
-    products = dense.matmul(residuals, residuals.T).cpu().numpy()
+    products = ranks.agreed(dense.matmul(residuals, residuals.T)).cpu().numpy()
     shares = np.linalg.solve(products + 1e-6 * np.diag(products.diagonal()), np.ones(len(steps)))
     natural = torch.zeros_like(steps[0].start)
     for step, share in zip(steps, (shares / shares.sum()).tolist(), strict=True):
@@ -198,7 +216,8 @@ def converge(
 
     A step that lowers the bound, or leaves no valid covariance, is taken again at half the length.
     """
-    depth = min(_DEPTH, max(1, _REMEMBERED_ENTRIES // sweep.target.numel()))
+    depth = kept_entries(sweep.observed.data.room) // 2 // sweep.target.numel()
+    depth = min(_DEPTH, max(1, depth))
     steps, length = [_Step(sweep.q.natural, sweep.target, sweep.residual())], 1.0
     values: list[float] = []
     for _ in range(_MOST_SWEEPS):

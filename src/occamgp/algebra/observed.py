@@ -42,12 +42,14 @@ class Observed(ABC):
 
     Attributes:
         offsets: (C,) the constant in each function's prior mean.
+        own_parameters: How many are not the kernel's.
     """
 
     data: Dataset
     tiles: Tiles
     points: Tensor
     offsets: Tensor
+    own_parameters: int
 
     def __len__(self) -> int:
         return len(self.points)
@@ -96,7 +98,7 @@ class GaussianRows(Observed):
             model.tiles,
             model.points,
         )
-        self.offsets = model.targets.new_zeros(1)
+        self.offsets, self.own_parameters = model.targets.new_zeros(1), model.noise_slopes.shape[1]
 
     def terms(self, rows: slice, mean: Tensor, variance: Tensor) -> Terms:
         precisions, misfit = 1 / self.model.noise[rows, None], self.model.targets[rows, None] - mean
@@ -126,6 +128,7 @@ class LatentRows(Observed):
         self.tiles = tiles_for(gp.covariance, data.centre)
         self.points = self.tiles.points(data.inputs)
         self.offsets = data.targets.new_tensor(gp.mean.constant)
+        self.own_parameters = len(gp.likelihood.free_parameters()) + len(gp.mean.free_parameters())
 
     def row_offsets(self, rows: slice = slice(None)) -> Tensor | float:
         """(n, 1)."""
@@ -148,6 +151,17 @@ class LatentRows(Observed):
         unit = self.gp.mean.unit
         gradient = flatten([*own, unit * slopes.sum(dim=0)] if unit else own)
         return Terms(float(value.detach()), slopes, -2 * by_variance, gradient)
+
+    @torch.no_grad()
+    def expected(self, mean: Tensor, variance: Tensor, *, proven: bool = False) -> Tensor:
+        """(N,) each row's expected log likelihood, or a `proven` bound on it."""
+        found = []
+        for rows, own in self.likelihood.in_spans(len(self), 65536):
+            of = own.log_prob_bound if proven else own.expected_log_prob
+            found.append(
+                of(self.data.targets[rows], mean[rows] + self.row_offsets(rows), variance[rows])
+            )
+        return torch.cat(found) * self.data.counts
 
     def first_sites(self) -> Sites:
         precisions, values = self.likelihood.first_sites(self.data.targets)

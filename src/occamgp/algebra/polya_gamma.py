@@ -29,6 +29,8 @@ def bound(signs: Tensor, mean: Tensor, square: Tensor, tilt: Tensor) -> Tensor:
 class LogisticRows(Observed):
     """Targets of -1 and 1, whose logit is `scale` times the function."""
 
+    own_parameters = 0
+
     def __init__(self, data: Dataset, kernel: Kernel, scale: float) -> None:
         self.data, self.tiles, self._scale = data, tiles_for(kernel, data.centre), scale
         self.points, self.offsets = self.tiles.points(data.inputs), data.targets.new_zeros(1)

@@ -5,7 +5,7 @@ Chunks of V are kept, transposed, while they fit in an allowance, and recomputed
 
 import math
 from collections.abc import Callable, Iterable
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -108,15 +108,19 @@ class Projection:
         spans = spans_of(len(self._points))[mine]
         return self._tiles.run(lambda rows: work(rows, self._chunk(rows)), spans)
 
-    def sum(self, work: Callable[[slice, Tensor], Tensor]) -> Tensor:
-        return reduce(Tensor.add_, self.map(work))
+    def add_up(
+        self, work: Callable[[slice, Tensor], Tensor], total: Tensor, *filled: Tensor
+    ) -> Tensor:
+        """Into `total`. It starts at zero, as do any tensors whose rows the work has `filled`."""
+        with ranks.divided(total, *filled) as mine:
+            for share in self.map(work, mine):
+                total += share
+        return total
 
     def reduced(self, right: Tensor) -> Tensor:
         """(M, R) the chunks, transposed, times right (N, R)."""
-        with ranks.divided(out := right.new_zeros(len(self.inducing), right.shape[1])) as mine:
-            for share in self.map(lambda rows, chunk: dense.matmul(chunk.T, right[rows]), mine):
-                out += share
-        return out
+        out = right.new_zeros(len(self.inducing), right.shape[1])
+        return self.add_up(lambda rows, chunk: dense.matmul(chunk.T, right[rows]), out)
 
     def expanded(self, coefficients: Tensor) -> Tensor:
         """(N, R) the chunks times coefficients (M, R)."""

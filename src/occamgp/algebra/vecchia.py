@@ -49,6 +49,23 @@ def near_and_far(find: Find, queries: Tensor, limits: Tensor, count: int, strata
     return found
 
 
+def all_around(tiles: Tiles, points: Tensor, count: int, strata: int) -> Tensor:
+    """(N, m + 1) int32: about `count` of the other rows, `near_and_far`, and then itself."""
+    size, find = len(points), tiles.finder(points)
+    count, own = min(count + 1, size), torch.arange(size, device=points.device)
+    with ranks.divided(found := own.new_zeros(size, count, dtype=torch.int32)) as mine:
+        for rows in own[mine].split(AT_ONCE // count):
+            near = near_and_far(find, points[rows], torch.full_like(rows, size), count, strata)
+            found[rows] = without_itself(near, rows)
+    return found
+
+
+def without_itself(found: Tensor, rows: Tensor) -> Tensor:
+    """Each row (n,) moves from its place among its neighbours (n, m + 1) to the end."""
+    own = rows[:, None].int()
+    return torch.cat([found.masked_fill(found == own, -1).sort(dim=1).values[:, 1:], own], dim=1)
+
+
 def logdet_from(rows: Tensor, size: int) -> float:
     """The bound on logdet Kh for `size` rows; an estimate of it if `rows` are a sample."""
     return -2 * size * float(rows[:, -1].log().mean())

@@ -30,7 +30,7 @@ from occamgp.tables.training import TrainingTable
 
 _REGRESSION, _CLASSIFICATION = "regression", "classification"
 _FEW_VALUES = 20
-_OF_REGRESSION = ("heteroscedastic", "warp", "mean", "memory_limit")
+_OF_REGRESSION = ("heteroscedastic", "warp", "mean")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,14 +131,6 @@ def _perhaps_classes(targets: Floats, names: list[str]) -> list[str]:
     ]
 
 
-def _check_classes(name: str, asked: dict[str, bool]) -> None:
-    for what in filter(asked.get, asked):
-        raise InputError(
-            f"Target {quoted(name)} is read as classes, and {what} is only for regression; do "
-            "without, or use --task regression."
-        )
-
-
 def _table_or_sample(
     path: Path, hints: Hints, roles: Roles, memory: Memory, options: dict[str, Any]
 ) -> tuple[Table, Lazy | None]:
@@ -183,7 +175,6 @@ def _read(
     *,
     deep: bool,
     report: Path | None,
-    checkpoint: bool,
 ) -> TrainingTable:
     """It also puts the names of the categories among the `options`."""
     ranks, memory = launched()[1], Memory.of(options["memory_limit"], policy)
@@ -210,15 +201,11 @@ def _read(
             f"{flag_of(min(roles.conditions))} needs one layer, and a table that memory holds."
         )
     if _classifies(cells, aims, roles, options):
-        _check_classes(
-            names[0],
-            {
-                "a table too large for memory": lazy is not None,
-                "--memory-limit": options["memory_limit"] is not None,
-                "--checkpoint": checkpoint,
-                "sharing a fit among ranks": ranks > 1,
-            },
-        )
+        if lazy is not None:
+            raise InputError(
+                f"Target {quoted(names[0])} is read as classes, and only regression can stream a "
+                "table too large for memory; give fewer rows, or use --task regression."
+            )
         labels = labels_in(cells, aims[0])
         targets = labels.codes[:, None]
     else:
@@ -272,7 +259,7 @@ def read_training(path: Path, hints: Hints, roles: Roles, policy: Policy) -> Tra
     """For a regression at the defaults, which needs all its rows."""
     options = {"memory_limit": None, "random_state": 0, "mean": "constant"}
     options |= dict.fromkeys(("heteroscedastic", "warp", "likelihood", "kernel"), "auto")
-    table = _read(path, hints, roles, options, policy, deep=False, report=None, checkpoint=False)
+    table = _read(path, hints, roles, options, policy, deep=False, report=None)
     if table.source is not None:
         raise InputError(f"{path} is too large for memory; give fewer series, or later rows.")
     return table
@@ -322,7 +309,6 @@ def fit_file(
         policy,
         deep=bool(deep),
         report=report,
-        checkpoint=checkpoint is not None,
     )
     gaussian = options["likelihood"] in ("auto", "gaussian") and table.classes is None
     gaussian &= table.conditions.columns.keys() <= {WEIGHT}

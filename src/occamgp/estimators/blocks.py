@@ -39,7 +39,7 @@ def _in_own_units(task: Task, errors: leave_one_out.Errors) -> list[float]:
     tried = rows.group < len(centres)
     medians = (centres if warp is None else warp.inverse(centres))[rows.group[tried]]
     error = np.sqrt(np.mean((medians - rows.targets[tried]) ** 2))
-    return [float(error), float(np.mean(np.abs(residuals) < 1.959964))]
+    return [float(error), leave_one_out.coverage(errors.residuals)[0.95]]
 
 
 def blocks_left_out(task: Task, model: FiniteGP, run: Run) -> list[float] | None:

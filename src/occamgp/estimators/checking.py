@@ -48,15 +48,14 @@ _OTHER_NOISE = (
 )
 
 
-# Half-widths in standard deviations, and the coverage of each that passes without a warning.
-_INTERVALS = {0.95: (1.959964, 0.92, 0.98), 0.5: (0.674490, 0.35, 0.65)}
+_INTERVALS = {0.95: (0.92, 0.98), 0.5: (0.35, 0.65)}  # the coverages that pass without a warning
 
 
 def _calibration(
     coverage: dict[float, float], rows: int, remedy: str, *, noise_free: bool = False
 ) -> Iterator[str]:
     for level, share in coverage.items():
-        _, least, most = _INTERVALS[level]
+        least, most = _INTERVALS[level]
         chance = math.sqrt(level * (1 - level) / rows)
         narrow = share < min(least, level - 3 * chance)
         if narrow or (share > max(most, level + 3 * chance) and not noise_free):
@@ -101,8 +100,7 @@ def _coverage(model: FiniteGP, run: Run) -> tuple[dict[float, float], int]:
             sizes = leave_one_out.locally(model, *some).residuals.abs()
     except NumericalError:
         return {}, 0
-    inside = {level: (sizes <= limits[0]).double().mean() for level, limits in _INTERVALS.items()}
-    return {level: float(share) for level, share in inside.items()}, len(sizes)
+    return leave_one_out.coverage(sizes), len(sizes)
 
 
 def _noise(best: Trained, model: FiniteGP, floor: float, floored: int) -> Iterator[str]:
@@ -209,7 +207,7 @@ def check_numbers(gp: GP, posterior: Posterior, data: Dataset, run: Run) -> Chec
     mean, variance = (each[:, 0].numpy() for each in scores.cavities_of(gp, posterior, some))
     likelihood = gp.likelihood.for_rows(some.conditions)
     sizes = np.abs(scores.normal_scores(likelihood, targets[: len(some)], mean, variance))
-    coverage = {level: float(np.mean(sizes <= each[0])) for level, each in _INTERVALS.items()}
+    coverage = leave_one_out.coverage(torch.from_numpy(sizes))
     coverage = {} if np.isnan(sizes).any() else coverage
     warnings = [
         *_calibration(coverage, len(some), _POOR_FIT),

@@ -1,6 +1,7 @@
 """Gaussian-process classification with scikit-learn's interface."""
 
 import copy
+import os
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -12,11 +13,13 @@ from occamgp import checks
 from occamgp.errors import InputError
 from occamgp.estimators import options
 from occamgp.estimators.predicting import Classifying
+from occamgp.estimators.running import Prepared, prepared, run_of
 from occamgp.estimators.stacking import StackedFit
 from occamgp.estimators.training import TargetFit
 from occamgp.fitted.gp_model import GPModel
 from occamgp.fitted.model import KeptRows
 from occamgp.inference.methods import AUTO, METHODS, is_variational
+from occamgp.inference.vecchia import Vecchia
 from occamgp.kernels import Kernel
 from occamgp.likelihoods import Likelihood, named
 from occamgp.likelihoods.classes import Bernoulli, Softmax
@@ -24,7 +27,7 @@ from occamgp.likelihoods.named import name_of
 from occamgp.likelihoods.one_hot import OneHot
 from occamgp.likelihoods.ordinal import Ordinal
 from occamgp.policy import Policy
-from occamgp.runtime import progress, threads
+from occamgp.runtime import progress
 from occamgp.runtime.run import fit_all
 from occamgp.selection.proposals import SearchSpace
 from occamgp.tables import inputs
@@ -54,6 +57,8 @@ def _likelihood_for(given: Any, method: str, table: TrainingTable, policy: Polic
         raise InputError(f"The likelihood {name!r} is for two classes, not {classes}; use 'auto'.")
     if isinstance(found, OneHot) and method != AUTO:
         raise InputError(f"The likelihood {name!r} has a closed form; leave method at 'auto'.")
+    if method == Vecchia.name and not found.has_one_function:
+        raise InputError(f"Method {method!r} is for two classes or ordered ones; use 'auto'.")
     return found
 
 
@@ -65,8 +70,8 @@ class GPClassifier(Classifying[GPModel]):
             on the classes' codes; "auto" takes the last for many rows or classes, and "ordinal"
             for an ordered Categorical. Or a `Likelihood` of the classes' numbers, counted from 0,
             given one function.
-        method: "auto", "svgp" or "inverse_free".
-        tolerance: The nats per row that more inducing points may still offer at the end.
+        method: "auto", "svgp", "inverse_free" or, for one function, "neighbours".
+        tolerance: The nats per row that more inducing points or neighbours may still offer.
 
     The other options are those of `GPRegressor`.
 
@@ -87,6 +92,7 @@ class GPClassifier(Classifying[GPModel]):
         average: bool = True,
         tolerance: float = 0.05,
         time_limit: float | None = None,
+        memory_limit: float | str | None = None,
         device: str | torch.device = "auto",
         random_state: int | np.random.RandomState | None = 0,
         verbose: bool | str = "auto",
@@ -98,18 +104,29 @@ class GPClassifier(Classifying[GPModel]):
         self.average = average
         self.tolerance = tolerance
         self.time_limit = time_limit
+        self.memory_limit = memory_limit
         self.device = device
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        checkpoint: str | os.PathLike[str] | None = None,
+        distributed: bool = False,
+    ) -> Self:
         """Fit to inputs X (N, D) and labels y (N,) of any kind; None and NaN are missing.
 
         Ctrl-C leaves the estimator fitted with the best state so far, and is then raised again.
+        `checkpoint` and `distributed` are as in `GPRegressor.fit`.
         """
         device, shown = options.device_for(self.device, X), progress.Display(self.verbose)
         table = X if isinstance(X, TrainingTable) else self._table(X, y)
-        method = checks.one_of("method", self.method, [AUTO, *filter(is_variational, METHODS)])
+        method = checks.one_of(
+            "method", self.method, [AUTO, Vecchia.name, *filter(is_variational, METHODS)]
+        )
         kernels, adapt = options.candidate_kernels(self.kernel, table.layout)
         likelihood = _likelihood_for(self.likelihood, method, table, self.policy)
         space = SearchSpace(
@@ -119,16 +136,19 @@ class GPClassifier(Classifying[GPModel]):
             method=method,
             average=checks.switch("average", self.average),
         )
-        run = options.run_from(
-            self.tolerance, self.time_limit, self.random_state, self.policy, device, shown.show
-        )
-        with threads.team():
-            free = len(kernels) > 1 and method == AUTO and self.likelihood == AUTO
-            free &= not isinstance(likelihood, Ordinal)
-            fit = StackedFit(table, space, run) if free else TargetFit(table, 0, space, run)
-            table.accepted()
-            with shown:
-                targets, interrupt = fit_all([fit], run)
+        assert table.classes is not None
+        size = len(table.encoded), table.encoded, len(table.classes)
+        run = run_of(self, shown, device, *size, checkpoint=checkpoint, distributed=distributed)
+        free = len(kernels) > 1 and method == AUTO and self.likelihood == AUTO
+        stacks = free and not isinstance(likelihood, Ordinal)
+
+        def prepare() -> tuple[list[Prepared], None]:
+            return [
+                StackedFit(table, space, run) if stacks else TargetFit(table, 0, space, run)
+            ], None
+
+        with prepared(table, space, run, shown, prepare) as fits:
+            targets, interrupt = fit_all(fits, run)
         kept, rows = KeptRows(table.encoded, table.targets).sample(), len(table.encoded)
         model = GPModel(layout=table.layout, targets=targets, rows=rows, training=kept)
         return self._finish(model, interrupt)

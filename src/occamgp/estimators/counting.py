@@ -8,6 +8,7 @@ from scipy.special import log_ndtr
 from scipy.stats import nbinom
 
 from occamgp.algebra import leave_one_out
+from occamgp.conditions import EXPOSURE
 from occamgp.errors import InputError, NumericalError
 from occamgp.estimators.training import TargetFit
 from occamgp.evidence import best_known
@@ -20,6 +21,8 @@ from occamgp.kernels.temporal import has_time
 from occamgp.likelihoods.base import Likelihood
 from occamgp.likelihoods.counts import Poisson
 from occamgp.likelihoods.dispersed import NegativeBinomial
+from occamgp.model.means import Mean
+from occamgp.runtime import ranks
 from occamgp.runtime.run import Run
 from occamgp.selection.proposals import SearchSpace
 from occamgp.tables.table import Floats
@@ -28,12 +31,24 @@ from occamgp.tables.training import TrainingTable
 _DISPERSIONS = np.geomspace(1e-3, 10, 17)  # of which the first stands for Poisson's
 
 
-def may_be_counts(values: Floats, run: Run) -> bool:
+def _may_be_counts(values: Floats, run: Run) -> bool:
     """Large counts are as good as continuous, and zeros and ones alone are no counts."""
     values, policy = values[~np.isnan(values)], run.policy
     whole = not np.any(values % 1) and values.min() >= 0 and values.max() > 1
     small = np.quantile(values, 0.1) <= policy.small_count
     return bool(whole and small and policy.observed_from <= len(values) <= policy.long_table)
+
+
+def compares_counts(table: TrainingTable, index: int, space: SearchSpace, run: Run) -> bool:
+    """Given that the likelihood is left to the fit. A mean or a warp asks for Gaussian noise."""
+    if EXPOSURE in table.conditions.columns:
+        return True
+    plain = space.outliers and space.mean.name == Mean.name
+    return (
+        plain
+        and not (space.warp or space.heteroscedastic)
+        and _may_be_counts(table.targets[:, index], run)
+    )
 
 
 def _left_out(rows: TrainingRows, run: Run) -> tuple[Floats, Floats]:
@@ -90,14 +105,15 @@ class CountFit(TargetFit):
         # Only if a count's distribution does better around the same means is one worth a fit.
         means = means.clip(min=0.1 * min(1.0, rows.values.mean()))
         tried = [nbinom.logpmf(rows.values, 1 / a, 1 / (1 + a * means)).sum() for a in _DISPERSIONS]
-        if not max(tried) > logs.sum() + margin:
+        if not ranks.agreed_number(max(tried) > logs.sum() + margin):
             return first
-        kind = Poisson if tried[0] > max(tried) - margin else NegativeBinomial
+        kind = Poisson if ranks.agreed_number(tried[0] > max(tried) - margin) else NegativeBinomial
         if (other := self._under(kind(), run)) is None:
             return first
         theirs = scores.left_out(self._rows(other, run)).log_density
         gains = theirs[rows.present] - logs
-        return other if gains.sum() > margin + gains.std() * math.sqrt(len(gains)) else first
+        wins = gains.sum() > margin + gains.std() * math.sqrt(len(gains))
+        return other if ranks.agreed_number(wins) else first
 
     def fit(self, run: Run) -> TargetModel:
         self._first = first = super().fit(run)

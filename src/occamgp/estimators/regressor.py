@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any, Self
 
@@ -17,20 +17,20 @@ from occamgp.conditions import CENSORED, EXPOSURE, TRIALS, WEIGHT, Conditions
 from occamgp.errors import InputError, warn
 from occamgp.estimators import options, streaming
 from occamgp.estimators.base import by_target
-from occamgp.estimators.counting import CountFit, may_be_counts
+from occamgp.estimators.counting import CountFit, compares_counts
 from occamgp.estimators.experiments import Experimenting
 from occamgp.estimators.explaining import Explaining
 from occamgp.estimators.forecasting import Forecasting
 from occamgp.estimators.functions import OfFunctions
 from occamgp.estimators.observing import suited
 from occamgp.estimators.relating import related_if_better
+from occamgp.estimators.running import prepared, run_of
 from occamgp.estimators.training import TargetFit
 from occamgp.estimators.updating import is_no_count, is_outside_warp, updated
 from occamgp.fitted.gp_model import GPModel
 from occamgp.fitted.model import KeptRows, one_or_all
 from occamgp.fitted.target import TargetModel
 from occamgp.fitted.training_rows import training_of
-from occamgp.inference.inverse_free import InverseFree
 from occamgp.inference.methods import AUTO, METHODS
 from occamgp.kernels import Kernel
 from occamgp.likelihoods import Likelihood, named
@@ -38,8 +38,8 @@ from occamgp.likelihoods.gaussian import Gaussian
 from occamgp.likelihoods.named import name_of
 from occamgp.model.gp import GP
 from occamgp.model.means import Mean, mean_from
-from occamgp.runtime import progress, ranks, threads
-from occamgp.runtime.machine import Memory, columns_held
+from occamgp.runtime import progress, threads
+from occamgp.runtime.machine import Memory
 from occamgp.runtime.run import Run, fit_all
 from occamgp.selection.proposals import SearchSpace
 from occamgp.tables import inputs
@@ -68,8 +68,8 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
         likelihood: "auto" for Gaussian noise with any outliers set apart, or one for counts if they
             fit it better; "gaussian", "student_t", "poisson", "negative_binomial", "binomial", or a
             `Likelihood`.
-        method: "auto", "svgp" or "inverse_free"; for Gaussian noise also "exact", "sgpr", "cglb",
-            "neighbours" or, for kernels along one input, "state_space".
+        method: "auto", "neighbours", "svgp" or "inverse_free"; for Gaussian noise also "exact",
+            "sgpr", "cglb" or, for kernels along one input, "state_space".
         categorical: Names or positions of columns that are categories, whatever they hold.
         heteroscedastic: Whether the noise varies with the inputs; "auto" asks the evidence.
         warp: Whether to warp a positive or skewed target; "auto" asks the evidence. Naming a
@@ -159,21 +159,23 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
         device, shown = options.device_for(self.device, X), progress.Display(self.verbose)
         given = {EXPOSURE: exposure, TRIALS: trials, WEIGHT: sample_weight, CENSORED: censored}
         table = X if isinstance(X, TrainingTable) else self._table(X, y, noise_variance, given)
-        run = self._run(shown, device, len(table.encoded), table.encoded, len(table.names))
-        run = replace(run, checkpoint=checkpoint, distributed=distributed)
-        run = replace(run, device=ranks.own_device(device)) if distributed else run
-        space = self._space(table, run)
-        with threads.team(), run.joined() as speaks:
-            if not speaks:
-                shown.silence()
-            fits, identity = self._fits(table, space, run, shown)
-            with run.recorded(identity):
-                if speaks:
-                    table.accepted()
-                with shown:
-                    targets, interrupt = fit_all(fits, run)
-                    if interrupt is None and self._relates(table, space, run):
-                        targets, interrupt = related_if_better(table, targets, run)
+        size = len(table.encoded), table.encoded, len(table.names)
+        run = run_of(
+            self,
+            shown,
+            device,
+            *size,
+            curves=self._varies,
+            checkpoint=checkpoint,
+            distributed=distributed,
+        )
+        space = self._space(table)
+        with prepared(
+            table, space, run, shown, partial(self._fits, table, space, run, shown)
+        ) as fits:
+            targets, interrupt = fit_all(fits, run)
+            if interrupt is None:
+                targets, interrupt = related_if_better(table, targets, space, run)
         source = table.source
         model = GPModel(
             layout=table.layout,
@@ -221,18 +223,6 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
             notices=notices,
         )
 
-    def _run(
-        self, shown: progress.Display, device: torch.device, count: int, like: Floats, targets: int
-    ) -> Run:
-        """For `count` rows `like` these."""
-        run = options.run_from(
-            self.tolerance, self.time_limit, self.random_state, self.policy, device, shown.show
-        )
-        gappy = int(np.isnan(like).any(axis=0).sum())
-        held = columns_held(like.shape[1], gappy, curves=self._varies)
-        memory = Memory.of(self.memory_limit, self.policy)
-        return replace(run, room=memory.room_beside(count, held, targets))
-
     def _likelihood(self) -> Likelihood:
         names = [AUTO, *named.names(for_classes=False)]
         return options.likelihood_from(self.likelihood, names) or Gaussian()
@@ -241,24 +231,6 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
     def _chooses(self) -> bool:
         """Whether the likelihood is left to the fit."""
         return isinstance(self.likelihood, str) and self.likelihood == AUTO
-
-    def _relates(self, table: TrainingTable, space: SearchSpace, run: Run) -> bool:
-        """Whether the targets may share a GP, which has no noise that varies."""
-        plain = self.mean == "constant" and not (
-            self._varies or table.conditions or run.distributed
-        )
-        given = table.known_noise is not None or table.source is not None or space.method != AUTO
-        return plain and not given and len(space.kernels) > 1 and space.average
-
-    def _compares_counts(
-        self, table: TrainingTable, index: int, space: SearchSpace, run: Run
-    ) -> bool:
-        if EXPOSURE in table.conditions.columns:
-            return self._chooses
-        # The options that need Gaussian noise ask for it.
-        plain = self.memory_limit is run.checkpoint is None and not run.distributed
-        plain &= space.outliers and self.mean == "constant" and not (self._warps or self._varies)
-        return plain and may_be_counts(table.targets[:, index], run)
 
     @property
     def _warps(self) -> bool:
@@ -269,13 +241,13 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
     def _varies(self) -> bool:
         return bool(options.switch_or_auto("heteroscedastic", self.heteroscedastic))
 
-    def _space(self, table: TrainingTable, run: Run) -> SearchSpace:
+    def _space(self, table: TrainingTable) -> SearchSpace:
         """The options, checked."""
         if table.source is not None:
             self._check_streamed(by_row=table.known_noise is not None or bool(table.conditions))
         warps = self.warp is not False and self.mean in ("constant", "linear")
         likelihood = suited(self._likelihood(), table.conditions, auto=self._chooses, warps=warps)
-        self._check_options(likelihood, table.known_noise, run, table.conditions)
+        self._check_options(likelihood, table.known_noise, table.conditions)
         mean = mean_from(self.mean, len(table.layout.columns))
         if self._warps and not mean.has_constant:
             raise InputError(
@@ -306,36 +278,23 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
 
     def _fits(
         self, table: TrainingTable, space: SearchSpace, run: Run, shown: progress.Display
-    ) -> tuple[list[TargetFit], bytes]:
-        """Each target's, and the digest by which ranks and a checkpoint know the same work."""
-        source, indices, checksums = table.source, range(len(table.names)), []
-        given = [
-            table.encoded,
-            table.targets,
-            table.known_noise,
-            *table.conditions.columns.values(),
-            table.layout,
-            source and source.rows,
-        ]
-        identity = run.agree_on(
-            lambda: [*space.identity(), run.tolerance, run.seed, run.room, *given]
-        )
-        if source is None:
+    ) -> tuple[list[TargetFit], object]:
+        """Each target's, and the checksums of any rows that are streamed."""
+        indices = range(len(table.names))
+        if table.source is None:
             kinds = (
-                CountFit if self._compares_counts(table, i, space, run) else TargetFit
+                CountFit if self._chooses and compares_counts(table, i, space, run) else TargetFit
                 for i in indices
             )
-            fits = [kind(table, i, space, run) for i, kind in enumerate(kinds)]
-        else:
-            with shown:
-                census = streaming.Census.of(source, table.targets, run.budget)
-            fits = [streaming.StreamedFit(table, i, space, run, census) for i in indices]
-            checksums = census.checksums
-        centred = (fit.task.data.targets.cpu().numpy() for fit in fits)  # which shows any mean
-        return fits, run.agree_on(lambda: [identity, checksums, *centred])
+            return [kind(table, i, space, run) for i, kind in enumerate(kinds)], None
+        with shown:
+            census = streaming.Census.of(table.source, table.targets, run.budget)
+        return [
+            streaming.StreamedFit(table, i, space, run, census) for i in indices
+        ], census.checksums
 
     def _check_options(
-        self, likelihood: Likelihood, known: Floats | None, run: Run, conditions: Conditions
+        self, likelihood: Likelihood, known: Floats | None, conditions: Conditions
     ) -> None:
         if known is not None and WEIGHT in conditions.columns:
             raise InputError(
@@ -347,21 +306,9 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
                 "heteroscedastic, which learns it; choose one."
             )
         method = options.method_from(self.method)
-        of_scale = [
-            (self.memory_limit is not None, "A memory limit"),
-            (run.checkpoint is not None, "A checkpoint"),
-            (run.distributed, "Sharing a fit among ranks"),
-        ]
-        for what in (what for given, what in of_scale if given and method == InverseFree.name):
-            raise InputError(f"{what} does not go with method {method!r}; use 'svgp'.")
-        if run.checkpoint is not None and self.random_state is None:
-            raise InputError(
-                "A checkpoint repeats the fit's choices; give a whole number as random_state."
-            )
         if likelihood.is_conjugate:
             return
         for given, what in (
-            *of_scale,
             (self._warps and not likelihood.is_normal_once_warped, "A warp"),
             (self._varies, "Noise that varies (heteroscedastic)"),
             (known is not None, "A known noise variance"),
@@ -414,10 +361,12 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
         shown, refit = progress.Display(self.verbose), checks.switch("refit", refit)
         method = options.method_from(self.method)
         device = model.targets[0].posterior.centre.device
-        run = self._run(shown, device, model.rows + len(encoded), encoded, len(names))
+        run = run_of(
+            self, shown, device, model.rows + len(encoded), encoded, len(names), curves=self._varies
+        )
         given = {EXPOSURE: exposure, TRIALS: trials, WEIGHT: sample_weight, CENSORED: censored}
         conditions = Conditions.of(~np.isnan(targets).all(axis=1), **given)
-        self._check_options(model.targets[0].gp.likelihood, known, run, conditions)
+        self._check_options(model.targets[0].gp.likelihood, known, conditions)
         warn(*missing_target_notices(targets, names))
         new = KeptRows(encoded, conditions.counted(targets), conditions)
         outside = any(map(is_outside_warp, model.targets, targets.T)) and not self._warps

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from occamgp import evidence
+from occamgp.algebra import leave_one_out
+from occamgp.algebra.finite import widened
 from occamgp.algebra.posterior import Component, ExactPosterior, Posterior
 from occamgp.errors import InputError, NumericalError
 from occamgp.fitted import scores
@@ -15,12 +17,15 @@ from occamgp.fitted.averaged import MixturePredictor
 from occamgp.fitted.model import KeptRows
 from occamgp.fitted.target import TargetModel
 from occamgp.fitted.training_rows import TrainingRows
+from occamgp.inference.methods import AUTO
 from occamgp.kernels.loadings import Loadings
 from occamgp.kernels.temporal import has_time
 from occamgp.likelihoods.gaussian import Gaussian
 from occamgp.model.gp import GP
+from occamgp.model.means import Mean
 from occamgp.runtime.run import Run
 from occamgp.selection.driver import Selection
+from occamgp.selection.proposals import SearchSpace
 from occamgp.selection.related import Alone, fit_together
 from occamgp.selection.tasks import TargetRows
 from occamgp.tables.features import learn_features
@@ -122,15 +127,17 @@ class Relating:
         assert target.features.code is not None
         rows = TrainingRows(self._kept, target.features.code, target, self._run.policy)
         value, share = scores.after_earlier_targets(rows), 1 / len(self._rows)
+        rounding = scores.rounding_of_related(rows)
         own = evidence.Evidence(
             lower=value, upper=value, estimate=value, stderr=0.0, method="exact"
         )
+        own = widened(own, rounding, len(rows.values))
         own = evidence.of_targets(own, rows.values, rows.log_slopes.sum(), inputs=rows.encoded)
         gain = share * selection.average.gain - target.observation_price
-        inside = np.abs(scores.left_out(rows).residual[rows.present]) < 1.959964
+        residuals = torch.from_numpy(scores.left_out(rows).residual[rows.present])
         diagnostics = replace(
             target.diagnostics,
-            coverage=float(inside.mean()),
+            coverage=leave_one_out.coverage(residuals)[0.95],
             warnings=[],
             tried=[],
             tied=[],
@@ -173,10 +180,13 @@ class Relating:
 
 
 def related_if_better(
-    table: TrainingTable, targets: list[TargetModel], run: Run
+    table: TrainingTable, targets: list[TargetModel], space: SearchSpace, run: Run
 ) -> tuple[list[TargetModel], KeyboardInterrupt | None]:
-    """As `fit_all`. They must share dense algebra, and a series keeps its Kalman filter."""
-    suited = all(each.is_gaussian and not has_time(each.gp.kernel) for each in targets)
+    """As `fit_all`. They share dense algebra and a plain noise; a series keeps its filter."""
+    given = table.known_noise is not None or table.source is not None or bool(table.conditions)
+    free = len(space.kernels) > 1 and space.average and space.method == AUTO
+    plain = space.mean.name == Mean.name and not (space.heteroscedastic or run.distributed or given)
+    suited = free and plain and all(t.is_gaussian and not has_time(t.gp.kernel) for t in targets)
     rows, policy = sum(each.evidence.rows for each in targets), run.policy
     if (
         not (suited and 1 < len(targets) <= policy.most_related)

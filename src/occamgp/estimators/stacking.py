@@ -18,6 +18,7 @@ from occamgp.kernels.text import unparse
 from occamgp.likelihoods.one_hot import OneHot
 from occamgp.model.dataset import Dataset
 from occamgp.parameters import Vector
+from occamgp.policy import Policy
 from occamgp.runtime.run import Run
 from occamgp.selection.proposals import SearchSpace
 from occamgp.selection.ranked import ranked_kernel, suits_ranks
@@ -55,19 +56,27 @@ class StackedFit:
 
     def __init__(self, table: TrainingTable, space: SearchSpace, run: Run) -> None:
         self._table, self._space, self._first = table, space, TargetFit(table, 0, space, run)
+        self.task = self._first.task
         self._smooth: TargetModel | None = None
 
     def fit(self, run: Run) -> TargetModel:
-        if not suits_ranks(self._first.task, run):
+        if not suits_ranks(self.task, run):
             return self._first.fit(run)
         self._smooth = smooth = self._first.fit(run.share(2))
-        if not (run := run.share(1)).budget.allows(0.0):
+        if self._is_fine_field(smooth, run.policy) or not (run := run.share(1)).budget.allows(0.0):
             return smooth
-        kernels = [ranked_kernel(self._first.task)]
+        kernels = [ranked_kernel(self.task)]
         second = TargetFit(
             self._table, 0, replace(self._space, kernels=kernels, likelihood=OneHot()), run
         )
         return self._stacked(smooth, second.fit(run), second.task.data)
+
+    def _is_fine_field(self, smooth: TargetModel, policy: Policy) -> bool:
+        """Its detail is beyond inducing points, which is all that so many codes could have."""
+        few = len(self.task.scales.inputs) <= policy.field_inputs
+        return (
+            few and smooth.diagnostics.neighbours > 0 and len(self.task.data) > policy.dense_up_to
+        )
 
     def best_so_far(self, run: Run) -> TargetModel:
         if (smooth := self._smooth) is None:

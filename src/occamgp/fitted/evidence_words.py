@@ -29,6 +29,8 @@ def is_from_below(evidence: Evidence) -> bool:
 def stop_in_words(target: TargetModel) -> str:
     if target.diagnostics.stop_reason == budget.TOLERANCE and is_from_below(target.evidence):
         return "more inducing points would gain less than the tolerance"
+    if target.diagnostics.stop_reason == budget.TOLERANCE and not target.gp.likelihood.is_conjugate:
+        return "more neighbours would gain less than the tolerance"
     return STOPS[target.diagnostics.stop_reason]
 
 

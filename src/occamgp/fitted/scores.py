@@ -14,7 +14,7 @@ from torch import Tensor
 
 from occamgp import evidence
 from occamgp.algebra import chain, leave_one_out
-from occamgp.algebra.finite import FiniteGP
+from occamgp.algebra.finite import FiniteGP, widened
 from occamgp.algebra.leave_one_out import cavities
 from occamgp.algebra.observed import LatentRows
 from occamgp.algebra.posterior import Posterior
@@ -80,7 +80,7 @@ def _scores(rows: TrainingRows, errors: leave_one_out.Errors, *, exact: bool) ->
 def cavities_of(gp: GP, posterior: Posterior, data: Dataset) -> tuple[Tensor, Tensor]:
     """(n, C) on the CPU: the functions' means and variances at training rows, each left out."""
     placed = replace(gp, likelihood=copy.deepcopy(gp.likelihood).to(data.inputs.device))
-    observed = LatentRows(placed, data)
+    observed = LatentRows(placed, replace(data, centre=posterior.centre))
     mean, variance = cavities(observed, posterior)
     return (mean + observed.row_offsets()).cpu(), variance.cpu()
 
@@ -245,6 +245,11 @@ def after_earlier_targets(rows: TrainingRows, given: Any = ()) -> float:
     return -float(((residuals.square() + math.log(2 * math.pi)) / 2 + deviations.log()).sum())
 
 
+def rounding_of_related(rows: TrainingRows) -> float:
+    """Of `after_earlier_targets`, the difference of two evidences like the whole one."""
+    return 2 * rows.model.rounding(weights_for(rows.target.function, rows.model.data))
+
+
 def in_turn(rows: TrainingRows) -> RowScores:
     if exact := is_dense(rows.model, rows.target.function, rows.policy):
         errors = _chain(rows)
@@ -267,7 +272,8 @@ def conditional(rows: TrainingRows, given: list[np.ndarray], run: Run) -> Eviden
     for chosen in given:
         if of_all is not None:
             value = of_all - after_earlier_targets(rows, chosen)
-            part = replace(whole, lower=value, upper=value, estimate=value)
+            part = replace(whole, lower=value, upper=value, estimate=value, stderr=0.0)
+            part = widened(part, rounding_of_related(rows), len(chosen))
         else:
             data = rows.groups(chosen, run.seed).merge(rows.centred[chosen])
             part = evidence_of(

@@ -60,6 +60,11 @@ class Elbo(ABC):
             share = min(1.0, -2 * float(shares @ shares.log()))
             self.allowed, self.gain = share * self.allowed, max(0.004, share * self.gain)
 
+    @property
+    def copies(self) -> int:
+        """How many times as many M x M matrices it holds as Titsias's bound does."""
+        return 1
+
     def select(self, candidate: Candidate, count: int, rows: int) -> Tensor:
         """Up to `count` inducing points among the first `rows`."""
         self.budget.spend(self._unit(candidate, count, rows))
@@ -102,7 +107,7 @@ class Remembered:
         return cls(observed.tiles.kernel, observed.offsets, posterior)
 
     def marginals(self, data: Dataset) -> tuple[Tensor, Tensor]:
-        tiles = tiles_for(self.kernel, data.centre)
+        tiles = tiles_for(self.kernel, self.posterior.centre)
         mean, variance = self.posterior.marginals(tiles, tiles.points(data.inputs))
         return mean + self.offsets, variance
 

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from occamgp.algebra.finite import FiniteGP
+from occamgp.algebra.observed import Observed
 from occamgp.algebra.streamed import Leg
 from occamgp.errors import NumericalError
+from occamgp.model.gp import GP
 from occamgp.numerics.cg import Operator
 from occamgp.numerics.optimise import Evaluation
 from occamgp.parameters import Vector
@@ -47,10 +49,10 @@ def _recalled(budget: Budget, key: Sequence[object], compute: Callable[[], Recor
     return record
 
 
-def _name_of(model: FiniteGP) -> list[object]:
+def _name_of(model: FiniteGP | Observed, gp: GP) -> list[object]:
     """The covariances are there to notice that the code of a user's kernel has changed."""
     tiles, some = model.tiles, model.points[:8]
-    return [len(model), model.gp.theta, tiles.block(some, some).cpu().numpy()]
+    return [len(model), gp.theta, tiles.block(some, some).cpu().numpy()]
 
 
 def evaluation(
@@ -77,7 +79,7 @@ def evaluation(
             record["weights"] = warm.weights.cpu().numpy()
         return record
 
-    record = _recalled(budget, _name_of(model), compute)
+    record = _recalled(budget, _name_of(model, model.gp), compute)
     if warm is not None and "weights" in record:
         warm.weights = model.targets.new_tensor(record["weights"])
 
@@ -98,11 +100,28 @@ def products(budget: Budget, model: FiniteGP) -> Operator:
         return model.multiply
 
     def multiply(right: Tensor) -> Tensor:
-        key = [*_name_of(model), right.cpu().numpy()]
+        key = [*_name_of(model, model.gp), right.cpu().numpy()]
         record = _recalled(budget, key, lambda: {"image": model.multiply(right).cpu().numpy()})
         return right.new_tensor(record["image"])
 
     return multiply
+
+
+def step(budget: Budget, gp: GP, rows: Observed, compute: Callable[[], Record]) -> Record:
+    """Any other step on a GP at these rows. It must change nothing but the budget."""
+    if budget.journal is None:
+        return compute()
+
+    def guarded() -> Record:
+        try:
+            return compute()
+        except NumericalError:
+            return {"failed": np.ones(1)}
+
+    record = _recalled(budget, _name_of(rows, gp), guarded)
+    if "failed" in record:
+        raise NumericalError("the objective broke down here")
+    return record
 
 
 def legs(budget: Budget, model: FiniteGP, inducing: Tensor, blocks: int) -> Leg:
@@ -120,7 +139,9 @@ def legs(budget: Budget, model: FiniteGP, inducing: Tensor, blocks: int) -> Leg:
                 return {}
             return stop | {str(i): total.cpu().numpy().copy() for i, total in enumerate(totals)}
 
-        record = _recalled(budget, [*_name_of(model), inducing.cpu().numpy(), name, start], compute)
+        record = _recalled(
+            budget, [*_name_of(model, model.gp), inducing.cpu().numpy(), name, start], compute
+        )
         if "stop" not in record:
             raise NumericalError("the inducing points do not suit some rows")
         for i, total in enumerate(totals):

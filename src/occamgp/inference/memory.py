@@ -10,14 +10,17 @@ def of_dense(data: Dataset) -> float:
     return 8.0 * len(data) * (len(data) + 2048)
 
 
-def most_inducing(data: Dataset) -> float:
-    """A power of two. Half the room goes to M x M matrices, of which each thread has some."""
+def most_inducing(data: Dataset, copies: int = 1) -> float:
+    """A power of two. Half the room goes to M x M matrices, of which each thread has some.
+
+    Some methods hold several `copies` of them all.
+    """
     if math.isinf(data.room):
         return math.inf
     with threads.team() as workers:
         together = ranks.current()
         count = together.largest(workers.size)[0] if together else workers.size
-    return 2.0 ** math.floor(math.log2(data.room / 16 / (10 + 4 * count)) / 2)
+    return 2.0 ** math.floor(math.log2(data.room / copies / 16 / (10 + 4 * count)) / 2)
 
 
 def most_neighbours(data: Dataset) -> float:

@@ -10,7 +10,7 @@ import torch
 from occamgp.algebra import shared_covariance
 from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.posterior import MeansOnly
-from occamgp.inference import costs
+from occamgp.inference import costs, memory
 from occamgp.inference.base import Inference, Inferred
 from occamgp.inference.blockwise import Blockwise
 from occamgp.inference.candidate import Candidate
@@ -20,6 +20,7 @@ from occamgp.likelihoods.calibration import calibrate
 from occamgp.likelihoods.one_hot import Codes, OneHot
 from occamgp.model.dataset import Dataset
 from occamgp.model.gp import GP
+from occamgp.runtime import ranks
 from occamgp.runtime.run import Run
 
 
@@ -74,6 +75,7 @@ class CodeRegression(Inference):
         policy, rough = self.policy, has_ranks(model.gp.kernel)  # which few points cannot carry
         small = len(model) <= (policy.dense_up_to if rough else policy.infer_exactly_up_to)
         first = len(self._rows) == self.policy.codes_first_inducing
+        small &= 3 * memory.of_dense(self.data) <= self.data.room
         return small and first and self.budget.take(3 * costs.cholesky(model), final=True)
 
     def infer(self, gp: GP) -> Inferred:
@@ -96,7 +98,9 @@ class CodeRegression(Inference):
             posterior=MeansOnly(centre=self.data.centre, inputs=inputs, weights=weights),
             inducing=0 if exactly else len(inputs),
             jitter=solution.jitter,
-            left=0.0 if exactly else self._gains.still_to_gain(-len(model) * loss),
+            left=0.0
+            if exactly
+            else self._gains.still_to_gain(-len(model) * ranks.agreed_float(loss)),
             left_out=np.exp(calibration.log_probabilities(means)),
         )
 
@@ -106,7 +110,8 @@ class CodeRegression(Inference):
 
     @property
     def _next_count(self) -> int:
-        return min(2 * len(self._rows), self.policy.most_inducing, len(self.data) - self._reserved)
+        most = int(min(self.policy.most_inducing, memory.most_inducing(self.data)))
+        return min(2 * len(self._rows), most, len(self.data) - self._reserved)
 
     def refinement_cost(self, gp: GP) -> float:
         count = self._next_count
@@ -117,4 +122,4 @@ class CodeRegression(Inference):
         chances[: self._reserved] = chances[self._rows] = 0.0
         count, chances = self._next_count - len(self._rows), chances / chances.sum()
         more = self._generator.choice(len(chances), count, replace=False, p=chances)
-        self._rows = np.append(self._rows, more)
+        self._rows = np.append(self._rows, ranks.agreed(torch.from_numpy(more)).numpy())

@@ -156,7 +156,7 @@ class Schedule:
             self.bound,
             min(most, int(self._policy.most_inducing / self.bound.functions**0.5)),
         )
-        most = int(min(most, memory.most_inducing(bound.data)))
+        most = int(min(most, memory.most_inducing(bound.data, bound.copies)))
         try:
             if self.best is None:
                 self._at_size(optimise=True)

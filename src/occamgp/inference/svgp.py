@@ -7,23 +7,26 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from occamgp.algebra import bounds, natural
 from occamgp.algebra.nystrom import Nystrom
 from occamgp.algebra.observed import Observed, Sites, observed_by
-from occamgp.algebra.posterior import Posterior
 from occamgp.algebra.projection import Projection
 from occamgp.errors import NumericalError
 from occamgp.evidence import Evidence
+from occamgp.inference import journal
 from occamgp.inference.batches import Batch
 from occamgp.inference.candidate import Candidate
 from occamgp.inference.elbo import Elbo, ElboState, Remembered
 from occamgp.inference.variational import Variational
-from occamgp.model.dataset import Dataset
 from occamgp.model.gp import GP
 from occamgp.numerics.optimise import Evaluation, Optimum
 from occamgp.parameters import Vector
+from occamgp.runtime import ranks
+from occamgp.runtime.budget import Record
 
 _ALWAYS_SWEPT = 3  # whatever the budget, or q would still be a guess
 
@@ -68,73 +71,121 @@ class CollapsedElbo(Elbo):
         )
 
 
-class NaturalElbo(Elbo):
-    """At each setting of the hyperparameters, q is converged anew."""
+def _and_safer(sites: Sites) -> list[Sites]:
+    """Negative precisions may leave no valid q."""
+    return [sites, Sites(*(each * (sites.precisions > 0) for each in sites))]
 
-    _last: Remembered | None = None
-    _sites: tuple[Dataset, Sites] | None = None
+
+class NaturalElbo(Elbo):
+    """At each setting of the hyperparameters, q is converged anew, from the best sites so far."""
+
+    _best: tuple[Observed, Tensor, Sites] | None = None  # with their inducing rows
+    _last: Remembered | None = None  # their posterior, once other rows have needed it
 
     def costs(self, candidate: Candidate, count: int, rows: int) -> tuple[float, float]:
         sweeps = (self.functions * self._unit(candidate, count, n) for n in (rows, len(self.data)))
         return 40 * next(sweeps), 6 * next(sweeps)
 
-    def _start(self, observed: Observed, projection: Projection) -> natural.NaturalPass:
-        """From the best sites so far; if those give no valid q, from safer ones."""
-        sites = None
-        if self._sites is not None and self._sites[0] is observed.data:
-            sites = self._sites[1]
-        elif self._last is not None:
-            sites = self._last.sites(observed)
-        if sites is not None:
-            for kept in (True, sites.precisions > 0):
-                with suppress(NumericalError):
-                    return natural.from_sites(
-                        observed, projection, Sites(*(s * kept for s in sites))
-                    )
-        return natural.from_sites(observed, projection, observed.first_sites())
+    @property
+    def copies(self) -> int:
+        return 2 * self.functions
+
+    @staticmethod
+    def _projection(observed: Observed, inducing: Tensor) -> Projection:
+        return Projection(observed.tiles, observed.points, inducing, room=observed.data.room)
+
+    def _posterior(self, observed: Observed, inducing: Tensor, sites: Sites) -> Remembered | None:
+        projection = self._projection(observed, inducing)
+        for each in _and_safer(sites):
+            with suppress(NumericalError):
+                q = natural.exact_for(observed, projection, each)
+                return Remembered.of(
+                    observed, natural.posterior_of(q, projection, observed.data, inducing)
+                )
+        return None
+
+    def _sites(self, observed: Observed) -> list[Sites]:
+        if self._best is None:
+            return []
+        if self._best[0].data is observed.data:
+            return _and_safer(self._best[2])
+        self._last = self._last or self._posterior(*self._best)
+        return [] if self._last is None else _and_safer(self._last.sites(observed))
 
     def _solve(
-        self, candidate: Candidate, point: Vector, batch: Batch, gain: float, *, final: bool
+        self,
+        candidate: Candidate,
+        observed: Observed,
+        inducing: Tensor,
+        gain: float,
+        *,
+        final: bool,
     ) -> tuple[natural.NaturalPass, float]:
-        observed, sweeps = observed_by(candidate.gp_at(point), batch.data), itertools.count()
-        cost = self.functions * self._unit(candidate, len(batch.inducing), len(batch.data))
+        cost = self.functions * self._unit(candidate, len(inducing), len(observed))
         self.budget.spend(2 * cost)
-        start = self._start(observed, Projection(observed.tiles, observed.points, batch.inducing))
+        projection, sweeps = self._projection(observed, inducing), itertools.count()
+
+        for sites in self._sites(observed):
+            with suppress(NumericalError):
+                start = natural.from_sites(observed, projection, sites)
+                break
+        else:
+            start = natural.from_sites(observed, projection, observed.first_sites())
         return natural.converge(
             start, gain, lambda: self.budget.take(cost, final=final) or next(sweeps) < _ALWAYS_SWEPT
         )
 
-    def _remember(self, sweep: natural.NaturalPass, inducing: Tensor) -> Posterior:
-        self._last = Remembered.of(sweep.observed, sweep.posterior(inducing))
-        self._sites = sweep.observed.data, sweep.sites
-        return self._last.posterior
-
     def optimise(self, candidate: Candidate, batch: Batch, **options: Any) -> Optimum | None:
-        best = -math.inf
+        best, gain = -math.inf, options["gain"] / 20
 
         def evaluate(point: Vector) -> Evaluation:
             nonlocal best
-            sweep, _ = self._solve(candidate, point, batch, options["gain"] / 20, final=False)
-            if (reached := replace(candidate, point=point, value=sweep.value).log_posterior) > best:
-                best = reached
-                self._remember(sweep, batch.inducing)
-            return Evaluation(sweep.value, sweep.gradient())
+            observed = observed_by(gp := candidate.gp_at(point), batch.data)
+
+            def compute() -> Record:
+                sweep, _ = self._solve(candidate, observed, batch.inducing, gain, final=False)
+                sites = torch.stack(sweep.sites).cpu().numpy()
+                return {"found": np.append(sweep.value, sweep.gradient()), "sites": sites}
+
+            record = journal.step(self.budget, gp, observed, compute)
+            value, sites = float(record["found"][0]), observed.offsets.new_tensor(record["sites"])
+            if (reached := replace(candidate, point=point, value=value).log_posterior) > best:
+                best, self._best, self._last = (
+                    reached,
+                    (observed, batch.inducing, Sites(*sites)),
+                    None,
+                )
+            return Evaluation(value, record["found"][1:].copy())
 
         cost = 1.5 * self.functions * self._unit(candidate, len(batch.inducing), len(batch.data))
         return candidate.maximise(evaluate, self.budget, cost=cost, **options)
 
     def evaluate(self, candidate: Candidate, inducing: Tensor) -> ElboState:
-        batch = Batch(self.data, inducing)
-        sweep, promise = self._solve(candidate, candidate.point, batch, self.gain / 50, final=True)
+        observed, live = observed_by(candidate.gp, self.data), []
+
+        def compute() -> Record:
+            sweep, promise = self._solve(candidate, observed, inducing, self.gain / 50, final=True)
+            live.append(sweep)
+            return {"natural": sweep.q.natural.cpu().numpy(), "promise": np.array([promise])}
+
+        record = journal.step(self.budget, candidate.gp, observed, compute)
+        if not live:
+            q = natural.Gaussians(observed.offsets.new_tensor(record["natural"]))
+            live.append(natural.NaturalPass(observed, self._projection(observed, inducing), q))
+        (sweep,) = live
+        posterior = natural.posterior_of(sweep.q, sweep.projection, self.data, inducing)
+        self._best, self._last = (
+            (observed, inducing, sweep.sites),
+            Remembered.of(observed, posterior),
+        )
+        slack = 0.5 * float(sweep.unexplained @ sweep.precisions.abs().sum(dim=1))
         return ElboState(
             value=sweep.value,
-            evidence=sweep.observed.evidence(
-                sweep.mean, sweep.variance, sweep.q.divergence, SVGP.name
-            ),
-            posterior=self._remember(sweep, inducing),
+            evidence=observed.evidence(sweep.mean, sweep.variance, sweep.q.divergence, SVGP.name),
+            posterior=posterior,
             jitter=sweep.projection.jitter,
-            slack=0.5 * float(sweep.unexplained @ sweep.precisions.abs().sum(dim=1)),
-            converged=promise < max(self.gain, 0.1),
+            slack=ranks.agreed_float(slack),
+            converged=record["promise"][0] < max(self.gain, 0.1),
         )
 
 

@@ -20,6 +20,7 @@ from occamgp.inference.base import Inference, Inferred
 from occamgp.inference.candidate import Candidate
 from occamgp.inference.iterative import Iterative, corrected_weights
 from occamgp.inference.local import LocalVecchia
+from occamgp.inference.stand_ins import StandInVecchia
 from occamgp.model.dataset import Dataset
 from occamgp.model.gp import GP
 from occamgp.numerics.optimise import Evaluation
@@ -33,14 +34,20 @@ class Vecchia(Iterative):
     _found: tuple[Tensor, int, Tensor] | None = None
 
     @classmethod
+    def supports(cls, gp: GP) -> bool:
+        return super().supports(gp) or StandInVecchia.supports(gp)
+
+    @classmethod
     def check(cls, gp: GP, data: Dataset, run: Run) -> None:
-        if len(data) > run.policy.long_table:
+        if len(data) > run.policy.long_table and gp.likelihood.is_conjugate:
             model = FiniteGP(gp, data)
             if not (costs.affords_products(model, run.policy) or model.tiles.has_trees):
                 cls._refuse_products(data)
 
     @classmethod
     def sized_for(cls, gp: GP, data: Dataset, run: Run, *, to_train: bool) -> Inference:
+        if StandInVecchia.supports(gp):
+            return StandInVecchia(data, run)
         model, policy = FiniteGP(gp, data), run.policy
         held = memory.most_neighbours(data) >= policy.fewest_neighbours
         run.allow_for(len(data))

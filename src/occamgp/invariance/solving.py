@@ -148,7 +148,7 @@ def logistic(
     rows = LogisticRows(data, Averaged(), scale)
     sweep = natural.from_sites(rows, Projection(rows.tiles, points, inducing), rows.first_sites())
     sweep, _ = natural.converge(sweep, 1e-5 * len(data), permit)
-    (posterior,) = sweep.posterior(inducing).functions
+    (posterior,) = natural.posterior_of(sweep.q, sweep.projection, rows.data, inducing).functions
     mean, spread = cavities(LogisticRows(data.sample(left_out), Averaged(), scale), posterior)
     evidence = rows.evidence(sweep.mean, sweep.variance, sweep.q.divergence, "svgp")
     solved = Solved(

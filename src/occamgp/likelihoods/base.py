@@ -53,6 +53,7 @@ class Likelihood(nn.Module):
     builtin_name: ClassVar[str] = ""
     for_classes: ClassVar[bool] = False  # whether GPClassifier offers it, and not GPRegressor
     is_conjugate: ClassVar[bool] = False  # whether the posterior has a closed form
+    has_one_function: ClassVar[bool] = True
     function_is_mean: ClassVar[bool] = False  # of the targets, once any `output_warp` is undone
     output_warp: Warp | None = None  # from the targets' units to the function's
     is_normal_once_warped: ClassVar[bool] = False  # of new targets, with the `added_variance`
@@ -137,7 +138,7 @@ class Likelihood(nn.Module):
         return finer, abs(float((finer - rough).sum()))
 
     def log_prob_bound(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        """(n,) a lower bound on E log p(y | f) in closed form."""
+        """(n,) a lower bound on E log p(y | f) in closed form, for any smaller variance too."""
         return torch.full_like(y, -math.inf)
 
     def check_targets(self, y: Vector) -> None:

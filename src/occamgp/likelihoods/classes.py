@@ -103,7 +103,7 @@ class Softmax(Likelihood):
     """
 
     discrete, for_classes, builtin_name = True, True, "softmax"
-    power = 1.0
+    has_one_function, power = False, 1.0
 
     def log_prob(self, y: Tensor, f: Tensor) -> Tensor:
         """f has a last axis more than y, for the classes."""

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
+import torch
 
+from occamgp.algebra.leave_one_out import coverage
 from occamgp.algebra.posterior import NeighbourPosterior
 from occamgp.errors import InputError
 from occamgp.fitted.effects import average_effects
@@ -29,7 +31,7 @@ def _sentences(found: Findings) -> Iterator[str]:
         length = length_in_words(period, units_of(found.layout, column))
         yield f"It has a cycle of {length} in {names_of(found, [column])}. "
     error = np.sqrt(np.mean((found.left_out.mean[present] - values) ** 2))
-    inside = np.mean(np.abs(found.left_out.residual[present]) < 1.959964)
+    inside = coverage(torch.from_numpy(found.left_out.residual[present]))[0.95]
     yield f"Predicting each row from the others gives a typical error of {error:.3g}, where "
     yield f"{printable(found.target.name)} itself has a standard deviation of {values.std():.3g}; "
     yield f"{inside:.1%} of rows then lie inside their 95% interval."

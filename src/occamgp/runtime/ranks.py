@@ -181,6 +181,10 @@ def agreed_number(number: int) -> int:
     return number if current() is None else int(agreed(torch.tensor([int(number)])))
 
 
+def agreed_float(number: float) -> float:
+    return float(number if current() is None else agreed(torch.tensor(number, dtype=torch.float64)))
+
+
 def agreed_list(values: Tensor) -> Tensor:
     """As `agreed`, for (n,) values whose number may differ too."""
     size = agreed_number(len(values))

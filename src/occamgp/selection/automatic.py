@@ -26,8 +26,11 @@ from occamgp.tiles import tiles_for
 
 
 def resolved(name: str, gp: GP) -> str:
-    """It stays "auto" only for Gaussian noise, where the choice depends on the hyperparameters."""
-    if name != AUTO or Exact.supports(gp):
+    """It stays "auto" only for Gaussian noise, where the choice depends on the hyperparameters.
+
+    Under another likelihood, even neighbours begin from inducing points.
+    """
+    if name not in (AUTO, Vecchia.name) or Exact.supports(gp):
         return name
     return CodeRegression.name if CodeRegression.supports(gp) else SVGP.name
 

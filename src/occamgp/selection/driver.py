@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,13 +12,14 @@ from occamgp.errors import InputError, NumericalError
 from occamgp.inference.methods import AUTO, is_variational
 from occamgp.inference.state_space import NEEDS_STATES, StateSpace
 from occamgp.inference.svgp import SVGP
+from occamgp.inference.vecchia import Vecchia
 from occamgp.kernels.base import Kernel
 from occamgp.kernels.temporal import has_time
 from occamgp.likelihoods.ordinal import Ordinal
 from occamgp.runtime.run import Run
 from occamgp.selection import automatic
 from occamgp.selection.averaging import Average, at_the_mode, average, share_of_draws
-from occamgp.selection.grouped import GroupSearch, groupings, lead, main_effects
+from occamgp.selection.grouped import GroupSearch, groupings, lead, main_effects, slopes_of_groups
 from occamgp.selection.initialisation import initialise
 from occamgp.selection.multistart import MultiStart
 from occamgp.selection.observation import ObservationSearch, with_root
@@ -25,6 +27,7 @@ from occamgp.selection.occam import has_groups, log_prior_of, occam_penalty
 from occamgp.selection.pilot import Pilot, carried
 from occamgp.selection.proposals import Proposal, SearchSpace, Trained
 from occamgp.selection.ranked import RankedSearch, repays_its_cost, smooth_part, suits_ranks
+from occamgp.selection.resolution import may_miss_detail, with_neighbours
 from occamgp.selection.resumption import Earlier
 from occamgp.selection.series import SeriesSearch
 from occamgp.selection.structure import StructureSearch
@@ -90,6 +93,8 @@ class Driver:
         if not likelihood.is_conjugate:
             if not task.data.classes or isinstance(likelihood, Ordinal):
                 yield from main_effects(task, run)
+                with suppress(NumericalError):
+                    yield from slopes_of_groups(task, self._best, run)
         elif not task.data.classes and (groups := groupings(task, run)):
             ahead = partial(lead, best=self._best, task=task, run=run)
             if (found := GroupSearch(task, run).propose(groups, ahead)) is not None:
@@ -147,8 +152,8 @@ class Driver:
                 ranked = None
         plain = plain or self._plain(self._method)
         if is_variational(self._method):  # the structure then builds on the trained plain kernel
-            yield plain[0]
-            yield from self._structured(plain[0])
+            yield from self._resolved(plain[0])
+            yield from self._structured(self._best.proposal)
             return
         structured = self._structured(plain[0])
         leading = [
@@ -164,6 +169,25 @@ class Driver:
         for proposal in [*leading, *plain][: self._run.policy.most_trained]:
             if not self._trained or self._is_worth(proposal):
                 yield proposal
+
+    def _resolved(self, plain: Proposal) -> Iterator[Proposal]:
+        """With inducing points, or else with neighbours if those see more than the points could."""
+        task, run, asked = self._task, self._run, self._space.method
+        schedule = plain.inference.schedule if isinstance(plain.inference, SVGP) else None
+        named, local = asked == Vecchia.name, None
+        with suppress(NumericalError):
+            if named or (asked == AUTO and schedule and may_miss_detail(schedule, task, run)):
+                local = with_neighbours(
+                    plain, list(map(task.starts, self._space.kernels)), task, run
+                )
+        if local is None or schedule is None:
+            yield local or plain
+            return
+        needed = local.candidate.value - run.policy.least_neighbour_gain * len(task.data)
+        if not (named or needed > plain.candidate.value + schedule.left):
+            yield plain
+        if not self._trained or needed > self._best.inferred.score:
+            yield local
 
     @property
     def _offers_ranks(self) -> bool:
@@ -267,9 +291,8 @@ class Driver:
             return self._plain_price + proposal.structure[1]
         if not task.priors or is_variational(self._method):
             # A sum of main effects holds the plain kernel, so that must beat it clearly.
-            return -policy.observation_margin * (
-                task.priors and has_groups(candidate.template.kernel)
-            )
+            grouped = task.priors and has_groups(candidate.template.kernel)
+            return proposal.price - policy.observation_margin * grouped
         form = log_prior_of(candidate.template.kernel, len(task.scales.inputs), policy)
         # On many rows curvatures are rough, and alike among the plain kernels.
         if len(task.data) > policy.train_exactly_up_to and not (

@@ -6,12 +6,15 @@ curve of its own, so a new group gets the population's spread.
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from scipy.stats import f as f_distribution
 
+from occamgp.inference.base import Inference
 from occamgp.inference.candidate import Candidate
+from occamgp.inference.stand_ins import StandInVecchia
 from occamgp.kernels import Intercepts, Kernel, Linear, Matern32
 from occamgp.kernels.base import Sum
 from occamgp.parameters import Vector
@@ -21,7 +24,7 @@ from occamgp.selection.pilot import Pilot
 from occamgp.selection.proposals import Proposal, Trained
 from occamgp.selection.ranked import possible_codes, smooth_part
 from occamgp.selection.structure import TREND_RANGES, Structure, StructureSearch
-from occamgp.selection.tasks import Task
+from occamgp.selection.tasks import Task, pseudo_task
 
 _SAMPLE, _CHANCE = 20_000, 1e-3  # rows, and how seldom levels would differ so much by chance
 _MOST_GROUPINGS = _MOST_SLOPES = 3
@@ -90,7 +93,28 @@ def main_effects(task: Task, run: Run) -> Iterator[Proposal]:
     finest = groupings(task, run)[:1]
     terms = [*_population(task, finest), *(Intercepts().on(c) for c in levelled)]
     starts = task.starts(Sum(terms))
-    yield Proposal(starts.shared_out(), starts)
+    yield Proposal(starts.shared_out(), starts, _for_many(task, finest, run))
+
+
+def _for_many(task: Task, groups: list[int], run: Run) -> Inference | None:
+    """Inducing points would need one for each group, at a cost of their square for every row."""
+    levels = max((len(task.data.inputs[:, each].unique()) for each in groups), default=0)
+    many = levels > run.policy.first_inducing and len(task.data) > run.policy.neighbours_from
+    return StandInVecchia(task.data, run) if many and StandInVecchia.supports(task.gp) else None
+
+
+def slopes_of_groups(task: Task, best: Trained, run: Run) -> Iterator[Proposal]:
+    """Under any likelihood: the search on Gaussian stand-ins proposes, and the bound decides."""
+    if not (groups := groupings(task, run)) or not run.budget.allows(0.0):
+        return
+    pseudo, recorded = pseudo_task(task, best.inferred, run), len(run.budget.trace)
+    found = GroupSearch(pseudo, run).beyond(best.inferred.gp.kernel, groups)
+    del run.budget.trace[recorded:]  # those values were of the stand-ins
+    if found is not None:
+        starts = task.starts(found.candidate.gp.kernel)
+        theta = replace(best.inferred.gp, kernel=starts.first.template.kernel).theta
+        inference, price = _for_many(task, groups, run), run.policy.observation_margin
+        yield Proposal(starts.first.moved_to(theta), starts, inference, price=price)
 
 
 class GroupSearch(StructureSearch):
@@ -155,6 +179,15 @@ class GroupSearch(StructureSearch):
         self._simplify(last=True)
         best = self._best
         return Proposal(best.candidate, best.starts) if lead(best.candidate) > 0 else None
+
+    def beyond(self, kernel: Kernel, groups: list[int]) -> Proposal | None:
+        """One with slopes or curves, if it clearly beats this kernel."""
+        if not self._sloped(groups[0]):
+            return None
+        rival = self._task.starts(kernel).first
+        self._optimise(rival, self._glance)
+        needed = rival.value + 2 * self._policy.observation_margin
+        return self.propose(groups, lambda found: found.value - needed)
 
 
 def lead(found: Candidate, best: Trained, task: Task, run: Run) -> float:

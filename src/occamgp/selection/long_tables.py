@@ -41,7 +41,7 @@ def search_any_length(
     return [(math.inf, _among_all(found, kernels[0], task.data, run))]
 
 
-def _shorter(leader: Candidate, starts: Starts, data: Dataset) -> list[Candidate]:
+def shorter(leader: Candidate, starts: Starts, data: Dataset) -> list[Candidate]:
     """With lengthscales of a few spacings between rows, if the subset could not have seen those."""
     lengths = starts.is_length
     if not lengths.any():
@@ -71,7 +71,7 @@ def _among_all(found: list[Candidate], starts: Starts, data: Dataset, run: Run) 
 
     leader.value = optimised(leader, 1).value
     trials = [
-        optimised(each, run.policy.glance) for each in [*found, *_shorter(leader, starts, data)]
+        optimised(each, run.policy.glance) for each in [*found, *shorter(leader, starts, data)]
     ]
     trials += from_each_term(starts, lambda start: optimised(start, 30))
     best = max(trials, key=lambda candidate: candidate.value)

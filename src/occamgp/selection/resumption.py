@@ -18,6 +18,7 @@ from occamgp.inference.candidate import Candidate
 from occamgp.inference.exact import Exact
 from occamgp.inference.iterative import Iterative
 from occamgp.inference.methods import AUTO, EXACT, METHODS
+from occamgp.inference.stand_ins import StandInVecchia
 from occamgp.inference.state_space import StateSpace
 from occamgp.inference.ties import Ties
 from occamgp.inference.variational import Variational
@@ -150,6 +151,8 @@ class Earlier:
     ) -> Inference | None:
         """The earlier method, at its size and from its solution; None to pick anew."""
         policy, kind = run.policy, METHODS.get(self.method)
+        if self.method == Vecchia.name and StandInVecchia.supports(gp):
+            return StandInVecchia(data, run)
         if name == AUTO and system_of(gp, data, policy) is not None:
             return None
         if is_exact(name, data, policy, to_train=optimise):

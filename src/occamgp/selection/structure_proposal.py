@@ -3,7 +3,10 @@
 from dataclasses import replace
 
 from occamgp.errors import NumericalError
+from occamgp.inference.base import Inference
+from occamgp.inference.candidate import Candidate
 from occamgp.inference.schedule import Schedule
+from occamgp.inference.stand_ins import StandInVecchia
 from occamgp.inference.variational import Variational
 from occamgp.runtime.run import Run
 from occamgp.selection.fields import FieldSearch
@@ -40,7 +43,6 @@ def propose_structure(
 def _on_pseudo_data(task: Task, plain: Trained, run: Run) -> list[Proposal]:
     """The search under Gaussian noise proposes a kernel, and the variational bound will decide."""
     gp, inference = plain.inferred.gp, plain.proposal.inference
-    assert isinstance(inference, Variational) and inference.schedule is not None
     pseudo, recorded = pseudo_task(task, plain.inferred, run), len(run.budget.trace)
     starts = pseudo.starts(gp.kernel)
     found = next(iter(StructureSearch(pseudo, run).search(starts, starts.first)), None)
@@ -49,8 +51,14 @@ def _on_pseudo_data(task: Task, plain: Trained, run: Run) -> list[Proposal]:
         return []
     starts = task.starts(found.candidate.gp.kernel)
     candidate = starts.first.moved_to(replace(gp, kernel=starts.first.template.kernel).theta)
-    schedule = Schedule(inference.schedule.bound, candidate, count=inference.schedule.count)
     structure = found.gain, run.policy.confirming_share * found.penalty
-    return [
-        Proposal(candidate, starts, type(inference)(task.data, run, schedule), structure=structure)
-    ]
+    return [Proposal(candidate, starts, going_on(inference, candidate), structure=structure)]
+
+
+def going_on(inference: Inference | None, candidate: Candidate) -> Inference:
+    """For another kernel, from the sites or the size that `inference` has reached."""
+    if isinstance(inference, StandInVecchia):
+        return StandInVecchia(inference.data, inference.run, inference)
+    assert isinstance(inference, Variational) and inference.schedule is not None
+    schedule = Schedule(inference.schedule.bound, candidate, count=inference.schedule.count)
+    return type(inference)(inference.data, inference.run, schedule)

@@ -1,0 +1,53 @@
+"""Under a likelihood that is not Gaussian, the kernel that neighbours find beside inducing points.
+
+Few inducing points see a smooth function, and leave any detail to the likelihood. So their kernel
+is trained again, with a start whose lengthscales are a few spacings between the rows.
+"""
+
+import math
+from dataclasses import replace
+
+from occamgp.inference import sizes
+from occamgp.inference.candidate import Candidate
+from occamgp.inference.schedule import Schedule
+from occamgp.inference.stand_ins import StandInVecchia
+from occamgp.runtime.run import Run
+from occamgp.selection.long_tables import shorter
+from occamgp.selection.proposals import Proposal
+from occamgp.selection.starts import Starts
+from occamgp.selection.tasks import Task
+
+
+def may_miss_detail(schedule: Schedule, task: Task, run: Run) -> bool:
+    """Among few inputs, detail can be so fine that more points have gained nothing yet."""
+    policy, data = run.policy, task.data
+    if len(data) <= policy.neighbours_from or not StandInVecchia.supports(task.gp):
+        return False
+    schedule.grow_points(work=policy.kernel_comparison_work)
+    is_field = (~task.scales.constant).sum() <= policy.field_inputs
+    return is_field or not sizes.enough_inducing(0, schedule.left, schedule.bound.allowed, policy)
+
+
+def _as_kind(best: Candidate, starts: Starts) -> Candidate:
+    start = replace(starts.first, point=best.point, bounds=best.bounds, ties=best.ties)
+    return start.compressing(best.compressed)
+
+
+def with_neighbours(plain: Proposal, kernels: list[Starts], task: Task, run: Run) -> Proposal:
+    """From the `plain` one that inducing points have begun on. It comes back optimised."""
+    inference, first = StandInVecchia(task.data, run), plain.candidate
+    first = first.moved_to(first.point)
+    tried = [first]
+    for each in shorter(first, plain.starts, task.data)[: first.ties is None]:
+        lengths = plain.starts.is_length
+        tried.append(first.moved_to(each.point * lengths + first.point * ~lengths))
+    inference.train(tried, run.policy.glance)
+    best = max(tried, key=lambda each: each.log_posterior)
+    others = [each for each in kernels if type(each.first.gp.kernel) is not type(best.gp.kernel)]
+    if len(kernels) > 1 and math.isfinite(best.value):
+        inference.train(
+            tried := [best, *(_as_kind(best, each) for each in others)], run.policy.glance
+        )
+        best = max(tried, key=lambda each: each.log_posterior)
+    inference.optimise(best)
+    return Proposal(best, plain.starts, inference, optimised=True)
