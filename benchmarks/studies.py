@@ -221,10 +221,14 @@ def many_groups(groups: int, counts: bool) -> Result:
 
 def report_groups(bench: Bench) -> None:
     def line(groups: int) -> list[str]:
-        runs = (bench.measure("studies.many_groups", groups=groups, counts=c) for c in (False, True))
+        runs = (
+            bench.measure("studies.many_groups", groups=groups, counts=c) for c in (False, True)
+        )
         return [f"{groups:,}", *(f"{run['seconds']:.1f} / {run['RMSE']:.3f}" for run in runs)]
 
-    print_table(["groups", "Gaussian: seconds / RMSE", "Poisson"], map(line, (100, 400, 1600, 6400)))
+    print_table(
+        ["groups", "Gaussian: seconds / RMSE", "Poisson"], map(line, (100, 400, 1600, 6400))
+    )
 
 
 def report(bench: Bench) -> None:

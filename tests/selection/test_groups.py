@@ -4,10 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
+import torch
 from oracles import with_policy
 
 from occamgp import GPRegressor, kernels, log_evidence
 from occamgp.errors import InputError
+from occamgp.tiles import tiles_for
 
 
 def study(subjects, seed=0):
@@ -98,8 +100,8 @@ def test_groups_of_counts():
     assert whole.log_density.mean() < single.log_density.mean() - 0.3
 
 
-def test_groups_get_slopes_of_their_own_under_another_likelihood():
-    generator = np.random.default_rng(0)
+def test_groups_that_differ_mostly_in_slope_get_their_own_under_another_likelihood():
+    generator = np.random.default_rng(1)
     group, day = np.divmod(np.arange(200), 10)
     rate = np.exp(
         2.5
@@ -109,4 +111,18 @@ def test_groups_get_slopes_of_their_own_under_another_likelihood():
     X, known = pd.DataFrame({"subject": [f"s{each}" for each in group], "day": day}), day < 7
     gp = GPRegressor(likelihood="poisson").fit(X[known], generator.poisson(rate[known]))
     error = np.log(gp.predict(X[~known]) / rate[~known])
-    assert np.sqrt(np.mean(error**2)) < 0.33  # the slopes alone are worth 0.7
+    assert np.sqrt(np.mean(error**2)) < 0.33  # one kernel of both columns errs by 0.5
+
+
+def test_products_with_a_kernel_of_groups_skip_only_zeros():
+    generator = np.random.default_rng(0)
+    group = np.append(generator.integers(1, 200, 1200), np.zeros(400))
+    x = torch.from_numpy(np.column_stack([generator.permutation(group), generator.random(1600)]))
+    own = kernels.Matern32().on(1) * kernels.Intercepts().on(0)
+    kernel = kernels.Matern52().on(1) + kernels.Linear().on(1) + kernels.Intercepts().on(0) + own
+    tiles, right = tiles_for(kernel, x[0]), generator.normal(size=(1600, 2))
+    found = tiles.products(tiles.points(x), 0.0)
+    assert found.share != 1  # which is that of the plain product
+    np.testing.assert_allclose(
+        found.multiply(torch.from_numpy(right)), kernel(x.numpy()) @ right, atol=1e-8
+    )

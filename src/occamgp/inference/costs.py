@@ -9,7 +9,7 @@ from occamgp.model.dataset import Dataset
 from occamgp.policy import Policy
 from occamgp.runtime import ranks
 from occamgp.tiles import Tiles
-from occamgp.tiles.finders import TREES_ABOVE, most_compared
+from occamgp.tiles.finders import most_compared, trees_above
 
 _OVERHEAD = 3e7  # of the Python around one pass
 
@@ -45,7 +45,7 @@ def multiplication(model: FiniteGP, columns: int = 1) -> float:
 def search(model: FiniteGP, rows: int, neighbours: int) -> float:
     """For that many rows' neighbours. By brute force, all of them cost about one product."""
     brute = product(model) * rows / len(model)
-    if not model.tiles.has_trees or len(model) <= TREES_ABOVE:
+    if not model.tiles.has_trees or len(model) <= trees_above(model.data.inputs.shape[1]):
         return brute
     return min(brute, (1000 * len(model) + rows * most_compared(neighbours)) * _entry(model))
 

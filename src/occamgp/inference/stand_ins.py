@@ -27,21 +27,23 @@ from occamgp.runtime import ranks
 from occamgp.runtime.budget import Record
 from occamgp.runtime.run import Run
 
-_MOST_SWEEPS, _ALWAYS_SWEPT, _MOST_ROUNDS = 30, 3, 10
+_MOST_SWEEPS, _ALWAYS_SWEPT, _MOST_ROUNDS, _MOST_CG_STEPS = 30, 3, 10, 60
 _NUDGE = 1e-3  # for a difference of gradients
 
 
 class StandInVecchia(Inference):
     """Two steps take turns: each row's site is fitted given those of its neighbours, and the kernel
     is trained on Vecchia's likelihood of the sites. It can go on from the sites of `another`.
+
+    Attributes:
+        marginals: Those at which the sites match the likelihood, once there are any.
     """
 
     name = "neighbours"
 
     def __init__(self, data: Dataset, run: Run, another: "StandInVecchia | None" = None) -> None:
         super().__init__(data, run)
-        # The marginals at which the sites match the likelihood.
-        self._at: Moments | None = None if another is None else another._at
+        self.marginals: Moments | None = None if another is None else another.marginals
         self._gain = max(1.0, len(data) / self.policy.field_sample, run.gain(len(data)) / 10)
 
     @classmethod
@@ -49,9 +51,9 @@ class StandInVecchia(Inference):
         return not gp.likelihood.is_conjugate and gp.likelihood.has_one_function
 
     def _sites(self, observed: LatentRows) -> Sites:
-        if self._at is None:
+        if self.marginals is None:
             return observed.first_sites()
-        found = stand_ins.sites_at(observed, self._at)
+        found = stand_ins.sites_at(observed, self.marginals)
         if not ranks.agreed_number(bool(found.shifts.isfinite().all())):
             raise NumericalError("the expected log likelihood overflows")
         return found
@@ -81,19 +83,19 @@ class StandInVecchia(Inference):
             cost = costs.conditionals(model, len(model), index.shape[1] - 1)
             self.budget.spend(cost)
             others = self._cavities(observed, model, index)
-            new, old = others.given(sites), self._at
+            new, old = others.given(sites), self.marginals
             if old is None:
-                self._at = new
+                self.marginals = new
                 continue
             squares = (new.mean - old.mean).square() + (new.variance - old.variance).abs() / 10
             change = ranks.agreed_float(float((sites.precisions * squares).sum()) / 2)
             length, last = length / 2 if change > last else length, change
-            self._at = stand_ins.towards(observed, old, new, length)
+            self.marginals = stand_ins.towards(observed, old, new, length)
             hurried = sweep >= _ALWAYS_SWEPT and not self.budget.allows(cost, final=final)
             if change < (1 if final else 10) * self._gain or hurried:
                 break
         if final:  # to leave a row out is to divide by its site, which must suit it closely
-            self._at = stand_ins.each_alone(observed, others.given(sites), others)
+            self.marginals = stand_ins.each_alone(observed, others.given(sites), others)
             model = stand_ins.as_gaussian(gp, self.data, sites := self._sites(observed))
             self.budget.spend(cost)
             others = self._cavities(observed, model, index)
@@ -101,9 +103,9 @@ class StandInVecchia(Inference):
 
     def _own_terms(self, gp: GP, others: Moments) -> tuple[float, Vector]:
         """What the likelihood's parameters move, and its gradient: each row's ELBO by itself."""
-        assert self._at is not None
+        assert self.marginals is not None
         some = self.data.sample(self.policy.vecchia_sample)
-        others, at = (Moments(*(x[: len(some)] for x in each)) for each in (others, self._at))
+        others, at = (Moments(*(x[: len(some)] for x in each)) for each in (others, self.marginals))
         observed, weight = LatentRows(gp, some), len(self.data) / len(some)
         sites = stand_ins.sites_at(observed, stand_ins.each_alone(observed, at, others))
         at = others.given(sites)
@@ -123,8 +125,8 @@ class StandInVecchia(Inference):
 
     def _centre(self, candidate: Candidate) -> None:
         """As under Gaussian noise, the constant is the mean at the rows."""
-        if (mean := candidate.gp.mean).unit and self._at is not None:
-            level = (float(self._at.mean.mean()) - mean.origin) / mean.unit
+        if (mean := candidate.gp.mean).unit and self.marginals is not None:
+            level = (float(self.marginals.mean.mean()) - mean.origin) / mean.unit
             point = np.clip(np.append(candidate.point[:-1], level), *candidate.bounds)
             candidate.point = ranks.agreed(torch.from_numpy(point)).numpy()
 
@@ -184,12 +186,15 @@ class StandInVecchia(Inference):
         """(N,) Kh^-1 y, unless there is no time for it."""
         multiply, cost = journal.products(self.budget, model), costs.multiplication(model)
         state = ConjugateGradients(multiply, factor.precondition, model.targets[:, None])
-        # The bound weighs an error in the mean by the sites' precisions.
-        while state.healthy.all() and state.residual[:, 0].square() @ (1 / model.noise) > 0.01:
+        for _ in range(_MOST_CG_STEPS):
+            # That is at least the mean's squared error, weighed by the sites' precisions.
+            error = ranks.agreed_float(float(state.residual[:, 0].square() @ (1 / model.noise)))
+            if error < 0.02 * self._gain or not state.healthy.all():
+                return state.solution[:, 0]
             if not self.budget.take(cost, final=True):
-                return None
+                break
             state.step(state.healthy)
-        return state.solution[:, 0]
+        return None
 
     def infer(self, gp: GP) -> Inferred:
         data, policy, observed = self.data, self.policy, LatentRows(gp, self.data)

@@ -19,7 +19,14 @@ from occamgp.likelihoods.ordinal import Ordinal
 from occamgp.runtime.run import Run
 from occamgp.selection import automatic
 from occamgp.selection.averaging import Average, at_the_mode, average, share_of_draws
-from occamgp.selection.grouped import GroupSearch, groupings, lead, main_effects, slopes_of_groups
+from occamgp.selection.grouped import (
+    GroupSearch,
+    groupings,
+    lead,
+    main_effects,
+    slopes_of_groups,
+    trained_locally,
+)
 from occamgp.selection.initialisation import initialise
 from occamgp.selection.multistart import MultiStart
 from occamgp.selection.observation import ObservationSearch, with_root
@@ -92,13 +99,16 @@ class Driver:
             return
         if not likelihood.is_conjugate:
             if not task.data.classes or isinstance(likelihood, Ordinal):
-                yield from main_effects(task, run)
+                before = self._best
                 with suppress(NumericalError):
-                    yield from slopes_of_groups(task, self._best, run)
+                    yield from slopes_of_groups(task, before, run)
+                # On many rows, slopes that have won leave the plainer sum too little hope.
+                if self._best is before or len(task.data) <= run.policy.neighbours_from:
+                    yield from main_effects(task, run)
         elif not task.data.classes and (groups := groupings(task, run)):
             ahead = partial(lead, best=self._best, task=task, run=run)
             if (found := GroupSearch(task, run).propose(groups, ahead)) is not None:
-                yield found
+                yield trained_locally(found, task, run)
 
     def _timeline(self) -> Timeline | None:
         task, space, data = self._task, self._space, self._task.data
@@ -292,7 +302,7 @@ class Driver:
         if not task.priors or is_variational(self._method):
             # A sum of main effects holds the plain kernel, so that must beat it clearly.
             grouped = task.priors and has_groups(candidate.template.kernel)
-            return proposal.price - policy.observation_margin * grouped
+            return -policy.observation_margin * grouped
         form = log_prior_of(candidate.template.kernel, len(task.scales.inputs), policy)
         # On many rows curvatures are rough, and alike among the plain kernels.
         if len(task.data) > policy.train_exactly_up_to and not (

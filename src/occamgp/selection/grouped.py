@@ -14,11 +14,13 @@ from scipy.stats import f as f_distribution
 
 from occamgp.inference.base import Inference
 from occamgp.inference.candidate import Candidate
+from occamgp.inference.local import LocalVecchia
 from occamgp.inference.stand_ins import StandInVecchia
 from occamgp.kernels import Intercepts, Kernel, Linear, Matern32
 from occamgp.kernels.base import Sum
 from occamgp.parameters import Vector
 from occamgp.runtime.run import Run
+from occamgp.selection.automatic import system_of
 from occamgp.selection.occam import NEGLIGIBLE
 from occamgp.selection.pilot import Pilot
 from occamgp.selection.proposals import Proposal, Trained
@@ -43,8 +45,22 @@ def _within(values: Vector, groups: Vector) -> Vector:
     return np.asarray(values - (np.bincount(which, values) / counts)[which])
 
 
+def _chance(values: Vector, groups: Any, numbers: Vector) -> float:
+    """That groups would differ so much in level, or in that and the slope of one number."""
+    count, inside = int(groups.max()) + 1, _within(values, groups)
+    left = [(1, inside @ inside)]
+    for each in numbers.T[: _MOST_SLOPES * (len(values) > 3 * count)]:
+        x = _within(each, groups)
+        slopes = np.bincount(groups, x * inside) ** 2 / (np.bincount(groups, x * x) + 1e-9)
+        left.append((2, inside @ inside - slopes.sum()))
+    freedoms = np.array([(size * (count - 1), len(values) - size * count) for size, _ in left]).T
+    squares = np.array([each for _, each in left]) + 1e-300
+    ratios = (values @ values - squares) / freedoms[0] / (squares / freedoms[1])
+    return float(f_distribution.sf(ratios, *freedoms).min())
+
+
 def groupings(task: Task, run: Run) -> list[int]:
-    """The categories and whole-number codes whose levels differ, the finest first."""
+    """The categories and whole-number codes whose groups differ, the finest first."""
     some, scales, found = task.proxy.sample(_SAMPLE), task.scales, {}
     inputs, y = some.inputs.cpu().numpy(), some.targets.cpu().numpy()
     for column in [*np.flatnonzero(scales.categorical).tolist(), *possible_codes(task)]:
@@ -56,11 +72,9 @@ def groupings(task: Task, run: Run) -> list[int]:
             [np.ones(len(y)), (others - others.mean(0)) / (others.std(0) + 1e-300)]
         )
         rest = y - design @ np.linalg.lstsq(design, y)[0]
-        means, inside = np.bincount(which, rest) / counts, np.sum(_within(rest, which) ** 2)
-        freedom = len(counts) - 1, len(y) - len(counts)
-        ratio = counts @ means**2 / freedom[0] / (inside / freedom[1] + 1e-300)
+        means = np.bincount(which, rest) / counts
         in_order = means[1:] @ means[:-1] > _ORDERED * (means @ means)
-        if f_distribution.sf(ratio, *freedom) < _CHANCE and (
+        if _chance(rest, which, design[:, 1:]) < _CHANCE and (
             scales.categorical[column] or not in_order
         ):
             found[column] = len(counts)
@@ -113,8 +127,7 @@ def slopes_of_groups(task: Task, best: Trained, run: Run) -> Iterator[Proposal]:
     if found is not None:
         starts = task.starts(found.candidate.gp.kernel)
         theta = replace(best.inferred.gp, kernel=starts.first.template.kernel).theta
-        inference, price = _for_many(task, groups, run), run.policy.observation_margin
-        yield Proposal(starts.first.moved_to(theta), starts, inference, price=price)
+        yield Proposal(starts.first.moved_to(theta), starts, _for_many(task, groups, run))
 
 
 class GroupSearch(StructureSearch):
@@ -181,13 +194,23 @@ class GroupSearch(StructureSearch):
         return Proposal(best.candidate, best.starts) if lead(best.candidate) > 0 else None
 
     def beyond(self, kernel: Kernel, groups: list[int]) -> Proposal | None:
-        """One with slopes or curves, if it clearly beats this kernel."""
+        """One with slopes or curves, if it may beat this kernel."""
         if not self._sloped(groups[0]):
             return None
         rival = self._task.starts(kernel).first
         self._optimise(rival, self._glance)
-        needed = rival.value + 2 * self._policy.observation_margin
+        needed = rival.value - 3 * self._policy.observation_margin  # the stand-ins favour it
         return self.propose(groups, lambda found: found.value - needed)
+
+
+def trained_locally(found: Proposal, task: Task, run: Run) -> Proposal:
+    """A row's neighbours hold its whole group, so no product with K is needed to train on many."""
+    data, policy = task.data, run.policy
+    if len(data) <= policy.train_exactly_up_to or system_of(found.candidate.gp, data, policy):
+        return found
+    fewer = replace(run, policy=replace(policy, local_sample=policy.vecchia_sample))
+    LocalVecchia(data, fewer).optimise(found.candidate)
+    return replace(found, optimised=True)
 
 
 def lead(found: Candidate, best: Trained, task: Task, run: Run) -> float:

@@ -70,7 +70,6 @@ class Proposal:
         inference: The one that has begun to train it, if any has.
         promise: A generous guess at the evidence that it would reach.
         structure: The nats that its structure gains on a plain kernel, and the penalty for it.
-        price: Under a variational bound, the nats that it must gain for its further terms.
         optimised: Whether it is only to be inferred.
     """
 
@@ -79,7 +78,6 @@ class Proposal:
     inference: Inference | None = None
     promise: float = math.inf
     structure: tuple[float, float] | None = None
-    price: float = 0.0
     optimised: bool = False
 
 

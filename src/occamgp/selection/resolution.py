@@ -1,21 +1,28 @@
 """Under a likelihood that is not Gaussian, the kernel that neighbours find beside inducing points.
 
 Few inducing points see a smooth function, and leave any detail to the likelihood. So their kernel
-is trained again, with a start whose lengthscales are a few spacings between the rows.
+is trained again, beside the usual start and one with lengthscales of a few spacings between rows.
 """
 
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from occamgp.inference import sizes
 from occamgp.inference.candidate import Candidate
 from occamgp.inference.schedule import Schedule
 from occamgp.inference.stand_ins import StandInVecchia
+from occamgp.parameters import VARIANCE
 from occamgp.runtime.run import Run
 from occamgp.selection.long_tables import shorter
 from occamgp.selection.proposals import Proposal
 from occamgp.selection.starts import Starts
 from occamgp.selection.tasks import Task
+
+
+def _is_field(task: Task, run: Run) -> bool:
+    return bool((~task.scales.constant).sum() <= run.policy.field_inputs)
 
 
 def may_miss_detail(schedule: Schedule, task: Task, run: Run) -> bool:
@@ -24,8 +31,9 @@ def may_miss_detail(schedule: Schedule, task: Task, run: Run) -> bool:
     if len(data) <= policy.neighbours_from or not StandInVecchia.supports(task.gp):
         return False
     schedule.grow_points(work=policy.kernel_comparison_work)
-    is_field = (~task.scales.constant).sum() <= policy.field_inputs
-    return is_field or not sizes.enough_inducing(0, schedule.left, schedule.bound.allowed, policy)
+    return _is_field(task, run) or not sizes.enough_inducing(
+        0, schedule.left, schedule.bound.allowed, policy
+    )
 
 
 def _as_kind(best: Candidate, starts: Starts) -> Candidate:
@@ -37,10 +45,11 @@ def with_neighbours(plain: Proposal, kernels: list[Starts], task: Task, run: Run
     """From the `plain` one that inducing points have begun on. It comes back optimised."""
     inference, first = StandInVecchia(task.data, run), plain.candidate
     first = first.moved_to(first.point)
-    tried = [first]
-    for each in shorter(first, plain.starts, task.data)[: first.ties is None]:
-        lengths = plain.starts.is_length
-        tried.append(first.moved_to(each.point * lengths + first.point * ~lengths))
+    starts, tried = plain.starts, [first]
+    if first.ties is None or _is_field(task, run):
+        for each in [starts.stretched(0.0, 0.0), *shorter(first, starts, task.data)]:
+            point = np.where(starts.is_length | (starts.roles == VARIANCE), each.point, first.point)
+            tried.append(starts.first.moved_to(point).compressing(first.compressed))
     inference.train(tried, run.policy.glance)
     best = max(tried, key=lambda each: each.log_posterior)
     others = [each for each in kernels if type(each.first.gp.kernel) is not type(best.gp.kernel)]

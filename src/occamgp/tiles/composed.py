@@ -6,7 +6,7 @@ Arrays have a leading axis of groups, so that tiles and neighbours' blocks share
 
 import copy
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
@@ -28,6 +28,7 @@ from occamgp.tiles.multipole import MOST_INPUTS
 from occamgp.tiles.portable import TorchTiles
 
 _PARTS = parts.BY_TYPE | temporal_parts.BY_TYPE
+_GROUP_TILE = 128
 
 
 def is_composed(kernel: Kernel) -> bool:
@@ -91,6 +92,18 @@ def _add_gradients(
         )
 
 
+def _is_plain(term: _Leaf | _Branch) -> bool:
+    return isinstance(term, _Leaf) and bool(term.part.tiles or term.part.is_linear)
+
+
+def _groups_of(term: _Leaf | _Branch) -> Any:
+    """The inputs in which two rows must be equal for this term to relate them; None if none."""
+    if isinstance(term, _Leaf):
+        return term.part.columns if term.part.separates else None
+    factors = map(_groups_of, term.children if term.join is np.multiply else [])
+    return next((each for each in factors if each is not None), None)
+
+
 def _through_features(features: Tensor, right: Tensor) -> Tensor:
     return features @ (features.T @ right)
 
@@ -111,7 +124,7 @@ class ComposedTiles(TorchTiles):
         self.slowdown = 1.5 * sum(10 + x.part.width for x in self._leaves) / (10 + self._width)
         self.has_trees = bool(self._metrics())
         # A sum of plain and linear terms is multiplied one term at a time, each in its own way.
-        plain = [x for x in terms if isinstance(x, _Leaf) and (x.part.tiles or x.part.is_linear)]
+        plain = [x for x in terms if isinstance(x, _Leaf) and _is_plain(x)]
         self.plain: list[tuple[slice, CompiledTiles | None]]
         self.plain = [(x.span, x.part.tiles) for x in plain] * (len(plain) == len(terms))
         # Plain terms with equally many columns also share one pass over neighbours' blocks.
@@ -185,21 +198,50 @@ class ComposedTiles(TorchTiles):
         )
         return reduce(torch.add, shares)
 
+    def _within_groups(self, term: _Leaf | _Branch, x: Tensor, columns: Any) -> Products:
+        """A term that is zero between groups needs only the tiles along its diagonal."""
+        _, group = np.unique(x.numpy()[:, columns], axis=0, return_inverse=True)
+        order = np.argsort(group, kind="stable")
+        points, group, spans = x.numpy()[None, order], group[order], chunks(len(x), _GROUP_TILE)
+        first = group.searchsorted(group[[i.start for i in spans]]) // _GROUP_TILE
+        last = (group.searchsorted(group[[i.stop - 1 for i in spans]], "right") - 1) // _GROUP_TILE
+        jobs = [
+            (i, j) for i, a, b in zip(spans, first, last, strict=True) for j in spans[a : b + 1]
+        ]
+
+        def multiply(right: Tensor) -> Tensor:
+            def work(job: tuple[slice, slice]) -> Any:
+                return _block(term, points[:, job[0]], points[:, job[1]])[0] @ given[job[1]]
+
+            given, out = right.numpy()[order], np.zeros(right.shape)
+            for (rows, _), share in zip(jobs, run(work, jobs), strict=True):
+                out[order[rows]] += share
+            return torch.from_numpy(out)
+
+        return Products(multiply, 2 * len(jobs) / len(spans) ** 2)
+
+    def _of_term(self, term: _Leaf | _Branch, x: Tensor, error: float, slack: float) -> Products:
+        if (columns := _groups_of(term)) is not None:
+            return self._within_groups(term, x, columns)
+        assert isinstance(term, _Leaf)
+        own, tiles = x[:, term.span].contiguous(), term.part.tiles
+        if tiles is None:
+            return Products(partial(_through_features, own), 0.0)
+        found = tiles.products(own, error, slack)
+        return replace(
+            found, share=found.share * (10 + tiles.width) / (10 + self._width) / self.slowdown
+        )
+
     def products(self, x: Tensor, error: float, slack: float = 1.0) -> Products:
-        if not self.plain:
+        each = self._root.children
+        grouped = all(_is_plain(term) or _groups_of(term) is not None for term in each)
+        if not (self.plain or (grouped and len(x) > 8 * _GROUP_TILE)):
             return super().products(x, error)
-        terms, share = [], 0.0
-        for span, tiles in self.plain:
-            own = x[:, span].contiguous()
-            if tiles is None:
-                terms.append(Products(partial(_through_features, own)))
-            else:
-                terms.append(tiles.products(own, error / len(self.plain), slack))
-                share += terms[-1].share * (10 + tiles.width) / (10 + self._width) / self.slowdown
+        terms = [self._of_term(term, x, error / len(each), slack) for term in each]
         return Products(
-            lambda right: reduce(torch.add, (each.multiply(right) for each in terms)),
-            share,
-            all(each.is_exact for each in terms),
+            lambda right: reduce(torch.add, (term.multiply(right) for term in terms)),
+            sum(term.share for term in terms),
+            all(term.is_exact for term in terms),
         )
 
     def _row_gradients(self, a: Vector, b: Vector, weights: Vector) -> Vector:

@@ -11,10 +11,15 @@ from occamgp.runtime.threads import chunks, run
 from occamgp.tiles.loops import search, trees
 
 TREES_ABOVE = 60_000  # points
+_FEW_INPUTS, _SOONER = 3, 6  # with so few, a tree pays for so many times fewer points
 _LEAF = 128  # points, at most
 # Each smaller tree holds this share of the leading points, for queries that may see only those.
 _SHARE, _FEWEST_POINTS = 4, 4096
 _FEWEST_QUERIES = 4096  # that repay a tree
+
+
+def trees_above(inputs: int) -> int:
+    return TREES_ABOVE // (_SOONER if inputs <= _FEW_INPUTS else 1)
 
 
 def most_compared(count: int) -> int:
@@ -97,7 +102,8 @@ class Finder:
         """Jobs: some queries, and the tree for them if there is one."""
         size, jobs, left = len(self._points), [], np.ones(len(queries), bool)
         # A new row always takes the tree, so that its neighbours do not depend on its company.
-        wanted = size > TREES_ABOVE and (len(queries) >= _FEWEST_QUERIES or limits.min() == size)
+        wanted = size > trees_above(self._points.shape[1])
+        wanted = wanted and (len(queries) >= _FEWEST_QUERIES or limits.min() == size)
         while wanted and size > _FEWEST_POINTS:
             own = np.flatnonzero(left & (limits > (smaller := size // _SHARE)))
             if len(own):

@@ -33,6 +33,7 @@ class Part(ABC):
     caps = NO_CAPS
     tiles: CompiledTiles | None = None
     is_linear = False
+    separates = False  # whether it is zero between rows that differ in its columns
 
     def __init__(self, kernel: Any, columns: list[int]) -> None:
         kernel.check_columns(len(columns))

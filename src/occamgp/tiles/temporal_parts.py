@@ -128,6 +128,8 @@ class _Seasonal(Part):
 
 
 class _Intercepts(Part):
+    separates = True
+
     def __init__(self, kernel: Intercepts, columns: list[int], centre: Tensor) -> None:
         super().__init__(kernel, columns)
         self.width = self.metric = len(columns)
