@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from occamgp.errors import InputError
 from occamgp.evidence import (
     INTEGRATED,
@@ -32,7 +34,14 @@ _MAXIMISED_NOTE = (
     "These have no priors, so nothing charges for their fitted values, which flatters: {}."
 )
 _ELBO_NOTE = "An ELBO may lie far below the evidence: it can show a model better, but never worse."
-_LAPLACE_NOTE = "A network's Laplace estimate has an unknown error, so its place is always open."
+_LAPLACE_NOTE = (
+    "A network's Laplace estimate has an unknown error, and is no guide to how well it predicts. "
+    "To rank networks, compare what nets.train or nets.Laplace returns."
+)
+_LEFT_OUT_NOTE = (
+    "The log likelihood of a row that is left out, which foretells a network's predictions better "
+    "than its evidence does. It is an approximation, so the order is open where scores are near."
+)
 _ROWS_NOTE = (
     "Some of these may be fitted to different rows, which leaves their order open: their targets "
     "agree only in how often each value occurs. Fit all to the same rows, with an input in common."
@@ -60,27 +69,45 @@ def in_columns(table: Sequence[Sequence[str]]) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """Models from the highest evidence to the lowest. Print it for a table.
+    """Models from the best to the worst. Print it for a table.
 
     Attributes:
         names, evidences: Of each model.
         verdicts: For each but the last, how sure it is to beat all those below it: "proven" by
             the bounds, which needs evidences with nothing fitted; "likely"; or "open".
         probabilities: Each model's, if one of them is right and all were equally likely before.
+        left_out: If networks are ranked, each one's log likelihood of a left-out row, which then
+            gives the order.
     """
 
     names: tuple[str, ...]
     evidences: tuple[Evidence, ...]
     verdicts: tuple[str, ...]
     maximised: tuple[str, ...] = ()  # the fitted models that have no integrated evidence
+    left_out: tuple[float, ...] = ()
 
     @property
     def probabilities(self) -> tuple[float, ...]:
-        top = best_known(self.evidences[0])
-        odds = [math.exp(best_known(each) - top) for each in self.evidences]
+        values = [each * self.evidences[0].rows for each in self.left_out] or list(
+            map(best_known, self.evidences)
+        )
+        odds = [math.exp(each - values[0]) for each in values]
         return tuple(each / sum(odds) for each in odds)
 
     def __str__(self) -> str:
+        if self.left_out:
+            lines = [
+                (
+                    name,
+                    f"{score:.3f}",
+                    f"{self.left_out[0] - score:.3f}",
+                    _nats(best_known(each)),
+                    "",
+                )
+                for name, score, each in zip(self.names, self.left_out, self.evidences, strict=True)
+            ]
+            header = "model", "left out", "behind", "evidence", ""
+            return "\n".join([*in_columns([header, *lines]), "", _LEFT_OUT_NOTE])
         bounded = any(math.isfinite(each.lower) for each in self.evidences)
         table = [
             (
@@ -147,12 +174,15 @@ def _verdict(better: Evidence, worse: Evidence) -> str:
     return "likely" if apart and not _is_prequential(worse) else "open"
 
 
-def _check_alike(named: list[tuple[str, Evidence]]) -> None:
+def _check_forms(named: list[tuple[str, Evidence]]) -> None:
     if len(forms := sorted({each.method for _, each in named if _is_laplace(each)})) > 1:
         raise InputError(
             f"{forms[0]!r} and {forms[1]!r} are different approximations, which do not compare; "
             "give nets.Laplace each network, with the same curvature and layers."
         )
+
+
+def _check_alike(named: list[tuple[str, Evidence]]) -> None:
     (first, one), *others = named
     for name, other in others:
         if one.measure != other.measure:
@@ -184,6 +214,20 @@ def _evidence_of(model: Any) -> Any:
     return replace(integrated(model.evidence_, 0.0, 0.0), method=model.evidence_.method)
 
 
+def _by_left_out(named: list[tuple[str, Evidence]], models: list[Any]) -> Comparison:
+    each = [model.leave_one_out().log_density for model in models]
+    scores = [float(np.nansum(own)) / len(own) for own in each]
+    order = sorted(range(len(named)), key=lambda i: -scores[i])
+    names, evidences = zip(*(named[i] for i in order), strict=True)
+    verdicts = ("open",) * (len(named) - 1)
+    return Comparison(
+        names=names,
+        evidences=evidences,
+        verdicts=verdicts,
+        left_out=tuple(scores[i] for i in order),
+    )
+
+
 def compare(models: Mapping[str, Any] | Iterable[Any]) -> Comparison:
     """Rank fitted models, or `Evidence`s, of the same targets. A dict gives them names."""
     if not isinstance(models, Iterable) or isinstance(models, str):
@@ -196,6 +240,9 @@ def compare(models: Mapping[str, Any] | Iterable[Any]) -> Comparison:
         if not isinstance(evidence, Evidence):
             raise InputError(f"{name!r} has no evidence; give a fitted model that has `evidence_`.")
     _check_alike(named)
+    if any(_is_laplace(e) for _, e in named) and all(hasattr(m, "leave_one_out") for _, m in given):
+        return _by_left_out(named, [model for _, model in given])
+    _check_forms(named)
     named.sort(key=lambda pair: -best_known(pair[1]))
     names, evidences = zip(*named, strict=True)
     verdicts = tuple(

@@ -87,9 +87,13 @@ class Estimator(BaseEstimator, Generic[Model]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained file, atomically. It holds training rows, or parts of them."""
+        files.save(Path(path), self.saved())
+
+    def saved(self) -> files.Saved:
+        """What a model file holds of it."""
         ours = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("occamgp."))
         given = {name: _storable(value) for name, value in self.get_params(deep=False).items()}
-        files.save(Path(path), files.Saved(ours.__name__, given, self.model_))
+        return files.Saved(ours.__name__, files.by_name(given), self.model_)
 
     def _repr_html_(self) -> str:
         if "_model" in self.__dict__:

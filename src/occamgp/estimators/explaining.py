@@ -47,7 +47,7 @@ def _group_numbers(model: GPModel, groups: Any) -> Any:
     )
 
 
-def _given_count(given: Any, count: int) -> int:
+def given_count(given: Any, count: int) -> int:
     whole = isinstance(given, Integral) and not isinstance(given, bool)
     found = int(given) if whole else round(checks.share("given", given) * count)
     if not 0 < found < count:
@@ -147,7 +147,7 @@ class Explaining(Estimator[GPModel]):
         for each in training_rows(self.model_, self.policy):
             generator, size = np.random.default_rng(seed), len(each.values)
             orders = [generator.permutation(size) for _ in range(shuffles)] or [np.arange(size)]
-            chosen = [order[: _given_count(given, size)] for order in orders]
+            chosen = [order[: given_count(given, size)] for order in orders]
             run = options.run_from(self.tolerance, None, seed, self.policy, each.device)
             with threads.team():
                 found.append(scores.conditional(each, chosen, run))

@@ -44,8 +44,16 @@ def load(
     If its `kernel`, `mean`, `likelihood` or `transforms` are code of your own, pass them as you did
     for the fit.
     """
-    saved = files.load(Path(path), Templates(kernel, mean, likelihood, as_list(transforms)))
+    templates = Templates(kernel, mean, likelihood, as_list(transforms))
+    saved = files.load(Path(path), templates)
     with restoring(Path(path)):
-        estimator = _ESTIMATORS[saved.estimator](**saved.options)
-        estimator.model_ = saved.model
+        return restored(saved, templates)
+
+
+def restored(saved: files.Saved, templates: Templates) -> Any:
+    own = {
+        k: getattr(templates, k) for k in ("likelihood", "mean") if saved.options.get(k, "") is None
+    }
+    estimator = _ESTIMATORS[saved.estimator](**saved.options | own)
+    estimator.model_ = saved.model
     return estimator

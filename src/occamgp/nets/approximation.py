@@ -2,32 +2,32 @@
 
 import copy
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from occamgp import checks
 from occamgp.errors import InputError, NumericalError, warn
 from occamgp.evidence import LAPLACE, Evidence
-from occamgp.nets import forms
-from occamgp.nets.batches import Batches
+from occamgp.nets import forms, noises
+from occamgp.nets.batches import Batches, Pair
 from occamgp.nets.curvature import NOT_FINITE, Curvature
 from occamgp.nets.forms import DIAG, FULL, KRON
+from occamgp.nets.layers import NORMS
+from occamgp.nets.multitask import directions_for, learns_scales, observed, roots, unit_vectors
 from occamgp.nets.network import Network, Views
-from occamgp.nets.observation import Observation
+from occamgp.nets.observation import BERNOULLI
+from occamgp.nets.rows import flat
 from occamgp.numerics.optimise import Evaluation, maximise
 from occamgp.parameters import Vector
 
 _PRECISIONS = 1e-12, 1e12
-_NOISE_FLOOR = 1e-6  # of the targets' variance
-_NORMS = (
-    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
-    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
-    *(nn.LayerNorm, nn.GroupNorm, nn.RMSNorm),
-)
+_ROUGH_FROM, _SPENT_ROWS = 500, 256  # rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,47 +79,39 @@ class Problem:
         model: nn.Module,
         batches: Batches,
         *,
-        likelihood: str,
+        likelihood: Any,
         curvature_kind: str = KRON,
         layers: str = "all",
         prior_precision: Any = None,
-        noise_variance: float | None = None,
+        noise_variance: Any = None,
         views: Views | None = None,
     ) -> None:
         kind = checks.one_of("curvature", curvature_kind, (KRON, FULL, DIAG, "auto"))
         self.last = checks.one_of("layers", layers, ("all", "last")) == "last"
         self.batches = batches
         self.network = Network(model, batches.first, last=self.last, views=views)
-        self.observation = Observation.of(likelihood, self.network.example, batches.targets)
+        observation = observed(likelihood, self.network.example, batches)
+        self.observation, noise = noises.with_noise(observation, noise_variance)
+        self.learns_scales = noise_variance is None and learns_scales(observation)
         self.names = [layer.name for layer in self.network.layers]
-        noise = math.nan if self.observation.has_noise else 1.0
-        if noise_variance is not None:
-            if not self.observation.has_noise:
-                raise InputError("A softmax has no noise; leave noise_variance out.")
-            noise = checks.positive("noise_variance", noise_variance, "in y's units squared")
         self.held = Setting(_given_precisions(prior_precision, self.names), noise)
         rank = len(batches) * self.observation.rank
         self.kind = forms.affordable(self.network.layers, rank) if kind == "auto" else kind
         forms.check_fits(self.kind, self.network.layers, rank, self.network.like.device)
+        squashes = isinstance(list(model.modules())[-1], nn.Sigmoid)
+        if squashes and observation.name == BERNOULLI and flat(self.network.example).min() >= 0:
+            raise InputError("The model gives probabilities, not logits; remove its sigmoid.")
+
+    @property
+    def is_normalised(self) -> bool:
+        """Whether some weights' length may be arbitrary."""
+        modules = self.network.snapshot.model.modules()
+        return not self.last and any(isinstance(module, NORMS) for module in modules)
 
     def notices(self) -> list[str]:
-        found, modules = [], self.network.snapshot.model.modules()
-        others = [layer for layer in self.network.layers if not layer.factored]
-        if others and self.kind == KRON:
-            shown = ", ".join(
-                f"{each.name!r} ({type(each.module).__name__})" for each in others[:4]
-            )
-            more = f" and {len(others) - 4} more" * (len(others) > 4)
-            found.append(f"With no Kronecker form, these have a diagonal curvature: {shown}{more}.")
-        free = np.isnan(self.held.precisions).any() and not self.last
-        if free and any(isinstance(module, _NORMS) for module in modules):
-            found.append(
-                "Normalisation layers make the scale of the weights before them arbitrary, so "
-                "their priors and the evidence mean little; leave them out, or use layers='last'."
-            )
         if self.last and not self.network.ends_in(self.network.layers[0], self.batches.first):
-            found.append(f"The last trainable nn.Linear, {self.names[0]!r}, is not the output.")
-        return found
+            return [f"The last trainable nn.Linear, {self.names[0]!r}, is not the output."]
+        return []
 
     def warn(self) -> None:
         warn(*self.notices())
@@ -131,26 +123,91 @@ class Problem:
         kept.network.snapshot = copy.copy(self.network.snapshot)
         return kept
 
+    def of_rows(self, pairs: list[Pair]) -> "Problem":
+        """The same on other rows."""
+        other, observation = copy.copy(self), self.observation
+        other.batches = Batches(pairs)
+        each = zip(observation.heads, observation.paired(other.batches.targets), strict=True)
+        other.observation = observation.with_heads([replace(h, targets=y) for h, y in each])
+        return other
+
     def filled(self, setting: Setting) -> Setting:
         """With the held values in place."""
         held = self.held
         precisions = np.where(np.isnan(held.precisions), setting.precisions, held.precisions)
         return Setting(precisions, setting.noise if math.isnan(held.noise) else held.noise)
 
-    def approximation(self) -> "Approximation":
-        """One pass over the data, at the network's snapshot."""
-        sizes = len(self.batches), self.observation.rank, self.network.copies
-        found, misfit = forms.empty(self.kind, self.network.layers, *sizes), 0.0
-        whole, network = found.needs_jacobians, self.network
+    def chunks(self, directions: int = 1, *, jacobians: bool = False) -> Iterator[Pair]:
+        return self.batches.chunks(self.network.chunk(directions, jacobians=jacobians))
+
+    def approximation(self, *, rough: bool = False) -> "Approximation":
+        """One pass over the data, at the network's snapshot.
+
+        Many directions, or if `rough` a few, give way to random ones, which are always the same.
+        """
+        network, observation, rows = self.network, self.observation, len(self.batches)
+        sampled = directions_for(observation, rough=rough and rows >= _ROUGH_FROM) * (
+            self.kind != FULL
+        )
+        count, generator = sampled or observation.rank, torch.Generator().manual_seed(0)
+        found, misfit = forms.empty(self.kind, network.layers, rows, count, network.copies), 0.0
+        whole = found.needs_jacobians
         apart = not whole and network.copies * max(each.positions for each in network.layers) > 1
-        size = network.chunk(network.copies if apart else self.observation.rank, jacobians=whole)
-        for inputs, targets in self.batches.chunks(size):
-            outputs, parts = network.slopes_in_parts(inputs, self.observation.roots, apart=apart)
-            misfit += float(self.observation.misfit(outputs.cpu().double(), targets))
+        for inputs, targets in self.chunks(
+            max(network.copies, sampled) if apart else count, jacobians=whole
+        ):
+            along = partial(
+                roots, observation, targets=targets, sampled=sampled, generator=generator
+            )
+            outputs, parts = network.slopes_in_parts(inputs, along, apart=apart)
+            misfit += float(observation.misfit(outputs.cpu().double(), targets))
             if not math.isfinite(misfit):
                 raise InputError(f"The loss is NaN or infinite on some rows; {NOT_FINITE}")
             found.add(parts)
-        return Approximation(self, found, misfit, np.array(self.network.squared_norms()))
+        return Approximation(self, found, misfit, network.by_layer(network.flat().square()))
+
+    def _spent(self, found: "Approximation", setting: Setting) -> list[Tensor]:
+        """For each head, (C,) the effective parameters that go to each unit, judged by some rows."""
+        observation, heads = self.observation, self.observation.heads
+        if directions_for(observation):
+            share = (
+                found.evaluate(setting, gradient=True)[1].sum()
+                / observation.rank
+                / len(self.batches)
+            )
+            return [share * head.counts for head in heads]
+        spread, sums, rows = found.curvature.posterior(setting.ratios), [], 0
+        for inputs, targets in self.chunks(observation.size, jacobians=True):
+            some = slice(_SPENT_ROWS)
+            covariances = spread.covariances(self.network.slopes(inputs[some], unit_vectors)[1])
+            each = observation.apart(covariances.diagonal(dim1=1, dim2=2).cpu())
+            known = (
+                h.known(y.cpu())
+                for h, y in zip(heads, observation.paired(targets[some]), strict=True)
+            )
+            sums.append(
+                [(h.cells(v) * k).sum((0, 1)) for h, v, k in zip(heads, each, known, strict=True)]
+            )
+            if (rows := rows + len(covariances)) >= _SPENT_ROWS:
+                break
+        totals = (sum(each) * len(self.batches) / rows for each in zip(*sums, strict=True))
+        return [each / noises.variances_of(h, 1.0) for h, each in zip(heads, totals, strict=True)]
+
+    def rescale(self, last: "tuple[Approximation, Setting] | None", most: float = math.inf) -> None:
+        """Give each output its own noise, allowing for what the `last` posterior has spent on it."""
+        observation, heads = self.observation, self.observation.heads
+        if not self.learns_scales:
+            return
+        misfits = [torch.zeros(head.width, dtype=torch.float64) for head in heads]
+        spent = [0 * each for each in misfits] if last is None else self._spent(*last)
+        for inputs, targets in self.chunks():
+            with torch.no_grad():
+                outputs = observation.apart(self.network.outputs(inputs).cpu().double())
+            for total, head, f, y in zip(
+                misfits, heads, outputs, observation.paired(targets), strict=True
+            ):
+                total += head.misfits(f, y).sum((0, 1))
+        self.observation = noises.rescaled(observation, misfits, spent, most)
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,7 +223,12 @@ class Approximation:
         """The log evidence and, with `gradient`, each layer's effective number of parameters."""
         volume, effective = self.curvature.log_determinant(setting.ratios, gradient=gradient)
         normaliser = self.problem.observation.count * math.log(2 * math.pi * setting.noise)
-        penalty = setting.precisions @ self.norms + volume + normaliser
+        penalty = (
+            setting.precisions @ self.norms
+            + volume
+            + normaliser
+            + self.problem.observation.log_scale
+        )
         return float(-self.misfit / setting.noise - penalty / 2), effective
 
     def _objective(self, logs: Vector) -> Evaluation:
@@ -188,7 +250,7 @@ class Approximation:
         problem, held = self.problem, self.problem.held.logs
         if not np.isnan(held).any():
             return problem.held
-        floor, sizes = _NOISE_FLOOR * problem.observation.variance, problem.network.layers
+        floor, sizes = noises.FLOOR * problem.observation.variance, problem.network.layers
         if start is None:
             weights = np.array([layer.size for layer in sizes]) / (self.norms + 1e-12)
             noise = 2 * self.misfit / max(problem.observation.count, 1)

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from occamgp.evidence import Evidence
-from occamgp.nets.calling import placed
+from occamgp.nets.calling import called, placed
+from occamgp.nets.rows import Several, like, parts_of
 from occamgp.transforms import Affine, Deformation, Shift
 from occamgp.transforms.augmenter import Augmenter
 from occamgp.transforms.base import Chain
@@ -110,9 +112,13 @@ class InvariantNet(nn.Module):
         """From inputs to their copies. Pickles name the method, so it keeps its name."""
         return self._views
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor) -> Any:
         copies = self._views(placed(inputs, next(self.model.parameters())))
-        return torch.stack([self.model(copy) for copy in copies]).mean(0)
+        each = [called(self.model, copy) for copy in copies]
+        found = like(
+            each[0], [torch.stack(own).mean(0) for own in zip(*map(parts_of, each), strict=True)]
+        )
+        return found.plain if isinstance(found, Several) else found
 
     def augmenter(self) -> nn.Module:
         """A module that transforms each image of a batch at random, within the learned ranges."""

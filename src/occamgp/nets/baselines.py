@@ -8,7 +8,7 @@ from torch import Tensor
 from occamgp.nets.approximation import Problem
 from occamgp.nets.averaging import Copies
 from occamgp.nets.batches import Batches
-from occamgp.nets.calling import mode, placed
+from occamgp.nets.calling import mode, placed, returned
 from occamgp.nets.range_methods import RangeMethod
 from occamgp.parameters import trainable
 
@@ -30,7 +30,7 @@ class Augerino(RangeMethod):
     def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
         with self.copies.differentiable() as ranges:
             ranges.register_hook(self._gradients.append)
-            value = self.tuner.loss(self.model(self.copies.one_each(inputs)), targets)
+            value = self.tuner.loss(returned(self.model, self.copies.one_each(inputs)), targets)
         return value - (self._reward * (2 * ranges).square().sum().sqrt()).to(value)
 
     def gradient(self) -> Tensor:

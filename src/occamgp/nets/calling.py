@@ -1,5 +1,6 @@
 """Calling a user's module without leaving a trace on it."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -8,7 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from occamgp import checks
 from occamgp.errors import InputError
+from occamgp.nets.batches import split_batch
+from occamgp.nets.rows import Alike, Rows, Several, as_rows, in_words, mapped, parts_of, shapes_of
 
 Watcher = Callable[[Any, Any], Any]  # of a module's first argument and its output
 
@@ -40,7 +44,8 @@ def mode(model: nn.Module, *, training: bool) -> Iterator[None]:
         model.train(training)
         for module in held:
             module.eval()
-        yield
+        with _plain_attention():
+            yield
     finally:
         for module, flag in before:
             module.training = flag
@@ -53,37 +58,102 @@ def gradients_on() -> Iterator[None]:
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Torch's generators start from `seed`, and are then put back as they were."""
+def seeded(seed: int | None) -> Iterator[None]:
+    """Torch's generators start from any `seed`, and are then put back as they were."""
+    if seed is None:
+        yield
+        return
     with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-        torch.manual_seed(seed % 2**63)
+        torch.manual_seed(checks.seed_from(seed) % 2**63)
         yield
 
 
-def placed(inputs: Tensor, like: Tensor) -> Tensor:
+def placed(inputs: Alike, like: Tensor) -> Alike:
     """On its device and, unless they are whole numbers, in its precision."""
-    inputs = inputs.clone() if inputs.is_inference() else inputs
-    return inputs.to(like) if inputs.is_floating_point() else inputs.to(like.device)
+
+    def place(part: Tensor) -> Tensor:
+        part = part.clone() if part.is_inference() else part
+        return part.to(like) if part.is_floating_point() else part.to(like.device)
+
+    return mapped(inputs, place)
 
 
-def as_inputs(given: Any) -> Tensor:
-    try:
-        inputs = torch.as_tensor(given)
-    except (TypeError, ValueError, RuntimeError):
-        raise InputError(f"inputs must be a tensor; got {type(given).__name__}.") from None
-    if not inputs.ndim or not len(inputs) or not inputs.isfinite().all():
+def as_inputs(given: Any) -> Rows:
+    """A dict may be a whole batch, whose targets are then left out."""
+    if (inputs := as_rows(split_batch(given)[0] if isinstance(given, Mapping) else given)) is None:
+        try:
+            inputs = torch.as_tensor(given)
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(
+                f"inputs must be a tensor, or a dict or tuple of them; got {type(given).__name__}."
+            ) from None
+    if not all(each.ndim and len(each) and each.isfinite().all() for each in parts_of(inputs)):
         raise InputError("inputs must be one or more rows of finite numbers, with the rows first.")
     return inputs
 
 
-def new_inputs(given: Any, first: Tensor) -> Tensor:
+def new_inputs(given: Any, first: Rows) -> Rows:
     """Rows like the `first` of a loader's."""
-    if (inputs := as_inputs(given)).ndim != first.ndim:
+    inputs = as_inputs(given)
+    if isinstance(first, Tensor) and isinstance(inputs, Several) and isinstance(given, list):
+        inputs = torch.stack(given)
+    by_name = all(getattr(each, "names", None) for each in (inputs, first))
+    if not by_name and list(map(len, shapes_of(inputs))) != list(map(len, shapes_of(first))):
         raise InputError(
-            f"inputs have shape {tuple(inputs.shape)}, and a batch of the loader's had "
-            f"{tuple(first.shape)}; give the rows on a first axis, even if there is one."
+            f"inputs have shape {in_words(inputs)}, and a batch of the loader's had rows of shape "
+            f"{', '.join(map(str, shapes_of(first)))}; give the rows on a first axis, even if there is one."
         )
     return inputs
+
+
+def arguments_for(model: nn.Module, inputs: Rows) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Several tensors are as many arguments if `forward` takes them so, and otherwise one."""
+    if isinstance(inputs, Tensor):
+        return (inputs,), {}
+    taken = inspect.signature(model.forward).parameters
+    kinds = [each.kind for each in taken.values()]
+    if inputs.names is None:
+        spread = len(taken) > 1 or inspect.Parameter.VAR_POSITIONAL in kinds
+        return inputs.parts if spread else (inputs.parts,), {}
+    named = {name: part for name, part in inputs.plain.items() if name in taken}
+    if named or inspect.Parameter.VAR_KEYWORD in kinds:
+        return (), inputs.plain if inspect.Parameter.VAR_KEYWORD in kinds else named
+    return (inputs.plain,) if inputs.parts[1:] else inputs.parts, {}
+
+
+def picked(model: nn.Module, result: Any) -> Any:
+    """The `Rows` that a model returns, or its logits; anything else as it is."""
+    logits = (
+        result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
+    )
+    if logits is None:
+        found = as_rows(result)
+        return result if found is None else found if parts_of(found)[1:] else parts_of(found)[0]
+    generates = getattr(model, "can_generate", bool)()
+    if generates and logits.ndim == 3 and not getattr(model.config, "is_encoder_decoder", False):
+        # Hugging Face's causal models score each label by the logits of the token before it.
+        return nn.functional.pad(logits, (0, 0, 1, -1))
+    return logits
+
+
+def returned(model: nn.Module, inputs: Rows) -> Any:
+    arguments, named = arguments_for(model, inputs)
+    return model(*arguments, **named)
+
+
+def called(model: nn.Module, inputs: Rows) -> Any:
+    return picked(model, returned(model, inputs))
+
+
+@contextmanager
+def _plain_attention() -> Iterator[None]:
+    """PyTorch's fast path turns padded rows into nested tensors, and skips any hooks."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _named(module: nn.Module, **how: Any) -> Iterator[tuple[str, Tensor]]:
@@ -121,7 +191,7 @@ class Snapshot:
 
     def __call__(
         self,
-        inputs: Tensor,
+        inputs: Rows,
         changed: Mapping[str, Tensor] | None = None,
         watchers: Mapping[nn.Module, Watcher] | None = None,
     ) -> Any:
@@ -137,12 +207,14 @@ class Snapshot:
                 # Weight norm leaves its results in plain attributes.
                 plain = {k: v for k, v in vars(module).items() if isinstance(v, Tensor)}
                 hooks.callback(vars(module).update, plain)
-                if inputs.is_cuda and isinstance(module, nn.RNNBase):  # no gradient in eval mode
+                if self.like.is_cuda and isinstance(module, nn.RNNBase):  # no gradient in eval mode
                     hooks.enter_context(torch.backends.cudnn.flags(enabled=False))
             state = self.state | dict(changed or {})
             slots = {slot: state[name] for slot, name in self._slots.items()}
-            inputs = inputs.clone()  # should the module work in place
-            return torch.func.functional_call(self.model, slots, (inputs,), tie_weights=False)
+            # Copies, should the module work in place.
+            given = arguments_for(self.model, mapped(inputs, Tensor.clone))
+            found = torch.func.functional_call(self.model, slots, *given, tie_weights=False)
+            return picked(self.model, found)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -152,14 +224,14 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def naming_inputs(inputs: Tensor) -> Iterator[None]:
+def naming_inputs(inputs: Rows) -> Iterator[None]:
     """Says which inputs a module failed on."""
     try:
         yield
-    except (RuntimeError, TypeError, IndexError) as error:
+    except (RuntimeError, TypeError, IndexError, KeyError) as error:
         if is_out_of_memory(error):
             raise
         raise InputError(
-            f"The model fails on inputs of shape {tuple(inputs.shape)} and type {inputs.dtype}; "
+            f"The model fails on inputs of shape {in_words(inputs)}; "
             f"make them fit its first layer. It said: {error}"
         ) from error

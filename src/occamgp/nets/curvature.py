@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from occamgp.errors import InputError
-from occamgp.nets.layers import Jacobian, Layer
+from occamgp.nets.layers import Jacobian, Layer, promoted, wide
+from occamgp.nets.spread import ByLayer, Piece, Spread
 from occamgp.parameters import Vector
 
-Covariances = Callable[[list[Jacobian]], Tensor]  # (B, K, K), in units of the noise variance
 BLOCK = 2048  # rows of a Jacobian that are multiplied at once
+LARGEST_SIDE = 2048  # of a factor from whole gradients
 NOT_FINITE = "standardise the data, and look for a logarithm, a root or an overflow in the model."
 
 
@@ -26,15 +27,6 @@ def finite(sums: Tensor) -> Tensor:
     if not sums.sum().isfinite():
         raise InputError(f"The model's gradients are NaN or infinite on some rows; {NOT_FINITE}")
     return sums
-
-
-def wide(tensor: Tensor) -> Tensor:
-    return (tensor.cpu() if tensor.is_mps else tensor).double()
-
-
-def promoted(slopes: Jacobian) -> Jacobian:
-    """Sums of squares would overflow in half precision."""
-    return slopes.each(lambda part: part.to(torch.promote_types(part.dtype, torch.float32)))
 
 
 class _Gram:
@@ -81,7 +73,7 @@ class Curvature(ABC):
         """And, if asked, its `gradient` in the log ratios: each layer's effective parameters."""
 
     @abstractmethod
-    def posterior(self, ratios: Vector) -> Covariances: ...
+    def posterior(self, ratios: Vector) -> Spread: ...
 
 
 class _Diagonal:
@@ -95,10 +87,11 @@ class _Diagonal:
     def spectrum(self) -> Tensor:
         return finite(self._sum).view(self._shape)
 
-    def aligned(self, slopes: Jacobian) -> Jacobian:
-        return slopes
+    def pieces(self, ratio: float) -> list[Piece]:
+        return [Piece(1 / (self.spectrum + 1 / ratio))]
 
-    def tangent(self, variances: Tensor) -> Callable[[Jacobian], Tensor]:
+    def tangent(self, ratio: float) -> Callable[[Jacobian], Tensor]:
+        variances = self.pieces(ratio)[0].variances
         return lambda slopes: slopes.squares() @ variances.ravel().to(slopes.inputs)
 
 
@@ -117,24 +110,23 @@ class _Kronecker:
             self._count += inputs.shape[:-1].numel()
 
     @property
-    def _factors(self) -> tuple[Tensor, Tensor]:
+    def factors(self) -> tuple[Tensor, Tensor]:
         return self._outputs.total(), self._inputs.total() / self._count
 
     @cached_property
     def spectrum(self) -> Tensor:
-        return torch.outer(*(torch.linalg.eigvalsh(each).clamp(min=0) for each in self._factors))
+        return torch.outer(*(torch.linalg.eigvalsh(each).clamp(min=0) for each in self.factors))
 
     @cached_property
     def _bases(self) -> list[tuple[Tensor, Tensor]]:
-        return [torch.linalg.eigh(each) for each in self._factors]
+        return [torch.linalg.eigh(each) for each in self.factors]
 
-    def aligned(self, slopes: Jacobian) -> Jacobian:
-        """In the basis that makes this block diagonal."""
-        (inputs, outputs), ((_, left), (_, right)) = slopes.averaged(), self._bases
-        return Jacobian(inputs @ right.to(inputs), [part @ left.to(part) for part in outputs])
+    def pieces(self, ratio: float) -> list[Piece]:
+        return [Piece(1 / (self.spectrum + 1 / ratio), *(basis for _, basis in self._bases))]
 
-    def tangent(self, variances: Tensor) -> Callable[[Jacobian], Tensor]:
+    def tangent(self, ratio: float) -> Callable[[Jacobian], Tensor]:
         (out_values, left), (in_values, right) = self._bases
+        variances = self.pieces(ratio)[0].variances
         by_outputs = (left * (variances @ in_values.clamp(min=0))) @ left.T
         by_inputs = (right * (out_values.clamp(min=0) @ variances)) @ right.T / self._count
 
@@ -146,12 +138,85 @@ class _Kronecker:
         return share
 
 
+class _Side:
+    """The sum of M M' over matrices M (..., size, n); only its diagonal if that is too large."""
+
+    def __init__(self, size: int) -> None:
+        self._is_whole, self._sum = 1 < size <= LARGEST_SIDE, torch.zeros((), dtype=torch.float64)
+
+    def add(self, matrices: Tensor) -> None:
+        vectors = matrices.mT.flatten(0, -2)
+        if self._is_whole and matrices.shape[-1] > LARGEST_SIDE:  # a row uses few of an embedding's
+            vectors = vectors[vectors.any(1)]
+        self._sum = self._sum + wide(
+            vectors.T @ vectors if self._is_whole else vectors.square().sum(0)
+        )
+
+    @cached_property
+    def eigen(self) -> tuple[Tensor, Tensor | None]:
+        values, basis = (
+            torch.linalg.eigh(finite(self._sum)) if self._is_whole else (finite(self._sum), None)
+        )
+        return values.clamp(min=0), basis
+
+
+class _OfGradients:
+    """For any parameters: each is a matrix, whose factors come from its rows' whole gradients.
+
+    They are those of Shampoo, squared and scaled to the right trace (Morwani et al. 2024).
+    """
+
+    def __init__(self, layer: Layer) -> None:
+        self._shapes = layer.matrices
+        self._sides = [(_Side(lines), _Side(columns)) for lines, columns in self._shapes]
+
+    def _matrices(self, slopes: Jacobian) -> Iterator[Tensor]:
+        parts = slopes.jacobians().split([o * i for o, i in self._shapes], dim=2)
+        return (part.unflatten(2, shape) for part, shape in zip(parts, self._shapes, strict=True))
+
+    def add(self, slopes: Jacobian, *, new_rows: bool) -> None:
+        for (left, right), matrices in zip(self._sides, self._matrices(slopes), strict=True):
+            left.add(matrices)
+            right.add(matrices.mT)
+
+    @property
+    def _spectra(self) -> list[Tensor]:
+        values = ((left.eigen[0], right.eigen[0]) for left, right in self._sides)
+        return [torch.outer(a, b) / (a.sum() + 1e-300) for a, b in values]
+
+    @cached_property
+    def spectrum(self) -> Tensor:
+        return torch.cat([each.ravel() for each in self._spectra])
+
+    def pieces(self, ratio: float) -> list[Piece]:
+        pairs = zip(self._spectra, self._sides, strict=True)
+        return [
+            Piece(1 / (each + 1 / ratio), *(s.eigen[1] for s in sides)) for each, sides in pairs
+        ]
+
+    def tangent(self, ratio: float) -> Callable[[Jacobian], Tensor]:
+        pieces, weights = self.pieces(ratio), []
+        for piece, (left, right) in zip(pieces, self._sides, strict=True):
+            a, b, v = left.eigen[0], right.eigen[0], piece.variances
+            trace = a.sum() + 1e-300
+            weights.append((((v @ b)[:, None] + a @ v - a @ v @ b / trace) / trace).ravel())
+
+        def share(slopes: Jacobian) -> Tensor:
+            each = zip(pieces, self._matrices(slopes), weights, strict=True)
+            return torch.stack(
+                [(p.turned(m.flatten(2)).square() @ w.to(m)).sum() for p, m, w in each]
+            ).sum()
+
+        return share
+
+
 class Blocks(Curvature):
-    """One block for each layer. A layer that does not factor is always diagonal."""
+    """One block for each layer: Kronecker products if they are to be `factored`, or a diagonal."""
 
     def __init__(self, layers: list[Layer], *, factored: bool) -> None:
         self._blocks = [
-            _Kronecker() if factored and layer.factored else _Diagonal(layer) for layer in layers
+            (_Kronecker() if each.factored else _OfGradients(each)) if factored else _Diagonal(each)
+            for each in layers
         ]
 
     def add(self, parts: Iterator[list[Jacobian]]) -> None:
@@ -164,23 +229,16 @@ class Blocks(Curvature):
         effective = [float((each / (1 + each)).sum()) for each in scaled if gradient]
         return sum(float(each.log1p().sum()) for each in scaled), np.array(effective)
 
-    def _variances(self, ratios: Vector) -> list[Tensor]:
-        return [1 / (block.spectrum + 1 / r) for r, block in zip(ratios, self._blocks, strict=True)]
+    def posterior(self, ratios: Vector) -> ByLayer:
+        return ByLayer([block.pieces(r) for r, block in zip(ratios, self._blocks, strict=True)])
 
-    def posterior(self, ratios: Vector) -> Covariances:
-        variances = self._variances(ratios)
-
-        def covariances(slopes: list[Jacobian]) -> Tensor:
-            each = zip(self._blocks, map(promoted, slopes), variances, strict=True)
-            found = [block.aligned(s).covariances(v.to(s.inputs)) for block, s, v in each]
-            return wide(torch.stack(found).sum(0))
-
-        return covariances
+    def factors(self) -> list[tuple[Tensor, Tensor] | None]:
+        """Each layer's for its outputs and its inputs, if it has just those two."""
+        return [each.factors if isinstance(each, _Kronecker) else None for each in self._blocks]
 
     def tangent(self, ratios: Vector) -> Callable[[list[Jacobian]], Tensor]:
         """A function of each chunk's slopes, whose sum has the log determinant's gradient."""
-        pairs = zip(self._blocks, self._variances(ratios), strict=True)
-        shares = [block.tangent(variances) for block, variances in pairs]
+        shares = [block.tangent(r) for r, block in zip(ratios, self._blocks, strict=True)]
         return lambda slopes: torch.stack(
             [share(promoted(each)) for share, each in zip(shares, slopes, strict=True)]
         ).sum()

@@ -14,7 +14,7 @@ from occamgp.nets.batches import Batches
 from occamgp.nets.calling import gradients_on, mode, placed
 from occamgp.parameters import trainable
 
-Loss = Callable[[Tensor, Tensor], Tensor]  # of a batch's inputs and targets
+Loss = Callable[[Any, Any], Tensor]  # of a batch's inputs and targets
 Optimiser = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from occamgp.errors import InputError
-from occamgp.nets.curvature import BLOCK, Blocks, Curvature
+from occamgp.nets.curvature import BLOCK, LARGEST_SIDE, Blocks, Curvature
 from occamgp.nets.layers import Layer
 from occamgp.nets.whole import InRows, InWeights
 from occamgp.runtime import machine
@@ -22,7 +22,9 @@ def _entries(kind: str, layers: list[Layer], outputs: int) -> tuple[float, bool]
     """The most numbers held at once, and whether that is `InRows`."""
     size = sum(layer.size for layer in layers)
     if kind != FULL:
-        sides = (side for layer in layers if layer.factored for side in layer.shape)
+        sides = [side for layer in layers if layer.factored for side in layer.shape]
+        others = (shape for layer in layers if not layer.factored for shape in layer.matrices)
+        sides += [side for shape in others for side in shape if side <= LARGEST_SIDE]
         return 4.0 * size + 4.0 * sum(side**2 for side in sides) * (kind == KRON), False
     in_weights = 3.0 * size**2 + 3.0 * size * min(outputs, 2 * BLOCK)
     in_rows = 3.0 * size * outputs + (2.0 * len(layers) + 2) * outputs**2

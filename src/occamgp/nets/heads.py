@@ -1,5 +1,6 @@
 """A Gaussian process on the features that a network computes."""
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -11,9 +12,14 @@ from torch import Tensor, nn
 from occamgp import checks
 from occamgp.errors import InputError
 from occamgp.estimators.classifier import GPClassifier
+from occamgp.estimators.loading import restored
 from occamgp.estimators.regressor import GPRegressor
+from occamgp.nets import files
 from occamgp.nets.batches import Batches, Loader
 from occamgp.nets.calling import Snapshot, as_inputs, checked, naming_inputs, placed
+from occamgp.nets.rows import IGNORED, Rows, Several
+from occamgp.storage.files import Saved
+from occamgp.storage.own_code import Templates
 from occamgp.tables.table import Floats
 
 _ROWS = 64
@@ -24,7 +30,7 @@ class _Reached(Exception):
     """Ends a forward pass at the wanted layer."""
 
 
-def _calls(snapshot: Snapshot, inputs: Tensor) -> list[nn.Module]:
+def _calls(snapshot: Snapshot, inputs: Rows) -> list[nn.Module]:
     """In the order in which they end."""
     called: list[nn.Module] = []
     modules = snapshot.model.modules()
@@ -71,6 +77,10 @@ class FeatureGP:
         if layer is not None and layer not in modules:
             checks.one_of("layer", layer, [name for name in modules if name.count(".") < 3])
         batches = Batches(loader)
+        if isinstance(batches.targets, Several) or batches.is_ragged:
+            raise InputError(
+                "A GP takes one target, or a list of them, for each row; use nets.Laplace."
+            )
         first = placed(batches.first, self._snapshot.like)
         with naming_inputs(first), torch.no_grad():
             called = _calls(self._snapshot, first)
@@ -81,7 +91,8 @@ class FeatureGP:
         if targets.is_floating_point():
             targets, default = targets.double(), GPRegressor()
         else:
-            default = GPClassifier()
+            kept = targets.reshape(len(targets), -1)[:, 0] != IGNORED
+            features, targets, default = features[kept], targets[kept], GPClassifier()
         self.gp_: Any = clone(default if gp is None else gp).fit(features.numpy(), targets.numpy())
         self.evidence_ = self.gp_.evidence_
 
@@ -92,7 +103,7 @@ class FeatureGP:
         weighted = weighted[:-1] if self._takes_input else weighted
         return bool(weighted) and isinstance(weighted[-1], _OF_SIGNALS)
 
-    def _seen(self, inputs: Tensor) -> Tensor:
+    def _seen(self, inputs: Rows) -> Tensor:
         seen = []
 
         def watch(given: Any, made: Any) -> None:
@@ -104,13 +115,13 @@ class FeatureGP:
             self._snapshot(inputs, watchers={self._module: watch})
         found = seen[-1] if seen else None
         found = found[0] if isinstance(found, tuple) else found
-        if not isinstance(found, Tensor) or found.shape[:1] != inputs.shape[:1]:
+        if not isinstance(found, Tensor) or found.shape[:1] != (len(inputs),):
             raise InputError(
                 "That layer is never called, or gives no tensor with the rows first; name another."
             )
         return found
 
-    def _of(self, chunks: Iterable[Tensor]) -> Tensor:
+    def _of(self, chunks: Iterable[Rows]) -> Tensor:
         def pooled(found: Tensor) -> Tensor:
             if found.ndim == 3 and not self._signals:  # tokens, with their features last
                 return found.mean(1)
@@ -135,3 +146,23 @@ class FeatureGP:
         if not isinstance(self.gp_, GPClassifier):
             raise InputError("Probabilities need a GPClassifier; use predict.")
         return self.gp_.predict_proba(self.features(inputs))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the network's weights and the GP, which holds the rows' features, with no pickle."""
+        name = next(n for n, each in self._snapshot.model.named_modules() if each is self._module)
+        content = {"layer": [name, self._takes_input, self._signals], "gp": vars(self.gp_.saved())}
+        files.write(path, FeatureGP.__name__, self._snapshot, content)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], model: nn.Module, **own: Any) -> "FeatureGP":
+        """What `save` wrote, for a `model` that is built as for the fit. `own` is as for `occamgp.load`."""
+        head, templates = cls.__new__(cls), Templates(**own)
+        head._snapshot = Snapshot(model := checked(model))
+        content = files.read(path, FeatureGP.__name__, head._snapshot, templates)
+        name, head._takes_input, head._signals = content["layer"]
+        head._module, head.gp_ = (
+            model.get_submodule(name),
+            restored(Saved(**content["gp"]), templates),
+        )
+        head.evidence_ = head.gp_.evidence_
+        return head

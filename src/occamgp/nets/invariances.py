@@ -18,7 +18,7 @@ from occamgp.nets.batches import Batches, Loader
 from occamgp.nets.calling import checked, gradients_on
 from occamgp.nets.descent import Descent, epochs_for
 from occamgp.nets.laplace import Laplace
-from occamgp.nets.observation import Observation
+from occamgp.nets.multitask import observed
 from occamgp.nets.range_methods import LastLayer, RangeMethod, WholeEvidence
 from occamgp.nets.ranges import Ranges, starts_and_limits
 from occamgp.nets.training import due
@@ -69,7 +69,7 @@ def _method(
     held_out = Batches(validation)
 
     def implicit(problem: Problem, copies: Copies) -> RangeMethod:
-        Observation.of(problem.observation.name, problem.network.example, held_out.targets)
+        observed([h.name for h in problem.observation.heads], problem.network.example, held_out)
         if held_out.first.shape[1:] != problem.batches.first.shape[1:]:
             raise InputError("The validation inputs must have the training inputs' shape.")
         return Implicit(problem, copies, held_out)

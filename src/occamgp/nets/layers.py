@@ -1,6 +1,7 @@
 """A network's weights by layer, and each layer's Jacobian as a sum of outer products."""
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,6 +9,11 @@ import torch
 from torch import Tensor, nn
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+NORMS = (
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
+    *(nn.LayerNorm, nn.GroupNorm, nn.RMSNorm),
+)
 
 
 class Jacobian(NamedTuple):
@@ -71,6 +77,20 @@ class Jacobian(NamedTuple):
         return (rows * weights) @ rows.mT
 
 
+def wide(tensor: Tensor) -> Tensor:
+    return (tensor.cpu() if tensor.is_mps else tensor).double()
+
+
+def promoted(slopes: Jacobian) -> Jacobian:
+    """Sums of squares would overflow in half precision."""
+    return slopes.each(lambda part: part.to(torch.promote_types(part.dtype, torch.float32)))
+
+
+def whole_jacobian(slopes: list[Jacobian]) -> Tensor:
+    """(B, K, P)."""
+    return wide(torch.cat([promoted(each).jacobians() for each in slopes], dim=2))
+
+
 def _padding(module: Any) -> list[int]:
     """Before and after each axis, the last axis first."""
     if isinstance(module.padding, str):
@@ -104,6 +124,7 @@ class Layer:
         parameters: Their sizes, by full name.
         factored: Whether they act as one matrix, with the bias as its last column.
         positions: At how many places in a row that matrix acts.
+        is_normalised: Whether its output goes straight into one of the `NORMS`.
     """
 
     name: str
@@ -111,6 +132,7 @@ class Layer:
     parameters: dict[str, int]
     factored: bool
     positions: int = 1
+    is_normalised: bool = False
 
     @property
     def size(self) -> int:
@@ -122,6 +144,25 @@ class Layer:
         module: Any = self.module
         rows = len(module.weight) if self.factored else self.size
         return rows, self.size // rows
+
+    @property
+    def matrices(self) -> list[tuple[int, int]]:
+        """Each parameter's shape as one, with a vector as a column."""
+        own = (getattr(self.module, name.rpartition(".")[2]) for name in self.parameters)
+        shapes = ([size for size in each.shape if size > 1] or [1] for each in own)
+        return [(first, math.prod(others)) for first, *others in shapes]
+
+    def flat(self, named: Mapping[str, Tensor]) -> Tensor:
+        """(O I,) from its parameters, in the order of its Jacobian."""
+        lines = self.shape[0] if self.factored else 1
+        return torch.cat([named[name].reshape(lines, -1) for name in self.parameters], 1).ravel()
+
+    def named(self, flat: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The inverse of `flat`."""
+        lines = self.shape[0] if self.factored else 1
+        parts = flat.view(lines, -1).split([size // lines for size in self.parameters.values()], 1)
+        pairs = zip(self.parameters, parts, strict=True)
+        return {name: part.reshape(like[name].shape).to(like[name]) for name, part in pairs}
 
     def inputs(self, given: Tensor) -> Tensor:
         """(B, T, I), from what the module was given."""

@@ -1,16 +1,22 @@
 """A user's network as a function of its weights: outputs, and their Jacobians by layer."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from occamgp.errors import InputError
 from occamgp.nets import trial
 from occamgp.nets.calling import Snapshot, gradients_on, placed
-from occamgp.nets.layers import Jacobian, Layer, layers_of
+from occamgp.nets.layers import Jacobian, Layer, layers_of, wide
+from occamgp.nets.rows import Rows, flat, like, mapped, parts_of
+from occamgp.parameters import Vector
 from occamgp.runtime.threads import chunks
 
 Views = Callable[[Tensor], Tensor]  # from inputs (B, ...) to their copies (S, B, ...)
@@ -34,20 +40,51 @@ class Network:
     """
 
     def __init__(
-        self, model: nn.Module, first: Tensor, *, last: bool = False, views: Views | None = None
+        self, model: nn.Module, first: Rows, *, last: bool = False, views: Views | None = None
     ) -> None:
         self.snapshot, self.views = Snapshot(model), views or _single
         self.like, self.layers = self.snapshot.like, layers_of(model)
         if not self.layers:
             raise InputError("The model has no trainable weights; set requires_grad on some.")
-        self.copies = len(self.views(placed(first, self.like)))
+        self.copies = len(self._rows(first)) // len(first)
         rows = placed(first[torch.arange(3) % len(first)], self.like)
         self.example, self._activations = trial.example(self.snapshot, rows)
         with gradients_on():
             self.layers = trial.tried(self.snapshot, self.layers, rows, last=last)
         self._vectorises = True
 
-    def ends_in(self, layer: Layer, inputs: Tensor) -> bool:
+    def description(self) -> dict[str, Any]:
+        """What the trial has found, for a model file."""
+        layers = {each.name: [each.factored, each.positions] for each in self.layers}
+        return {"layers": layers, "activations": self._activations, "copies": self.copies}
+
+    @classmethod
+    def described(cls, snapshot: Snapshot, views: Views | None, found: dict[str, Any]) -> "Network":
+        """With no trial, as there are no rows."""
+        network, own = cls.__new__(cls), {each.name: each for each in layers_of(snapshot.model)}
+        for name in found["layers"].keys() - own.keys():
+            raise InputError(
+                f"The layer {name!r} is frozen; build the module as you did for the fit."
+            )
+        network.snapshot, network.views, network.like = snapshot, views or _single, snapshot.like
+        network.layers = [
+            replace(own[n], factored=f, positions=p) for n, (f, p) in found["layers"].items()
+        ]
+        network.copies, network._activations, network._vectorises = (
+            found["copies"],
+            found["activations"],
+            True,
+        )
+        return network
+
+    def _rows(self, inputs: Rows) -> Any:
+        """(S B, ...) all the views."""
+        return mapped(placed(inputs, self.like), lambda part: self.views(part).flatten(0, 1))
+
+    def _averaged(self, outputs: Tensor) -> Tensor:
+        return outputs.reshape(self.copies, -1, outputs.shape[1]).mean(0)
+
+    def ends_in(self, layer: Layer, inputs: Rows) -> bool:
         """Whether the model's output is just that of this layer, at one position."""
         outputs, calls = trial.traced(self.snapshot, self.layers, placed(inputs, self.like), {})
         plain = layer.factored and layer.positions == 1
@@ -60,44 +97,78 @@ class Network:
             outputs, inputs = layer.shape
             entries += self.copies * layer.positions * (inputs + directions * outputs)
             entries += directions * layer.size * (jacobians or layer.positions > 1)
-            entries += self.copies * self.example[0].numel() * layer.size * (not layer.factored)
+            entries += self.copies * directions * layer.size * (not layer.factored)
         return max(1, _ENTRIES // entries)
 
-    def squared_norms(self) -> list[float]:
-        state = self.snapshot.state
-        return [
-            sum(float(state[name].cpu().double().square().sum()) for name in layer.parameters)
-            for layer in self.layers
-        ]
+    def flat(self, named: Mapping[str, Tensor] | None = None) -> Tensor:
+        """(P,) the weights, or like values by name."""
+        return wide(torch.cat([layer.flat(named or self.snapshot.state) for layer in self.layers]))
 
-    def outputs(self, inputs: Tensor) -> Tensor:
-        """(B, C)."""
-        copies = self.views(placed(inputs, self.like))
-        found: Tensor = self.snapshot(copies.flatten(0, 1))
-        return found.reshape(*copies.shape[:2], -1).mean(0)
+    def named(self, weights: Tensor) -> dict[str, Tensor]:
+        parts = weights.split([layer.size for layer in self.layers])
+        each = (a.named(b, self.snapshot.state) for a, b in zip(self.layers, parts, strict=True))
+        return {name: value for named in each for name, value in named.items()}
+
+    def by_layer(self, values: Tensor) -> Vector:
+        """The sums of (P,) values."""
+        return np.array([float(part.sum()) for part in values.split([x.size for x in self.layers])])
+
+    def spread_over(self, values: Vector) -> Tensor:
+        """(P,) from one for each layer."""
+        return torch.from_numpy(np.repeat(values, [layer.size for layer in self.layers]))
+
+    def outputs(self, inputs: Rows, changed: Mapping[str, Tensor] | None = None) -> Tensor:
+        """(B, W)."""
+        return self._averaged(flat(self.snapshot(self._rows(inputs), changed)))
+
+    def _watched(self, inputs: Rows) -> tuple[Tensor, dict[str, Tensor]]:
+        names = (name for layer in self.layers for name in layer.parameters)
+        weights = {name: self.snapshot.state[name].detach().requires_grad_() for name in names}
+        return self.outputs(inputs, weights), weights
+
+    def pulled(self, inputs: Rows, slopes: Tensor) -> Tensor:
+        """(P,) J' `slopes` (B, W)."""
+        with gradients_on():
+            outputs, weights = self._watched(inputs)
+            found = _pull(outputs, list(weights.values()), slopes.to(outputs))
+        return self.flat(dict(zip(weights, found, strict=True)))
+
+    def pushed(self, inputs: Rows, moves: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+        """The outputs (B, W), and J times each of R flat `moves`: (R, B, W).
+
+        That is the gradient of J'u by u, as few of PyTorch's layers have forward derivatives.
+        """
+        with gradients_on(), sdpa_kernel(SDPBackend.MATH):
+            outputs, weights = self._watched(inputs)
+            u = torch.zeros_like(outputs, requires_grad=True)
+            back = _pull(outputs, list(weights.values()), u, create_graph=True)
+            used = {n: each for n, each in zip(weights, back, strict=True) if each.requires_grad}
+            found = [
+                _pull(list(used.values()), u, [move[name] for name in used])[0]
+                for move in map(self.named, moves)
+            ]
+        return outputs.detach(), torch.stack(found)
 
     def slopes(
-        self, inputs: Tensor, directions: Directions, *, graph: bool = False
+        self, inputs: Rows, directions: Directions, *, graph: bool = False
     ) -> tuple[Tensor, list[Jacobian]]:
         """The outputs (B, C), and each layer's slopes, with a `graph` through the views or none."""
         outputs, parts = self.slopes_in_parts(inputs, directions, graph=graph, apart=False)
         return outputs, next(parts)
 
     def slopes_in_parts(
-        self, inputs: Tensor, directions: Directions, *, apart: bool, graph: bool = False
+        self, inputs: Rows, directions: Directions, *, apart: bool, graph: bool = False
     ) -> tuple[Tensor, Iterator[list[Jacobian]]]:
         """With `apart`, a direction at a time, so that large gradients reuse warm memory."""
         with gradients_on():
-            copies = self.views(placed(inputs, self.like))
-            rows = copies.flatten(0, 1) if graph else copies.detach().flatten(0, 1)
+            rows = self._rows(inputs) if graph else mapped(self._rows(inputs), Tensor.detach)
             each, calls = trial.traced(self.snapshot, self.layers, rows, {})
-            each = each.reshape(len(rows), -1)
         layers = [layer for layer in self.layers if layer.factored]
         if any(len(calls.get(layer, ())) != 1 for layer in layers):
             raise InputError("The model calls other layers for some batches; give it one path.")
         with torch.inference_mode(False), torch.set_grad_enabled(graph):
-            outputs = each.unflatten(0, copies.shape[:2]).mean(0)
-            vectors = directions(outputs).repeat(1, len(copies), 1) / len(copies)
+            outputs = self._averaged(each)
+            vectors = directions(outputs).repeat(1, self.copies, 1) / self.copies
             taken = [calls[layer][0][0] for layer in layers]
             given = [
                 layer.inputs(part if graph else part.detach())
@@ -111,12 +182,12 @@ class Network:
             pairs: dict[Layer, _Pair] = {name: (a, g[part]) for name, (a, g) in others.items()}
             for layer, a, g in zip(layers, given, zip(*found, strict=True), strict=True):
                 pairs[layer] = a, map(layer.outputs, g)
-            return [Jacobian.of_copies(*pairs[layer], len(copies)) for layer in self.layers]
+            return [Jacobian.of_copies(*pairs[layer], self.copies) for layer in self.layers]
 
         return outputs, map(along, chunks(len(vectors), 1 if apart else len(vectors)))
 
     def _others(
-        self, rows: Tensor, vectors: Tensor, *, graph: bool
+        self, rows: Rows, vectors: Tensor, *, graph: bool
     ) -> dict[Layer, tuple[Tensor, Tensor]]:
         """Gradients row by row, as those of weights (P, 1) whose input is 1."""
         layers = [layer for layer in self.layers if not layer.factored]
@@ -134,28 +205,29 @@ class Network:
         }
 
     def _row_gradients(
-        self, layers: list[Layer], rows: Tensor, vectors: Tensor, graph: bool
+        self, layers: list[Layer], rows: Rows, vectors: Tensor, graph: bool
     ) -> dict[str, Tensor]:
         """(K, B, ...) by parameter."""
         names = (name for layer in layers for name in layer.parameters)
         weights = {name: self.snapshot.state[name].detach().requires_grad_() for name in names}
 
-        def along(weights: dict[str, Tensor], row: Tensor, own: Tensor) -> Tensor:
-            outputs: Tensor = self.snapshot(row[None], weights).ravel()
+        def along(weights: dict[str, Tensor], row: Any, own: Tensor) -> Tensor:
+            outputs = flat(self.snapshot(like(rows, [part[None] for part in row]), weights))[0]
             return own @ outputs + 0 * next(iter(weights.values())).sum()  # even if none is used
 
         # PyTorch's vectorised layer norm has wrong second derivatives.
         spoiled = graph and any(isinstance(m, nn.LayerNorm) for m in self.snapshot.model.modules())
         if self._vectorises and not spoiled:
             try:
-                with warnings.catch_warnings():
+                with warnings.catch_warnings(), sdpa_kernel(SDPBackend.MATH):
                     warnings.filterwarnings("ignore", "There is a performance drop")
                     each = torch.vmap(torch.func.jacrev(along), (None, 0, 1), out_dims=1)
-                    return dict(each(weights, rows, vectors))
+                    return dict(each(weights, parts_of(rows), vectors))
             except RuntimeError:  # as for recurrent layers; the loop gives the same numbers
                 self._vectorises = False
         with torch.enable_grad():
-            values = [along(weights, row, vectors[:, b]) for b, row in enumerate(rows)]
+            each_row = enumerate(zip(*parts_of(rows), strict=True))
+            values = [along(weights, row, vectors[:, b]) for b, row in each_row]
             found = [
                 _pull(value[k], list(weights.values()), create_graph=graph)
                 for k in range(len(vectors))

@@ -2,18 +2,20 @@
 
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from occamgp import checks
 from occamgp.errors import InputError
-from occamgp.nets import trial
+from occamgp.nets import noises, trial
 from occamgp.nets.batches import Batches, Pair
 from occamgp.nets.calling import Snapshot, placed
 from occamgp.nets.layers import layers_of
-from occamgp.nets.observation import Observation
+from occamgp.nets.multitask import Observed
+from occamgp.nets.network import Network
 from occamgp.nets.priors import LogDensity, Prior, sharpness
+from occamgp.nets.rows import Rows, flat, joined
 
 _ENTRIES = 2**23  # of the activations of a chunk of rows
 
@@ -21,8 +23,9 @@ _ENTRIES = 2**23  # of the activations of a chunk of rows
 class Stacked:
     """A network as a function of flat weights (chains, P): the tensors `names`, of `sizes`."""
 
-    def __init__(self, model: nn.Module, first: Tensor) -> None:
-        self.snapshot, self.layers = Snapshot(model), layers_of(model)
+    def __init__(self, model: nn.Module, first: Rows, *, last: bool = False) -> None:
+        self.snapshot = Snapshot(model)
+        self.layers = Network(model, first, last=True).layers if last else layers_of(model)
         if not self.layers:
             raise InputError("The model has no trainable weights; set requires_grad on some.")
         self.like = self.snapshot.like
@@ -35,7 +38,7 @@ class Stacked:
         self.start = torch.cat([self.snapshot.state[name].flatten() for name in self.names])
         self._vectorises = self._can_vectorise(rows)
 
-    def _can_vectorise(self, rows: Tensor) -> bool:
+    def _can_vectorise(self, rows: Rows) -> bool:
         """Recurrent layers cannot. A loop over the chains gives the same numbers."""
         weights, self._vectorises = self.start.repeat(2, 1).requires_grad_(), True
         try:
@@ -52,13 +55,12 @@ class Stacked:
         pairs = zip(self.names, pieces, strict=True)
         return {n: piece.reshape((*weights.shape[:-1], *state[n].shape)) for n, piece in pairs}
 
-    def __call__(self, weights: Tensor, inputs: Tensor) -> Tensor:
+    def __call__(self, weights: Tensor, inputs: Rows) -> Tensor:
         """(chains, B, outputs)."""
         rows = placed(inputs, self.like)
 
         def one(own: Tensor) -> Tensor:
-            outputs: Tensor = self.snapshot(rows, self.by_name(own))
-            return outputs.reshape(len(rows), -1)
+            return flat(self.snapshot(rows, self.by_name(own)))
 
         if self._vectorises and len(weights) > 1:
             found: Tensor = torch.vmap(one)(weights)
@@ -77,18 +79,14 @@ class Stacked:
         return values.repeat_interleave(torch.tensor(self.sizes, device=values.device), dim=-1)
 
 
-def noise_for(observation: Observation, given: float | None) -> float:
-    """What the misfit is divided by."""
-    if not observation.has_noise:
-        if given is not None:
-            raise InputError("A softmax has no noise; leave noise_variance out.")
-        return 1.0
-    if given is None:
+def with_given_noise(observation: Observed, given: Any) -> tuple[Observed, float]:
+    """And what its misfit is divided by."""
+    if given is None and any(head.has_noise for head in observation.heads):
         raise InputError(
             "Regression needs noise_variance, in the targets' units squared; if it is unknown, "
             "take nets.train(model, loader).noise_variance_."
         )
-    return checks.positive("noise_variance", given, "in the targets' units, squared")
+    return noises.with_noise(observation, given)
 
 
 class Potential:
@@ -98,7 +96,7 @@ class Potential:
         self,
         network: Stacked,
         batches: Batches,
-        observation: Observation,
+        observation: Observed,
         noise: float,
         priors: list[tuple[Prior, LogDensity]],
     ) -> None:
@@ -115,7 +113,7 @@ class Potential:
         value = -torch.stack([density(part) for (_, density), part in parts]).sum()
         for inputs, targets in pairs:
             outputs = self.network(weights, inputs).flatten(0, 1)
-            misfit = self.observation.misfit(outputs, torch.cat([targets] * len(weights)))
+            misfit = self.observation.misfit(outputs, joined([targets] * len(weights)))
             (value + misfit * (scale / self.noise)).backward()
             value = misfit.new_zeros(())
         assert weights.grad is not None

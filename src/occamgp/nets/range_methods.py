@@ -4,6 +4,7 @@ Both average the outputs over copies of each input, and take turns with the weig
 """
 
 from abc import ABC, abstractmethod
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,8 +13,11 @@ from torch import Tensor
 from occamgp.errors import InputError
 from occamgp.nets.approximation import Approximation, Problem, Setting
 from occamgp.nets.averaging import Copies
-from occamgp.nets.curvature import Blocks, wide
-from occamgp.nets.observation import Observation
+from occamgp.nets.calling import called
+from occamgp.nets.curvature import Blocks
+from occamgp.nets.layers import wide
+from occamgp.nets.multitask import Observed, roots
+from occamgp.nets.rows import flat
 from occamgp.nets.tuning import EvidenceTuner
 from occamgp.numerics import dense
 
@@ -34,7 +38,7 @@ class RangeMethod(ABC):
     def averaged(self, inputs: Tensor) -> Tensor:
         self.copies.redraw()
         every = self.copies(inputs)
-        outputs: Tensor = self.model(every.flatten(0, 1))
+        outputs = flat(called(self.model, every.flatten(0, 1)))
         return torch.unflatten(outputs, 0, every.shape[:2]).mean(0)
 
     def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
@@ -60,16 +64,10 @@ def evidence_gradient(
     network, observation = found.problem.network, found.problem.observation
     tangent, total = found.curvature.tangent(setting.ratios), torch.zeros_like(copies.ranges)
 
-    def directions(outputs: Tensor) -> Tensor:
-        roots = observation.roots(outputs)
-        if not sampled:
-            return roots
-        signs = 2 * torch.randint(2, (*roots.shape[:2], 1), device=roots.device) - 1
-        return (roots * signs).sum(0, keepdim=True)
-
-    size = network.chunk(16 * (1 if sampled else observation.rank))
+    count = 1 if sampled else observation.rank
     with copies.differentiable() as ranges:
-        for inputs, targets in found.problem.batches.chunks(size):
+        for inputs, targets in found.problem.chunks(16 * count):
+            directions = partial(roots, observation, targets=targets, sampled=int(sampled))
             outputs, slopes = network.slopes(inputs, directions, graph=True)
             cost = observation.misfit(outputs, targets) / setting.noise + tangent(slopes) / 2
             total -= torch.autograd.grad(cost, ranges)[0]
@@ -85,15 +83,15 @@ class WholeEvidence(RangeMethod):
         return evidence_gradient(found, self.tuner.setting, self.copies, sampled=True)
 
     def value(self) -> float:
-        return self.problem.approximation().evaluate(self.tuner.setting)[0]
+        return self.problem.approximation(rough=True).evaluate(self.tuner.setting)[0]
 
 
 def _mode(
-    features: Tensor, targets: Tensor, start: Tensor, ridge: float, observation: Observation
+    features: Tensor, targets: Tensor, start: Tensor, ridge: float, observation: Observed
 ) -> Tensor:
     """The weights (C, F) of a linear layer on `features` (N, F) that maximise its posterior."""
     # Gaussian noise has just this Hessian, so one step is exact; a softmax takes a few.
-    hessian = features.T @ features / (1 if observation.has_noise else 3 * observation.width)
+    hessian = features.T @ features / (1 if observation.has_noise else 3 * observation.size)
     hessian.diagonal().add_(ridge)
     root = dense.inverse_factor(dense.cholesky(hessian))
     move = torch.zeros_like(start, requires_grad=True)

@@ -10,13 +10,14 @@ from scipy.special import chdtri, ndtr, stdtrit
 from torch import Tensor
 
 from occamgp import checks
-from occamgp.errors import InputError
 from occamgp.fitted.mixtures import Mixture
 from occamgp.fitted.summary import aligned, printable
+from occamgp.nets import noises
 from occamgp.nets.batches import Batches
 from occamgp.nets.calling import naming_inputs, new_inputs, placed
 from occamgp.nets.langevin import Cycle
-from occamgp.nets.observation import SOFTMAX
+from occamgp.nets.layout import Layout
+from occamgp.nets.observation import SOFTMAX, Observation
 from occamgp.nets.potential import Potential
 from occamgp.tables.table import Floats, counted
 
@@ -116,37 +117,62 @@ class Samples:
             yield torch.cat([network(weights.to(network.like), rows) for weights in groups])
 
     def _log_probabilities(self, inputs: Any) -> Tensor:
-        each = (outputs.log_softmax(dim=2).logsumexp(dim=0) for outputs in self._outputs(inputs))
-        return torch.cat(list(each)).log_softmax(dim=1)
+        """(n, W) as logits, for the heads of labels; the others' are the draws' means."""
 
-    def predict_proba(self, inputs: Any) -> Tensor:
-        """(n, classes) the mean of the draws' probabilities."""
-        if self._observation.name != SOFTMAX:
-            raise InputError(f"Probabilities need likelihood={SOFTMAX!r}; use predict.")
-        return self._log_probabilities(inputs).exp()
+        def pooled(head: Observation, draws: Tensor) -> Tensor:
+            if head.name == SOFTMAX:
+                return head.flat(head.cells(draws).log_softmax(3).logsumexp(0).log_softmax(2))
+            yes, no = (torch.nn.functional.logsigmoid(s * draws).logsumexp(0) for s in (1, -1))
+            return draws.mean(0) if head.has_noise else yes - no
+
+        heads, apart = self._observation.heads, self._observation.apart
+        return torch.cat(
+            [torch.cat(list(map(pooled, heads, apart(e))), 1) for e in self._outputs(inputs)]
+        )
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(self._network.snapshot, self._observation, self._first)
+
+    def predict_proba(self, inputs: Any) -> Any:
+        """In the logits' shape, the mean of the draws' probabilities."""
+        return self._layout.probabilities(inputs, self._log_probabilities(inputs))
 
     def predict(self, inputs: Any, *, return_std: bool = False, latent: bool = False) -> Any:
-        """The draws' mean in the targets' shape, or the likeliest classes.
+        """The draws' mean in the targets' shape, or the likeliest labels.
 
         With `return_std`, also the standard deviation of a new observation or, if `latent`, of the
         network's output.
         """
         noise = 0.0 if checks.switch("latent", latent) else self._noise
-        self._observation.check_std(checks.switch("return_std", return_std))
-        if self._observation.name == SOFTMAX:
-            return self._log_probabilities(inputs).argmax(dim=1)
-        parts = [torch.var_mean(each, dim=0, correction=0) for each in self._outputs(inputs)]
-        shape = (-1, *self._observation.targets.shape[1:])
-        variances, means = (torch.cat(each).reshape(shape) for each in zip(*parts, strict=True))
-        return (means, (variances + noise).sqrt()) if return_std else means
+        means = self._layout.predictions(inputs, self._log_probabilities(inputs))
+        if not self._layout.gives_std(return_std):
+            return means
+        variances = torch.cat([each.var(dim=0, correction=0) for each in self._outputs(inputs)])
+        return means, self._layout.deviations(inputs, variances, noise)
 
     def _mean_temperature(self, kind: str) -> float:
         return float(np.average(self.temperatures_[kind], weights=self.temperatures_["weights"]))
 
     def _of_classes(self, tested: Batches) -> tuple[float, float, float]:
         parts = [(self._log_probabilities(x).cpu(), y.cpu()) for x, y in tested.chunks(_TESTED)]
-        logs, labels = (torch.cat(each).numpy() for each in zip(*parts, strict=True))
-        labels = labels.ravel().astype(np.intp)
+        (head,), pairs = self._observation.heads, []
+        for logits, targets in parts:
+            values, known = head.wanted(targets)
+            cells = (
+                head.cells(logits)[known[..., 0]]
+                if head.name == SOFTMAX
+                else head.cells(logits)[known][:, None]
+            )
+            pairs.append(
+                (
+                    cells
+                    if head.name == SOFTMAX
+                    else torch.nn.functional.pad(cells, (1, 0)).log_softmax(1),
+                    values[known].long(),
+                )
+            )
+        logs, labels = (torch.cat(each).numpy() for each in zip(*pairs, strict=True))
         said, right = np.exp(logs.max(axis=1)), logs.argmax(axis=1) == labels
         gaps = np.bincount(np.minimum(said * _BINS, _BINS - 1).astype(np.intp), right - said)
         return (
@@ -162,10 +188,13 @@ class Samples:
             means = (
                 torch.cat(list(self._outputs(inputs)), dim=1).flatten(1).T.cpu().double().numpy()
             )
-            mixture, y = (
-                Mixture(means, np.full_like(means, self._noise**0.5)),
+            y, each = (
                 targets.cpu().double().numpy().ravel(),
+                noises.variances_of(self._observation.heads[0], self._noise),
             )
+            deviations = np.resize(each.sqrt().numpy(), len(y))[:, None] + 0 * means
+            y, means, deviations = (part[~np.isnan(y)] for part in (y, means, deviations))
+            mixture = Mixture(means, deviations)
             parts.append([mixture.log_density(y), means.mean(axis=1) - y, mixture.cdf(y)])
         logs, errors, below = np.hstack(parts)
         needed = np.sort(abs(2 * below - 1))  # the level of the narrowest interval that holds each
@@ -174,9 +203,7 @@ class Samples:
 
     def test_scores(self, tested: Batches) -> dict[str, Any]:
         """A row of a sweep's table."""
-        scores = (self._of_classes if self._observation.name == SOFTMAX else self._of_numbers)(
-            tested
-        )
+        scores = (self._of_numbers if self._observation.has_noise else self._of_classes)(tested)
         row: dict[str, Any] = {"temperature": self._temperature}
         row |= dict(zip(("nll", "error", "calibration"), map(float, scores), strict=True))
         row |= {kind: self._mean_temperature(kind) for kind in ("kinetic", "configurational")}
@@ -189,7 +216,7 @@ class Samples:
         lines = [
             (
                 "Data",
-                f"{len(self._observation.targets):,} rows, {self._observation.name} likelihood",
+                f"{len(self._observation.heads[0].targets):,} rows, {self._observation.name} likelihood",
             ),
             ("Draws", f"{draws:,} from each of {counted(chains, 'chain')}, of {size:,} weights"),
             ("Temperature", f"{self._temperature:.3g} asked for; {found}"),

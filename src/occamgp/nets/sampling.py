@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +13,9 @@ from occamgp.nets.batches import Batches, Loader
 from occamgp.nets.calling import checked, gradients_on, seeded
 from occamgp.nets.descent import epochs_for
 from occamgp.nets.langevin import GGMC, METHODS, Chains, Plan
-from occamgp.nets.observation import GAUSSIAN, SOFTMAX, Observation
-from occamgp.nets.potential import Potential, Stacked, noise_for
+from occamgp.nets.multitask import observed
+from occamgp.nets.observation import BERNOULLI, GAUSSIAN, SOFTMAX
+from occamgp.nets.potential import Potential, Stacked, with_given_noise
 from occamgp.nets.priors import Priors, densities
 from occamgp.nets.samples import Samples
 from occamgp.runtime.budget import Progress
@@ -31,8 +33,9 @@ class Sampler:
         model: nn.Module,
         loader: Loader,
         *,
-        likelihood: str,
-        noise_variance: float | None,
+        likelihood: Any,
+        noise_variance: Any,
+        layers: str,
         method: str,
         chains: int,
         cycles: int,
@@ -50,14 +53,16 @@ class Sampler:
             checks.count("cycles", cycles, least=2),
         )
         self._fresh = checks.switch("fresh_starts", fresh_starts)
-        checks.one_of("likelihood", likelihood, ("auto", GAUSSIAN, SOFTMAX))
+        if isinstance(likelihood, str):
+            checks.one_of("likelihood", likelihood, ("auto", GAUSSIAN, SOFTMAX, BERNOULLI))
+        last = checks.one_of("layers", layers, ("all", "last")) == "last"
         if learning_rate is not None:
             learning_rate = checks.positive("learning_rate", learning_rate, "as for SGD")
         with seeded(self._seed), gradients_on():
             self._batches = batches = Batches(loader, of_evidence=False)
-            self.network, self.first = Stacked(self._model, batches.first), batches.first
-        self.observation = Observation.of(likelihood, self.network.example, batches.targets)
-        self._noise = noise_for(self.observation, noise_variance)
+            self.network, self.first = Stacked(self._model, batches.first, last=last), batches.first
+        observation = observed(likelihood, self.network.example, batches)
+        self.observation, self._noise = with_given_noise(observation, noise_variance)
         self._plan = plan = Plan(
             method=checks.one_of("method", method, METHODS),
             cycles=cycles,
@@ -111,8 +116,9 @@ def sample_posterior(
     *,
     prior: Priors = "gaussian",
     temperature: float = 1.0,
-    likelihood: str = "auto",
-    noise_variance: float | None = None,
+    likelihood: Any = "auto",
+    noise_variance: Any = None,
+    layers: str = "all",
     method: str = GGMC,
     chains: int = 2,
     cycles: int = 8,
@@ -129,7 +135,7 @@ def sample_posterior(
 
     Args:
         prior: A kind's name, a `Prior`, or a dict of them by layer, with the others Gaussian.
-        likelihood, noise_variance: As for `Laplace`, but regression must be given its noise.
+        likelihood, layers, noise_variance: As for `Laplace`, but regression must be given its noise.
         method: "ggmc" or "sghmc".
         cycles: In each, the steps shorten and then give `draws`. The first quarter keep none.
         epochs: Of one cycle; by default enough for 1,000 steps.
@@ -145,6 +151,7 @@ def sample_posterior(
         loader,
         likelihood=likelihood,
         noise_variance=noise_variance,
+        layers=layers,
         method=method,
         chains=chains,
         cycles=cycles,

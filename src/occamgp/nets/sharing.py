@@ -9,10 +9,19 @@ from torch import Tensor, nn
 from occamgp import checks
 from occamgp.errors import InputError
 from occamgp.nets.batches import Batches, Pair
-from occamgp.nets.calling import Snapshot, checked, gradients_on, placed
+from occamgp.nets.calling import (
+    Snapshot,
+    arguments_for,
+    checked,
+    gradients_on,
+    picked,
+    placed,
+    seeded,
+)
 from occamgp.nets.descent import DivergedError, descend, optimiser_from
+from occamgp.nets.multitask import observed
 from occamgp.nets.network import Network
-from occamgp.nets.observation import Observation
+from occamgp.nets.rows import flat
 from occamgp.parameters import trainable
 
 _TASKS_PER_STEP, _INNER_STEPS, _INNER_RATE = 8, 3, 0.1
@@ -63,6 +72,7 @@ def learn_sharing(
     likelihood: str = "auto",
     steps: int = 500,
     learning_rate: float = 0.01,
+    random_state: int | None = None,
 ) -> list[float]:
     """Train `model` in place, so that a few steps on its `SharedLinear` coefficients fit any task.
 
@@ -78,15 +88,20 @@ def learn_sharing(
     for layer in shared.values():
         layer.patterns.requires_grad_(True)
     network = Network(model, batches.first)
-    observation = Observation.of(likelihood, network.example, batches.targets)
+    observation = observed(likelihood, network.example, batches)
     own = {f"{n}.coefficients".lstrip("."): layer.coefficients for n, layer in shared.items()}
     log_rates = nn.Parameter(network.like.new_full((len(own),), math.log(_INNER_RATE)))
     optimiser = optimiser_from(learning_rate, [*trainable(model), log_rates])
-    scale = observation.width * observation.variance if observation.has_noise else 1.0
+    scale = observation.size * observation.variance if observation.has_noise else 1.0
 
     def loss(coefficients: dict[str, Tensor], task: Pair, rows: Tensor) -> Tensor:
         inputs = placed(task[0][rows], network.like)
-        outputs = torch.func.functional_call(model, coefficients, (inputs,), tie_weights=False)
+        given = arguments_for(model, inputs)
+        outputs = flat(
+            picked(
+                model, torch.func.functional_call(model, coefficients, *given, tie_weights=False)
+            )
+        )
         return observation.misfit(outputs, task[1][rows]) / (len(rows) * scale)
 
     def after_adapting(task: Pair) -> Tensor:
@@ -103,7 +118,7 @@ def learn_sharing(
 
     start, values = Snapshot(model), (of_some_tasks() for _ in range(steps))
     try:
-        with gradients_on():
+        with seeded(random_state), gradients_on():
             losses = [float(v) for v in descend(optimiser, values, falls_over=steps, longest=1.0)]
     except DivergedError:
         start.restore()

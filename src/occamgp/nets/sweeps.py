@@ -15,7 +15,7 @@ from occamgp.comparison import in_columns
 from occamgp.errors import InputError, warn
 from occamgp.nets.batches import Batches, Loader
 from occamgp.nets.calling import naming_inputs, new_inputs, placed, seeded
-from occamgp.nets.observation import SOFTMAX, Observation
+from occamgp.nets.multitask import observed
 from occamgp.nets.priors import GAUSSIAN, LAPLACE, STUDENT_T, Prior, Priors
 from occamgp.nets.sampling import Sampler, sample_posterior
 from occamgp.runtime.budget import Progress
@@ -104,7 +104,9 @@ def sweep_temperatures(
     potentials = {name: sampler.potential(prior) for name, prior in named.items()}
     with seeded(0):
         tested, network = Batches(test_loader, of_evidence=False), sampler.network
-    Observation.of(sampler.observation.name, network.example, tested.targets)
+    if sampler.observation.heads[1:]:
+        raise InputError("A sweep scores one head; give a module that returns only that one.")
+    observed(sampler.observation.name, network.example, tested)
     with naming_inputs(tested.first), torch.no_grad():
         network.snapshot(placed(new_inputs(tested.first, sampler.first), network.like))
     rows = []
@@ -118,7 +120,7 @@ def sweep_temperatures(
             "table's warnings before you trust those."
         )
     table = pl.DataFrame(rows)
-    return Sweep(table, sweep_figure(table, classifies=sampler.observation.name == SOFTMAX))
+    return Sweep(table, sweep_figure(table, classifies=not sampler.observation.has_noise))
 
 
 def _show(shown: Display, prior: str, stage: str) -> None:

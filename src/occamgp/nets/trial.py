@@ -9,15 +9,16 @@ from torch import Tensor, nn
 
 from occamgp.errors import InputError
 from occamgp.nets.calling import Snapshot, naming_inputs
-from occamgp.nets.layers import Jacobian, Layer
+from occamgp.nets.layers import NORMS, Jacobian, Layer
+from occamgp.nets.rows import Rows, flat, parts_of
 
 Calls = dict[Layer, list[tuple[Tensor, Tensor]]]
 
 
 def traced(
-    snapshot: Snapshot, layers: list[Layer], inputs: Tensor, weights: dict[str, Tensor]
-) -> tuple[Any, Calls]:
-    """The output, and what each factored layer took and gave, in the order of the calls."""
+    snapshot: Snapshot, layers: list[Layer], inputs: Rows, weights: dict[str, Tensor]
+) -> tuple[Tensor, Calls]:
+    """The flat outputs, and what each factored layer took and gave, in the order of the calls."""
     calls: Calls = {}
 
     def watch(layer: Layer, given: Tensor, made: Tensor) -> Tensor:
@@ -26,7 +27,7 @@ def traced(
         return made.clone()  # an activation may work in place
 
     watchers = {each.module: partial(watch, each) for each in layers if each.factored}
-    return snapshot(inputs, weights, watchers), calls
+    return flat(snapshot(inputs, weights, watchers)), calls
 
 
 def _close(found: Tensor, true: Tensor) -> bool:
@@ -40,34 +41,35 @@ def _irregular(like: Tensor) -> Tensor:
 
 
 def _check_outputs(outputs: Any, rows: int) -> None:
-    if not isinstance(outputs, Tensor) or not outputs.is_floating_point():
-        kind = outputs.dtype if isinstance(outputs, Tensor) else type(outputs).__name__
-        raise InputError(
-            f"The model must return one tensor of floats, but returns {kind}; wrap it in a module "
-            "that picks out the predictions or the logits."
-        )
-    if outputs.shape[:1] != (rows,):
-        raise InputError(
-            f"For {rows} rows the model gives shape {tuple(outputs.shape)}; it must keep the rows "
-            "on its first axis."
-        )
-    if not outputs.isfinite().all():
-        raise InputError(
-            "The model's outputs, and so the loss, are NaN or infinite; look for such weights, or "
-            "start from fresh ones."
-        )
+    for part in parts_of(outputs):
+        if not isinstance(part, Tensor) or not part.is_floating_point():
+            kind = part.dtype if isinstance(part, Tensor) else type(part).__name__
+            raise InputError(
+                f"The model must return one tensor of floats for each target, or `.logits`, but "
+                f"returns {kind}; wrap it in a module that picks out the predictions."
+            )
+        if part.shape[:1] != (rows,):
+            raise InputError(
+                f"For {rows} rows the model gives shape {tuple(part.shape)}; it must return one "
+                "tensor of floats for each target, with the rows on its first axis."
+            )
+        if not part.isfinite().all():
+            raise InputError(
+                "The model's outputs, and so the loss, are NaN or infinite; look for such weights, "
+                "or start from fresh ones."
+            )
 
 
 class Example(NamedTuple):
     """`activations` are how many numbers the modules give for one row."""
 
-    outputs: Tensor
+    outputs: Rows
     activations: int
 
 
 @torch.no_grad()
-def example(snapshot: Snapshot, inputs: Tensor) -> Example:
-    sizes = [inputs.numel()]
+def example(snapshot: Snapshot, inputs: Rows) -> Example:
+    sizes = [flat(inputs).numel()]
 
     def count(given: Any, made: Any) -> None:
         parts = made if isinstance(made, tuple) else (made,)
@@ -77,7 +79,7 @@ def example(snapshot: Snapshot, inputs: Tensor) -> Example:
     with naming_inputs(inputs):
         outputs = snapshot(inputs, watchers=dict.fromkeys(leaves, count))
     _check_outputs(outputs, len(inputs))
-    if not _close(snapshot(inputs[[0, 0, 1]])[1:], outputs[:2]):
+    if not _close(flat(snapshot(inputs[[0, 0, 1]]))[1:], flat(outputs)[:2]):
         raise InputError(
             "In eval mode, the model's output for a row is random or depends on the other rows; "
             "use nn.Dropout, and batch norm with running statistics."
@@ -101,11 +103,25 @@ def _confirmed(layer: Layer, given: Tensor, pulled: Tensor, true: list[Tensor]) 
     return replace(layer, positions=inputs.shape[1]) if agrees else plain
 
 
-def tried(snapshot: Snapshot, layers: list[Layer], inputs: Tensor, *, last: bool) -> list[Layer]:
+@torch.no_grad()
+def _before_norms(snapshot: Snapshot, layers: list[Layer], inputs: Rows) -> list[Layer]:
+    made: dict[nn.Module, Any] = {}
+    taken: list[Any] = []
+    watchers: dict[nn.Module, Any] = {
+        each.module: lambda _, output, own=each.module: made.update({own: output})
+        for each in layers
+    }
+    norms = (each for each in snapshot.model.modules() if isinstance(each, NORMS))
+    snapshot(inputs, watchers=watchers | dict.fromkeys(norms, lambda given, _: taken.append(given)))
+    return [replace(e, is_normalised=any(made.get(e.module) is x for x in taken)) for e in layers]
+
+
+def tried(snapshot: Snapshot, layers: list[Layer], inputs: Rows, *, last: bool) -> list[Layer]:
     """Keeps a layer factored only if that gives autograd's gradient for the first row alone.
 
     That finds tied weights, subclasses that do more, and rows that are not on the first axis.
     """
+    layers = _before_norms(snapshot, layers, inputs)
     weights = {name: snapshot.state[name].detach() for each in layers for name in each.parameters}
     # Weights that start at zero would hide the layers before them.
     weights = {n: w if w.any() else 0.1 * _irregular(w) for n, w in weights.items()}

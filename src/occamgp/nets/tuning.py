@@ -1,6 +1,7 @@
 """Weight decay and noise that follow the evidence during training (Immer et al. 2021)."""
 
 import math
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -8,15 +9,17 @@ from torch import Tensor, nn
 
 from occamgp import checks
 from occamgp.errors import InputError, warn
+from occamgp.nets import noises
 from occamgp.nets.approximation import Approximation, Problem, Setting
 from occamgp.nets.batches import Loader
-from occamgp.nets.calling import gradients_on
+from occamgp.nets.calling import gradients_on, picked
 from occamgp.nets.laplace import Laplace, Precision, problem_for
+from occamgp.nets.rows import as_rows, flat
 
 # The best setting for half-trained weights would shrink them for good, so each move is limited.
 _MOST_MOVE = 0.5  # in a logarithm
-# Shares of the way to the best precisions. Decay makes a softmax less sure, which asks for more.
-_SHARE, _SOFTMAX_SHARE = 0.3, 0.1
+_SHARE = 0.3, 0.6  # of the way to the precisions that are aimed at, with noise and without
+_NUDGE, _MULTIPLES = 0.1, (0.7, 3.0)
 _START = 1.0
 _NOTHING_LEARNED = (
     "The network fits its own rows no better than a constant. Unless the inputs say nothing, "
@@ -43,16 +46,18 @@ class EvidenceTuner:
         model: nn.Module,
         loader: Loader,
         *,
-        likelihood: str = "auto",
+        likelihood: Any = "auto",
         curvature: str = "auto",
+        layers: str = "all",
         prior_precision: Precision = None,
-        noise_variance: float | None = None,
+        noise_variance: Any = None,
     ) -> None:
         problem = problem_for(
             model,
             loader,
             likelihood=likelihood,
             curvature_kind=curvature,
+            layers=layers,
             prior_precision=prior_precision,
             noise_variance=noise_variance,
         )
@@ -66,51 +71,85 @@ class EvidenceTuner:
 
     def _start(self, problem: Problem) -> None:
         self._problem, snapshot = problem, problem.network.snapshot
-        if problem.observation.is_out_of_reach(problem.network.example):
+        if problem.observation.is_out_of_reach(flat(problem.network.example)):
             warn(_OUT_OF_REACH)
         named = dict(snapshot.model.named_parameters())
-        self._weights = [[named[n] for n in layer.parameters] for layer in problem.network.layers]
+        own = [name for layer in problem.network.layers for name in layer.parameters]
+        others = [name for name, each in named.items() if each.requires_grad and name not in own]
+        self._weights = [named[name] for name in (*own, *others)]
         self._best = -math.inf, snapshot.state
-        self._optimum: Setting | None = None
+        self._last: tuple[Approximation, Setting] | None = None
+        self._multiple = 1.0
         self.history_: list[float] = []
         start = Setting(np.full(len(problem.names), _START), 0.1 * problem.observation.variance)
         self._adopt(problem.filled(start))
 
     def _adopt(self, setting: Setting) -> None:
-        self._setting, problem = setting, self._problem
+        self._setting, problem, like = setting, self._problem, self._problem.network.like
         self.prior_precision_ = dict(zip(problem.names, setting.precisions.tolist(), strict=True))
-        self.noise_variance_ = setting.noise if problem.observation.has_noise else None
-        halves = torch.from_numpy(setting.precisions / (2 * len(problem.batches)))
-        sizes = torch.tensor([layer.size for layer in problem.network.layers])
-        like = problem.network.like
-        halves = halves.to(torch.promote_types(like.dtype, torch.float32))
-        self._decays = halves.repeat_interleave(sizes).to(like.device)
+        self.noise_variance_ = noises.as_shown(problem.observation, setting.noise)
+        each = problem.network.spread_over(setting.precisions)
+        others = sum(weight.numel() for weight in self._weights) - len(each)
+        halves = nn.functional.pad(each, (0, others), value=_START) / (2 * len(problem.batches))
+        self._decays = halves.to(like.device, torch.promote_types(like.dtype, torch.float32))
 
     @property
     def setting(self) -> Setting:
         return self._setting
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def loss(self, outputs: Any, targets: Any) -> Tensor:
         """Minus the log posterior per row, up to a constant, from a batch's outputs."""
-        observation = self._problem.observation
-        if outputs.numel() != len(targets) * observation.width:
+        observation, given = self._problem.observation, cast(Any, as_rows(targets))
+        found = picked(self._problem.network.snapshot.model, outputs)
+        try:
+            assert given is not None and len(found) == len(given)
+            misfit = observation.misfit(flat(found), given)
+        except (AssertionError, RuntimeError, TypeError):
             raise InputError(
-                f"loss takes the model's outputs and then their targets; got shapes "
-                f"{tuple(outputs.shape)} and {tuple(targets.shape)}."
-            )
-        weights = torch.cat([each.reshape(-1) for layer in self._weights for each in layer])
-        penalty = weights.to(self._decays).square() @ self._decays
-        return observation.misfit(outputs, targets) / (len(targets) * self._setting.noise) + penalty
+                "loss takes the model's outputs for a batch, and then its targets."
+            ) from None
+        weights = torch.cat([each.reshape(-1) for each in self._weights])
+        return (
+            misfit / (len(given) * self._setting.noise)
+            + weights.to(self._decays).square() @ self._decays
+        )
+
+    def _best_multiple(self, found: Approximation, best: Setting) -> float:
+        """Of the precisions that are `best` for these weights, at which to train them.
+
+        More decay also moves the weights, and with them the curvature's log determinant, which one
+        more pass measures. The Gauss-Newton matrix overstates how firmly the weights are held, so
+        an excess counts for half as much again.
+        """
+        problem, weights = self._problem.frozen(), self._problem.network.flat()
+        network, pulls = problem.network, problem.network.spread_over(1 / self._setting.ratios)
+        move = found.curvature.posterior(self._setting.ratios).times(
+            (pulls.to(weights) * weights)[None]
+        )[0]
+        network.snapshot.state = network.snapshot.state | network.named(weights - _NUDGE * move)
+        other = problem.approximation(rough=True)
+        before, after = (
+            e.curvature.log_determinant(best.ratios, gradient=False)[0] for e in (found, other)
+        )
+        excess = (before - after) / (best.precisions @ (found.norms - other.norms) + 1e-300)
+        return float(np.clip(1 + max(excess, 1.5 * excess), *_MULTIPLES))
 
     def step(self) -> Approximation:
-        self._problem.network.snapshot.refresh()
-        found = self._problem.approximation()
-        self._optimum = found.best_setting(self._optimum, gain=0.05)
-        self.history_.append(found.evidence(self._optimum).estimate)
-        share = _SHARE if self._problem.observation.has_noise else _SOFTMAX_SHARE
-        shares = np.append(np.full(len(self._weights), share), 1.0)
-        move = (shares * (self._optimum.logs - self._setting.logs)).clip(-_MOST_MOVE, _MOST_MOVE)
-        self._adopt(self._problem.filled(Setting.from_logs(self._setting.logs + move)))
+        problem = self._problem
+        problem.network.snapshot.refresh()
+        problem.rescale(self._last, _MOST_MOVE)
+        found = problem.approximation(rough=True)
+        self._last = found, (best := found.best_setting(self._last and self._last[1], gain=0.05))
+        self.history_.append(found.evidence(best).estimate)
+        is_free = np.isnan(problem.held.precisions).any() and not problem.is_normalised
+        if is_free and len(self.history_) % 4 == 0:
+            self._multiple = self._best_multiple(found, best)
+        aim = Setting(self._multiple * best.precisions, best.noise)
+        share = _SHARE[not any(head.has_noise for head in problem.observation.heads)]
+        # Decay only speeds up a normalised layer's steps, and its precision would rise without end.
+        shares = np.array([*(share * (not e.is_normalised) for e in problem.network.layers), 1.0])
+        move = (shares * (aim.logs - self._setting.logs)).clip(-_MOST_MOVE, _MOST_MOVE)
+        self._adopt(problem.filled(Setting.from_logs(self._setting.logs + move)))
         return found
 
     def update(self, *, settled: bool = True) -> float:

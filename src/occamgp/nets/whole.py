@@ -7,17 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from occamgp.nets.curvature import BLOCK, Covariances, Curvature, finite, promoted, wide
-from occamgp.nets.layers import Jacobian, Layer
+from occamgp.nets.curvature import BLOCK, Curvature, finite
+from occamgp.nets.layers import Jacobian, Layer, whole_jacobian, wide
+from occamgp.nets.spread import ByReduction, ByRoot, Spread
 from occamgp.numerics import dense
 from occamgp.parameters import Vector
 
 _WIDE_INPUT = 24  # from which a dense layer's lines of G are worth a product each
-
-
-def _jacobian(slopes: list[Jacobian]) -> Tensor:
-    """(B, K, P)."""
-    return wide(torch.cat([promoted(each).jacobians() for each in slopes], dim=2))
 
 
 def _deviations(ratios: Vector, sizes: list[int], like: Tensor) -> Tensor:
@@ -52,7 +48,7 @@ class InWeights(Curvature):
         (given,) = parts
         slopes = [given[i] for i in self._order]
         vectors = [wide(part) for each in slopes[self._plain :] for part in each.vectors()]
-        plain = _jacobian(slopes[: self._plain]) if self._plain else vectors[1][..., :0]
+        plain = whole_jacobian(slopes[: self._plain]) if self._plain else vectors[1][..., :0]
         self._waiting.append((plain, *vectors))
         if sum(len(each[0]) for each in self._waiting) * self._directions >= 2 * BLOCK:
             self._summed()
@@ -101,15 +97,10 @@ class InWeights(Curvature):
         by_layer = np.array([float(each.sum()) for each in effective.split(self._sizes)])
         return dense.log_determinant(factor), by_layer[self._order.argsort()]
 
-    def posterior(self, ratios: Vector) -> Covariances:
+    def posterior(self, ratios: Vector) -> Spread:
         factor, deviations = self._factored(ratios)
-        root = dense.inverse_factor(factor).mul_(deviations)
-
-        def covariances(slopes: list[Jacobian]) -> Tensor:
-            rows = _jacobian([slopes[i] for i in self._order]) @ root.T
-            return rows @ rows.mT
-
-        return covariances
+        parts = dense.inverse_factor(factor).mul_(deviations).split(self._sizes, dim=1)
+        return ByRoot(torch.cat([parts[i] for i in self._order.argsort()], dim=1))
 
 
 class InRows(Curvature):
@@ -121,7 +112,7 @@ class InRows(Curvature):
         self._sizes, self._waiting = [layer.size for layer in layers], list[Tensor]()
 
     def add(self, parts: Iterator[list[Jacobian]]) -> None:
-        self._waiting += (_jacobian(slopes).flatten(0, 1) for slopes in parts)
+        self._waiting += (whole_jacobian(slopes).flatten(0, 1) for slopes in parts)
 
     @cached_property
     def _rows(self) -> Tensor:
@@ -142,13 +133,7 @@ class InRows(Curvature):
         inverse = dense.mirrored(dense.inverse_lower(factor))
         return value, ratios * (self._kernels.flatten(1) @ inverse.ravel()).cpu().numpy()
 
-    def posterior(self, ratios: Vector) -> Covariances:
+    def posterior(self, ratios: Vector) -> Spread:
         deviations = _deviations(ratios, self._sizes, self._rows)
         learned = dense.inverse_factor(self._factored(ratios)) @ (self._rows * deviations)
-
-        def covariances(slopes: list[Jacobian]) -> Tensor:
-            prior = _jacobian(slopes) * deviations
-            explained = prior @ learned.T
-            return prior @ prior.mT - explained @ explained.mT
-
-        return covariances
+        return ByReduction(deviations, learned)

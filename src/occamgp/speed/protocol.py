@@ -14,6 +14,7 @@ from occamgp import checks
 from occamgp.errors import InputError
 from occamgp.nets.batches import Batches, Loader
 from occamgp.nets.calling import (
+    called,
     checked,
     gradients_on,
     is_out_of_memory,
@@ -23,11 +24,12 @@ from occamgp.nets.calling import (
     seeded,
 )
 from occamgp.nets.descent import Descent, DivergedError, Optimiser
-from occamgp.nets.observation import Observation
+from occamgp.nets.multitask import observed
+from occamgp.nets.rows import Rows, Several, flat, mapped
 from occamgp.parameters import trainable
 from occamgp.speed.meter import SCORES, TrainingSpeed
 
-Criterion = Callable[[Tensor, Tensor], Tensor]  # of outputs and targets
+Criterion = Callable[[Any, Any], Tensor]  # of outputs and targets
 EPOCHS, SCORE = 3, "last"
 _RATE = 0.003
 
@@ -49,9 +51,11 @@ def _module(given: Any) -> nn.Module:
     return copy.deepcopy(model)
 
 
-def _aligned(outputs: Any, targets: Tensor) -> tuple[Any, Tensor]:
+def _aligned(outputs: Any, targets: Any) -> tuple[Any, Any]:
     """A loss would broadcast (n, 1) against (n,), and score every output on every target."""
-    single = isinstance(outputs, Tensor) and outputs.numel() == targets.numel() == len(targets)
+    outputs, targets = (e.plain if isinstance(e, Several) else e for e in (outputs, targets))
+    single = isinstance(outputs, Tensor) and isinstance(targets, Tensor)
+    single = single and outputs.numel() == targets.numel() == len(targets)
     return outputs, targets.reshape(outputs.shape) if single else targets
 
 
@@ -89,17 +93,19 @@ class Protocol:
 
     def _loss(self, model: nn.Module) -> Criterion:
         """Of a batch's inputs and targets. It is tried on a few rows first."""
-        first = placed(self.batches.first, trainable(model)[0])
+        first = placed(self.batches.first, like := trainable(model)[0])
         with naming_inputs(first), mode(model, training=False), torch.no_grad():
-            example = model(first)
+            example = called(model, first)
         if (criterion := self._criterion) is not None:
-            return lambda x, y: criterion(*_aligned(model(x), y.to(x.device)))
-        if not isinstance(example, Tensor):
+            return lambda x, y: criterion(
+                *_aligned(called(model, x), mapped(y, lambda part: part.to(like.device)))
+            )
+        if not isinstance(example, Rows):
             raise InputError(
                 "The model must return one tensor; wrap it, or give a loss of your own."
             )
-        observation = Observation.of("auto", example, self.batches.targets)
-        return lambda x, y: observation.misfit(model(x), y) / len(y)
+        observation = observed("auto", example, self.batches)
+        return lambda x, y: observation.misfit(flat(called(model, x)), y) / len(y)
 
     @contextmanager
     def _prepared(self, candidate: Any) -> Iterator[tuple[nn.Module, Criterion]]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from occamgp import evidence
+from occamgp.errors import InputError
 from occamgp.evidence import Evidence
 from occamgp.fitted.model import FittedModel
 from occamgp.likelihoods.base import Likelihood
@@ -24,7 +25,7 @@ class Saved:
     model: FittedModel
 
 
-def _by_name(options: dict[str, Any]) -> dict[str, Any]:
+def by_name(options: dict[str, Any]) -> dict[str, Any]:
     """The model has the fitted mean and likelihood, so the user's own are stored as None."""
     found = dict(options)
     if isinstance(given := options.get("likelihood"), Likelihood):
@@ -37,7 +38,7 @@ def _by_name(options: dict[str, Any]) -> dict[str, Any]:
 def save(path: Path, saved: Saved) -> None:
     document = {
         "estimator": saved.estimator,
-        "options": _by_name(saved.options),
+        "options": saved.options,
         "evidences": saved.model.evidences,
         "integrated_evidence": saved.model.integrated_evidence,
         "model": saved.model,
@@ -47,6 +48,9 @@ def save(path: Path, saved: Saved) -> None:
 
 def _read(path: Path, keys: list[str], templates: Templates) -> list[Any]:
     version, document, tensors = container.read(path)
+    if "state" in document:
+        kind = document.get("estimator")
+        raise InputError(f"{path} is of a network; open it with nets.{kind}.load(path, model).")
     with container.restoring(path):
         document = document if version >= 6 else migrated(document, tensors)
         return [codec.decode(document[key], tensors, RECORDS, templates) for key in keys]
@@ -54,12 +58,7 @@ def _read(path: Path, keys: list[str], templates: Templates) -> list[Any]:
 
 def load(path: Path, templates: Templates) -> Saved:
     """On the CPU."""
-    estimator, options, model = _read(path, ["estimator", "options", "model"], templates)
-    with container.restoring(path):
-        for name in ("likelihood", "mean"):
-            if options.get(name, "") is None:
-                options[name] = getattr(templates, name)
-    return Saved(estimator, options, model)
+    return Saved(*_read(path, ["estimator", "options", "model"], templates))
 
 
 @dataclass(frozen=True)
