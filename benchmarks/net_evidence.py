@@ -4,9 +4,7 @@ import sys
 import warnings
 from statistics import median
 
-import numpy as np
-
-from benchmarks.harness import Bench, Result, fastest, print_table, with_interval
+from benchmarks.harness import Bench, Result, fastest, print_table
 from benchmarks.networks import SEEDS, cnn, digits, loader, mlp
 
 # The peer gives a bias a Kronecker block of its own, so those networks have none.
@@ -78,96 +76,3 @@ def report(bench: Bench) -> None:
 
     header = ["network, curvature", "weights", "relative difference", "seconds, ours / peer's"]
     print_table([*header, "speed"], map(row, _CASES))
-
-
-_SIDE, _ROWS, _EPOCHS = 14, 2000, 100
-ARCHITECTURES = {
-    "linear": lambda: mlp(196, 10),
-    **{
-        f"{activation} {'-'.join(map(str, widths))}": lambda w=widths, a=activation: mlp(
-            196, *w, 10, activation=a
-        )
-        for activation in ("ReLU", "Tanh")
-        for widths in ((4,), (16,), (64,), (256,), (16, 16), (64, 64))
-    },
-    **{
-        f"conv {'-'.join(map(str, channels))}" + "".join(f", dense {n}" for n in hidden): (
-            lambda c=channels, h=hidden: cnn(_SIDE, c, *h)
-        )
-        for channels, hidden in (
-            ((2,), ()),
-            ((4,), ()),
-            ((16,), ()),
-            ((8,), (32,)),
-            ((2, 4), ()),
-            ((4, 8), ()),
-            ((8, 16), ()),
-            ((16, 32), ()),
-            ((8, 16), (32,)),
-            ((4, 8, 16), ()),
-            ((8, 16, 32), ()),
-        )
-    },
-}
-
-
-def architecture(data: str, name: str, seed: int) -> Result:
-    import torch
-
-    from occamgp import nets
-
-    task = digits(data, _ROWS, seed, side=_SIDE)
-    torch.manual_seed(seed)
-    model = ARCHITECTURES[name]()
-    fitted = nets.train(model, loader(task.X, task.y), epochs=_EPOCHS)
-    with torch.no_grad():
-        own = torch.nn.functional.cross_entropy(model(task.new_X), task.new_y)
-    linearised = torch.nn.functional.nll_loss(fitted.predict_proba(task.new_X).log(), task.new_y)
-    return {
-        "evidence": fitted.evidence_.estimate,
-        "network": -float(own),
-        "linearised": -float(linearised),
-        "weights": sum(each.numel() for each in model.parameters()),
-    }
-
-
-def _correlation(runs: list[Result], score: str, by: str) -> str:
-    return with_interval(*(np.array([run[key] for run in runs]) for key in (by, score)))
-
-
-def _draw(runs: list[list[Result]], path: object) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(6.4, 4), layout="constrained")
-    axes = figure.subplots()
-    for family in ("linear", "Tanh", "ReLU", "conv"):
-        chosen = [
-            run
-            for seed in runs
-            for name, run in zip(ARCHITECTURES, seed, strict=True)
-            if name.startswith(family)
-        ]
-        points = ([run[key] for run in chosen] for key in ("evidence", "linearised"))
-        axes.scatter(*points, s=16, label=family)
-    axes.set(xlabel="Laplace evidence (nats)", ylabel="test log likelihood per image")
-    axes.legend()
-    figure.savefig(path, dpi=110)
-
-
-def report_architectures(bench: Bench) -> None:
-    runs = [
-        [
-            bench.measure("net_evidence.architecture", data=bench.data, name=name, seed=seed)
-            for name in ARCHITECTURES
-        ]
-        for seed in SEEDS
-    ]
-    pairs = ("linearised", "evidence"), ("network", "evidence"), ("linearised", "weights")
-    lines = []
-    for seed, each in zip(SEEDS, runs, strict=True):
-        named = dict(zip(ARCHITECTURES, each, strict=True))
-        best = [max(named, key=lambda n, k=key: named[n][k]) for key in ("evidence", "linearised")]
-        lines.append([seed, *(_correlation(each, *pair) for pair in pairs), *best])
-    header = ["seed", "evidence and linearised", "evidence and network", "weights and linearised"]
-    print_table([*header, "best evidence", "best on test"], lines)
-    _draw(runs, bench.figures / "architectures.png")

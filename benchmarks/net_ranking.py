@@ -75,9 +75,13 @@ def report(bench: Bench) -> None:
         found = bench.measure("net_ranking.zoo", data=bench.data, name=name, way=way)["networks"]
         of = {key: np.array([each[key] for each in found.values()]) for key in found["linear"]}
         correlations = (spearmanr(of[key], -of["own"])[0] for key in ("left out", "evidence"))
-        first, best = (list(found)[int(each)] for each in (of["left out"].argmax(), of["own"].argmin()))
+        first, best = (
+            list(found)[int(each)] for each in (of["left out"].argmax(), of["own"].argmin())
+        )
         ranks.append([title, how, *(f"{each:.2f}" for each in correlations), first, best])
         means = (f"{of[key].mean():.3f}" for key in ("own", "ours", "validated"))
         losses.append([title, how, *means, f"{(of['ours'] - of['own']).max():+.3f}"])
     print_table(["images", "training", "left out", "evidence", "first", "best on test"], ranks)
-    print_table(["images", "training", "own softmax", "`predict_proba`", "validated", "worst"], losses)
+    print_table(
+        ["images", "training", "own softmax", "`predict_proba`", "validated", "worst"], losses
+    )

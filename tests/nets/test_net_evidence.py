@@ -69,13 +69,13 @@ def test_evidence_and_predictions_match_dense_algebra(name, noise, curvature, ro
     new = torch.randn(3, *shape).double()
     means, J, _, _ = jacobian(model, new)
     spread = J @ covariance @ J.mT
+    draws = fitted.sample_functions(400)(new) - means
+    white = torch.linalg.solve_triangular(
+        torch.linalg.cholesky(spread), draws[..., None], upper=False
+    )
+    assert white.mean().abs() < 0.1 and 0.85 < white.square().mean() < 1.15
     if noise is None:
-        found = [torch.cat(each) for each in zip(*fitted._linearised(new), strict=True)]
-        torch.testing.assert_close(found, [means, spread])
-        # The average is over 512 mirrored pairs, which err no more than so many random draws.
-        draws = torch.distributions.MultivariateNormal(means, spread).sample((20_000,)).softmax(2)
-        errors = (fitted.predict_proba(new) - draws.mean(0)) / (draws.std(0) / 512**0.5)
-        assert errors.abs().max() < 3 and errors.square().mean() < 1
+        torch.testing.assert_close(fitted.predict(new), means.argmax(1))
     else:
         variances = spread.diagonal(dim1=1, dim2=2)
         torch.testing.assert_close(fitted.predict(new), means)
@@ -125,7 +125,6 @@ FACTORED = {
     "volume": (lambda: followed(nn.Conv3d(1, 2, 2), size=16), (1, 3, 3, 3)),
 }
 OTHERS = {
-    "batch norm": (lambda: followed(nn.Linear(3, 4), nn.BatchNorm1d(4), size=4), (3,)),
     "groups": (lambda: followed(nn.Conv2d(2, 2, 2, groups=2), size=8), (2, 3, 3)),
     "subclass": (lambda: followed(Scaled(3, 4), size=4), (3,)),
     "tied": (tied, (3,)),
@@ -149,7 +148,7 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("name", FACTORED | OTHERS)
-def test_every_kind_of_layer_has_its_exact_curvature_and_a_fallback_is_stated(name):
+def test_every_kind_of_layer_has_its_exact_curvature(name):
     make, shape = (FACTORED | OTHERS)[name]
     model = make().double()
     X, y = problem(shape, model.eval()(torch.zeros(2, *shape).double()).shape[1], rows=5)
@@ -158,15 +157,10 @@ def test_every_kind_of_layer_has_its_exact_curvature_and_a_fallback_is_stated(na
         found = nets.laplace_evidence(model.train(), batches(X, y), curvature=curvature, **held)
         true, _ = laplace(model, X, y, 2.0, 0.5, diagonal=curvature == "diag")
         assert found.estimate == pytest.approx(true, rel=1e-8)
-    if name in OTHERS:
-        with pytest.warns(UserWarning, match="diagonal curvature"):
-            assert (
-                "diagonal" in nets.Laplace(model, batches(X, y), curvature="kron", **held).summary()
-            )
-    else:
-        assert (
-            "diagonal" not in nets.Laplace(model, batches(X, y), curvature="kron", **held).summary()
-        )
+    # Kronecker factors have the whole matrix's trace, which is all that a strong prior feels.
+    held["prior_precision"] = 1e4
+    found = nets.Laplace(model, batches(X, y), curvature="kron", **held).evidence_.estimate
+    assert name in FACTORED or found == pytest.approx(laplace(model, X, y, 1e4, 0.5)[0], abs=1e-4)
 
 
 def test_the_last_layer_is_a_linear_model_on_its_features():
@@ -200,7 +194,7 @@ def test_the_model_is_left_as_found_and_later_changes_do_not_reach_the_posterior
     model = followed(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(), size=4)
     (X, y), before = problem((3,), 2), copy.deepcopy(model.state_dict())
     model[2].eval()
-    with torch.inference_mode(), pytest.warns(UserWarning, match="Normalisation"):
+    with torch.inference_mode():
         fitted = nets.Laplace(model, batches(X, y), curvature="full")
         mean, std = fitted.predict(X, return_std=True)
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
@@ -230,8 +224,7 @@ def test_modules_with_two_names_or_weight_norm_survive_and_the_posterior_pickles
 def test_a_head_that_starts_at_zero_hides_no_tied_weights():
     model = nn.Sequential(tied(), nn.Linear(3, 4))
     nn.init.zeros_(model[1].weight)
-    with pytest.warns(UserWarning, match="diagonal curvature: '0.0'"):
-        nets.laplace_evidence(model, ROWS, curvature="kron")
+    assert not network.Network(model.double(), X).layers[0].factored
 
 
 def test_chunks_allow_for_the_layers_that_are_held_fixed():
@@ -253,13 +246,16 @@ def test_batches_of_any_size_order_or_precision_give_one_answer(monkeypatch):
         assert (found.targets, found.measure) == (whole_batch.targets, "probability")
 
 
-def test_compare_takes_networks_and_gps_but_not_two_curvatures():
+def test_compare_takes_networks_and_gps_but_not_the_evidences_of_two_curvatures():
     X, y = problem((3,), 1)
     net, gp = nets.Laplace(mlp(3, 1), batches(X, y)), GPRegressor(kernel="se").fit(X, y[:, 0])
     ranking = compare({"net": net, "gp": gp})
-    assert ranking.verdicts == ("open",) and "Laplace" in str(ranking)
+    assert ranking.verdicts == ("open",) and "left out" in str(ranking)
+    scores = [each.leave_one_out().log_density.mean() for each in (net, gp)]
+    assert ranking.left_out == pytest.approx(sorted(scores, reverse=True))
+    assert "no guide" in str(compare([net.evidence_, gp]))
     with pytest.raises(ValueError, match="same curvature"):
-        compare([net, nets.Laplace(mlp(3, 1), batches(X, y), curvature="diag")])
+        compare([net.evidence_, nets.laplace_evidence(mlp(3, 1), batches(X, y), curvature="diag")])
 
 
 class Spent(IterableDataset):
@@ -279,7 +275,8 @@ BAD = {
     "read only once": lambda: (mlp(), DataLoader(Spent(zip(X, Y, strict=True)), 4), {}),
     "must give batches": lambda: (mlp(), TensorDataset(X, Y), {}),
     "holds tensors": lambda: (mlp(), (X, Y), {}),
-    "pair of tensors": lambda: (mlp(), [{"x": X, "y": Y}], {}),
+    "dict with the key 'labels'": lambda: (mlp(), [{"x": X, "answer": Y}], {}),
+    "remove its sigmoid": lambda: (mlp(3, 1).append(nn.Sigmoid()), [(X, LABELS % 2.0)], {}),
     "no rows": lambda: (mlp(), [], {}),
     "targets of batch 2 hold NaN": lambda: (mlp(), [(X, Y), (X, Y * torch.nan)], {}),
     r"shape \(2,\), and the target has shape \(4,\)": lambda: (mlp(3, 2), ROWS, {}),

@@ -173,3 +173,14 @@ def test_ctrl_c_keeps_the_ranges_so_far(monkeypatch):
     assert len(history) == 4 and history[-1] != history[0]
     assert model.invariances_ == net.invariances_ == {"brightness": history[-1]}
     assert net.model is model and net(X).shape == (12, 3) and not net.training
+
+
+def test_a_flip_that_the_labels_ignore_is_learned_and_the_other_is_not():
+    torch.manual_seed(0)
+    shapes, y = torch.randn(4, 1, 4, 4), torch.arange(120) % 4
+    shapes[1], shapes[3] = shapes[0].flip(1), shapes[2].flip(1)
+    X = shapes[y] + 0.7 * torch.randn(120, 1, 4, 4)
+    X = X.where(torch.rand(120, 1, 1, 1) < 0.5, X.flip(3))
+    model = nn.Sequential(nn.Flatten(), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 4))
+    found = nets.learn_invariances(model, [(X, y)], transforms="flips", copies=4, epochs=150)
+    assert found.invariances_["horizontal_flip"] > 0.8 > 0.2 > found.invariances_["vertical_flip"]

@@ -1,5 +1,6 @@
 """The evidence of your own PyTorch network: priors, architectures, invariances and samples."""
 
+from occamgp.nets.architecture import learn_architecture
 from occamgp.nets.heads import FeatureGP
 from occamgp.nets.invariances import learn_invariances
 from occamgp.nets.laplace import Laplace, laplace_evidence
@@ -19,6 +20,7 @@ __all__ = [
     "SharedLinear",
     "diagnose_weights",
     "laplace_evidence",
+    "learn_architecture",
     "learn_invariances",
     "learn_sharing",
     "sample_posterior",

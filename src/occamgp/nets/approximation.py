@@ -166,9 +166,11 @@ class Problem:
             found.add(parts)
         return Approximation(self, found, misfit, network.by_layer(network.flat().square()))
 
-    def _spent(self, found: "Approximation", setting: Setting) -> list[Tensor]:
-        """For each head, (C,) the effective parameters that go to each unit, judged by some rows."""
+    def spent(self, found: "Approximation", setting: Setting) -> list[Tensor]:
+        """For each head, (C,) the effective parameters of each unit, judged by some rows."""
         observation, heads = self.observation, self.observation.heads
+        if not self.learns_scales:
+            return []
         if directions_for(observation):
             share = (
                 found.evaluate(setting, gradient=True)[1].sum()
@@ -193,13 +195,13 @@ class Problem:
         totals = (sum(each) * len(self.batches) / rows for each in zip(*sums, strict=True))
         return [each / noises.variances_of(h, 1.0) for h, each in zip(heads, totals, strict=True)]
 
-    def rescale(self, last: "tuple[Approximation, Setting] | None", most: float = math.inf) -> None:
-        """Give each output its own noise, allowing for what the `last` posterior has spent on it."""
+    def rescale(self, spent: list[Tensor], most: float = math.inf) -> None:
+        """Give each output its own noise, allowing for any parameters that are `spent` on it."""
         observation, heads = self.observation, self.observation.heads
         if not self.learns_scales:
             return
         misfits = [torch.zeros(head.width, dtype=torch.float64) for head in heads]
-        spent = [0 * each for each in misfits] if last is None else self._spent(*last)
+        spent = spent or [0 * each for each in misfits]
         for inputs, targets in self.chunks():
             with torch.no_grad():
                 outputs = observation.apart(self.network.outputs(inputs).cpu().double())

@@ -11,7 +11,6 @@ from occamgp.errors import InputError, warn
 from occamgp.nets.rows import (
     IGNORED,
     Rows,
-    Several,
     as_rows,
     flat,
     joined,
@@ -51,11 +50,10 @@ def _pair(batch: Any) -> Pair:
         )
     if len(counts := {len(part) for each in (inputs, targets) for part in parts_of(each)}) > 1:
         raise InputError(
-            f"A batch has tensors of {min(counts):,} and of {max(counts):,} rows; give a DataLoader, "
-            "or a list of (inputs, targets) with the rows first."
+            f"A batch has tensors of {min(counts):,} and of {max(counts):,} rows; give a "
+            "DataLoader, or a list of (inputs, targets) with the rows first."
         )
-    if isinstance(targets, Several) and not targets.parts[1:]:
-        targets = targets.parts[0]
+    targets = targets if parts_of(targets)[1:] else parts_of(targets)[0]
     return mapped(inputs, Tensor.detach), mapped(targets, Tensor.detach)
 
 
@@ -223,7 +221,7 @@ class Batches:
         return next(_in_chunks([self._kept[i] for i in order] or self._read(), lambda _: size))
 
     def chunks(self, size: int) -> Iterator[Pair]:
-        """Every row, `size` at a time if they are like the `first`, and fewer if they are longer."""
+        """Every row: `size` at a time, or fewer if they are longer than the `first`."""
 
         def most(inputs: Rows) -> int:
             longer = flat(inputs[:1]).numel() / flat(self.first[:1]).numel()

@@ -101,7 +101,8 @@ def new_inputs(given: Any, first: Rows) -> Rows:
     if not by_name and list(map(len, shapes_of(inputs))) != list(map(len, shapes_of(first))):
         raise InputError(
             f"inputs have shape {in_words(inputs)}, and a batch of the loader's had rows of shape "
-            f"{', '.join(map(str, shapes_of(first)))}; give the rows on a first axis, even if there is one."
+            f"{', '.join(map(str, shapes_of(first)))}; give the rows on a first axis, even if "
+            "there is one."
         )
     return inputs
 

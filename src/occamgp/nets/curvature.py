@@ -232,9 +232,9 @@ class Blocks(Curvature):
     def posterior(self, ratios: Vector) -> ByLayer:
         return ByLayer([block.pieces(r) for r, block in zip(ratios, self._blocks, strict=True)])
 
-    def factors(self) -> list[tuple[Tensor, Tensor] | None]:
-        """Each layer's for its outputs and its inputs, if it has just those two."""
-        return [each.factors if isinstance(each, _Kronecker) else None for each in self._blocks]
+    def factors(self) -> list[tuple[Tensor, Tensor]]:
+        """For the outputs and the inputs of each layer that is `factored`."""
+        return [each.factors for each in self._blocks if isinstance(each, _Kronecker)]
 
     def tangent(self, ratios: Vector) -> Callable[[list[Jacobian]], Tensor]:
         """A function of each chunk's slopes, whose sum has the log determinant's gradient."""

@@ -148,21 +148,26 @@ class FeatureGP:
         return self.gp_.predict_proba(self.features(inputs))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the network's weights and the GP, which holds the rows' features, with no pickle."""
+        """Write the weights and the GP, which holds the rows' features, with no pickle."""
         name = next(n for n, each in self._snapshot.model.named_modules() if each is self._module)
         content = {"layer": [name, self._takes_input, self._signals], "gp": vars(self.gp_.saved())}
         files.write(path, FeatureGP.__name__, self._snapshot, content)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: nn.Module, **own: Any) -> "FeatureGP":
-        """What `save` wrote, for a `model` that is built as for the fit. `own` is as for `occamgp.load`."""
-        head, templates = cls.__new__(cls), Templates(**own)
-        head._snapshot = Snapshot(model := checked(model))
-        content = files.read(path, FeatureGP.__name__, head._snapshot, templates)
-        name, head._takes_input, head._signals = content["layer"]
-        head._module, head.gp_ = (
+        """As `Laplace.load`. Any code of your `own` is given as to `occamgp.load`."""
+        head = cls.__new__(cls)
+        head._restore(path, checked(model), Templates(**own))
+        return head
+
+    def _restore(
+        self, path: str | os.PathLike[str], model: nn.Module, templates: Templates
+    ) -> None:
+        self._snapshot = Snapshot(model)
+        content = files.read(path, FeatureGP.__name__, self._snapshot, templates)
+        name, self._takes_input, self._signals = content["layer"]
+        self._module, self.gp_ = (
             model.get_submodule(name),
             restored(Saved(**content["gp"]), templates),
         )
-        head.evidence_ = head.gp_.evidence_
-        return head
+        self.evidence_ = self.gp_.evidence_

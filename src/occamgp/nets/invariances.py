@@ -3,24 +3,27 @@
 import itertools
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
 from occamgp import checks
 from occamgp.errors import InputError
 from occamgp.estimators.invariant import Transforms
-from occamgp.estimators.invariant_options import chain_from
+from occamgp.estimators.invariant_options import as_list, chain_from
 from occamgp.invariance.inputs import Form
 from occamgp.nets.approximation import Problem
 from occamgp.nets.averaging import Copies, InvariantNet
 from occamgp.nets.baselines import Augerino, Implicit
 from occamgp.nets.batches import Batches, Loader
-from occamgp.nets.calling import checked, gradients_on
+from occamgp.nets.calling import checked, gradients_on, seeded
 from occamgp.nets.descent import Descent, epochs_for
+from occamgp.nets.flips import with_flips
 from occamgp.nets.laplace import Laplace
 from occamgp.nets.multitask import observed
 from occamgp.nets.range_methods import LastLayer, RangeMethod, WholeEvidence
 from occamgp.nets.ranges import Ranges, starts_and_limits
+from occamgp.nets.rows import Rows
 from occamgp.nets.training import due
 from occamgp.runtime import progress
 from occamgp.runtime.budget import Progress
@@ -33,8 +36,12 @@ _LEAPS = 0.35, 0.5, 0.65  # shares of the rounds
 _REWARD = 0.01
 
 
-def _form(first: Tensor, model: nn.Module) -> Form:
+def _form(first: Rows, model: nn.Module) -> Form:
     """The shape of one input, as the invariant GPs name it: with channels last."""
+    if not isinstance(first, Tensor):
+        raise InputError(
+            "Invariances are of one tensor of inputs; give batches that hold only that."
+        )
     shape = tuple(first.shape[1:])
     if not first.is_floating_point() or not 1 <= len(shape) <= 3:
         raise InputError(
@@ -93,12 +100,14 @@ def learn_invariances(
     *,
     method: str = LAPLACE,
     transforms: Transforms = "affine",
-    likelihood: str = "auto",
+    likelihood: Any = "auto",
+    layers: str = "all",
     validation: Loader | None = None,
     reward: float | None = None,
     copies: int = 16,
     epochs: int | None = None,
     learning_rate: float = 0.01,
+    random_state: int | None = None,
     verbose: bool | str = "auto",
 ) -> InvariantNet:
     """Train `model` in place, with the half-ranges of `transforms`, and return its average.
@@ -106,7 +115,8 @@ def learn_invariances(
     Args:
         method: "laplace" raises the evidence of all the weights, and "last_layer" that of the last
             layer. "augerino" and "implicit" use none; the latter needs a `validation` loader.
-        transforms: As for `InvariantGPClassifier`.
+        transforms: As for `InvariantGPClassifier`, and "horizontal_flip", "vertical_flip"
+            or "flips".
         reward: Augerino's, for wide ranges; 0.01 by default.
         copies: Of each input in a training step; an even number.
         epochs: By default enough for 1,500 steps, and at least 10.
@@ -119,44 +129,47 @@ def learn_invariances(
         raise InputError(f"copies come in mirrored pairs, so it must be even; got {copies}.")
     if isinstance(model := checked(model), InvariantNet):
         raise InputError("This network is already averaged; give its .model to train on.")
-    with gradients_on():
-        batches = Batches(loader)
-        form = _form(batches.first, model)
-        chain = chain_from(transforms, form)
-        if not chain.ranges:
-            raise InputError("There are no transforms to learn; name some, or use nets.train.")
-        epochs = epochs_for(epochs, batches, _STEPS, _FEWEST_EPOCHS)
-        views = Copies(chain, starts_and_limits(chain)[0], copies, signals=form.is_flat)
-        check_own(chain, views.planes(batches.first))
-        problem = Problem(model, batches, likelihood=likelihood, views=views)
-        trainer, descent = make(problem, views), Descent(model, batches, epochs, learning_rate)
-    if method == LAPLACE:
-        problem.warn()
-    vars(model).pop("invariances_", None)  # of an earlier run that was interrupted
-    due_after = due(epochs * batches.per_epoch, trainer.rounds, _BURN_IN)
-    count, history = trainer.rounds_before + len(due_after), [views.ranges]
-    ranges = Ranges(chain, count)
-    leaps = {round(share * count) for share in _LEAPS}
-    among = (step for step in descent.steps(trainer.loss) if step in due_after)
-    try:
-        with shown, descent.running(problem.network.snapshot.restore):
-            for _ in itertools.chain(range(trainer.rounds_before), among):
-                views.ranges = ranges.ascend(trainer.gradient())
-                if len(history) in leaps:
-                    views.ranges = ranges.leap(trainer)
-                problem.network.snapshot.refresh()
-                history.append(views.ranges)
-                shown.show(Progress(f"learning invariances, round {len(history) - 1} of {count}"))
-        found = InvariantNet(model, views, form.shape, history)
-        if method in (LAPLACE, LAST_LAYER):
-            layers = "all" if method == LAPLACE else "last"
-            with gradients_on():
-                final = Problem(
-                    model, batches, likelihood=likelihood, layers=layers, views=found.views
-                )
-            found.evidence_ = Laplace.from_problem(final).evidence_
-    except KeyboardInterrupt as interrupt:
-        views.ranges = history[-1]  # those that go with the weights that were put back
-        _hand_over(InvariantNet(model, views, form.shape, history).eval(), interrupt)
-        raise
-    return found.eval()
+    with seeded(random_state):
+        with gradients_on():
+            batches = Batches(loader)
+            form = _form(batches.first, model)
+            chain = chain_from(with_flips(as_list(transforms)), form)
+            if not chain.ranges:
+                raise InputError("There are no transforms to learn; name some, or use nets.train.")
+            epochs = epochs_for(epochs, batches, _STEPS, _FEWEST_EPOCHS)
+            views = Copies(chain, starts_and_limits(chain)[0], copies, signals=form.is_flat)
+            check_own(chain, views.planes(batches.first))
+            problem = Problem(model, batches, likelihood=likelihood, layers=layers, views=views)
+            trainer, descent = make(problem, views), Descent(model, batches, epochs, learning_rate)
+        if method == LAPLACE:
+            problem.warn()
+        vars(model).pop("invariances_", None)  # of an earlier run that was interrupted
+        due_after = due(epochs * batches.per_epoch, trainer.rounds, _BURN_IN)
+        count, history = trainer.rounds_before + len(due_after), [views.ranges]
+        ranges = Ranges(chain, count)
+        leaps = {round(share * count) for share in _LEAPS}
+        among = (step for step in descent.steps(trainer.loss) if step in due_after)
+        try:
+            with shown, descent.running(problem.network.snapshot.restore):
+                for _ in itertools.chain(range(trainer.rounds_before), among):
+                    views.ranges = ranges.ascend(trainer.gradient())
+                    if len(history) in leaps:
+                        views.ranges = ranges.leap(trainer)
+                    problem.network.snapshot.refresh()
+                    history.append(views.ranges)
+                    shown.show(
+                        Progress(f"learning invariances, round {len(history) - 1} of {count}")
+                    )
+            found = InvariantNet(model, views, form.shape, history)
+            if method in (LAPLACE, LAST_LAYER):
+                layers = layers if method == LAPLACE else "last"
+                with gradients_on():
+                    final = Problem(
+                        model, batches, likelihood=likelihood, layers=layers, views=found.views
+                    )
+                found.evidence_ = Laplace.from_problem(final).evidence_
+        except KeyboardInterrupt as interrupt:
+            views.ranges = history[-1]  # those that go with the weights that were put back
+            _hand_over(InvariantNet(model, views, form.shape, history).eval(), interrupt)
+            raise
+        return found.eval()

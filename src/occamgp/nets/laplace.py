@@ -23,7 +23,7 @@ from occamgp.nets.averaging import InvariantNet
 from occamgp.nets.batches import Batches, Loader
 from occamgp.nets.calling import Snapshot, checked, gradients_on
 from occamgp.nets.left_out import left_out
-from occamgp.nets.linearised import Functions, Predictor
+from occamgp.nets.linearised import Functions, Linearised
 from occamgp.nets.network import Network, Views
 from occamgp.nets.rows import mapped
 from occamgp.nets.spread import Spread
@@ -31,7 +31,7 @@ from occamgp.nets.tangent import at_linear_mode
 from occamgp.storage.own_code import Templates
 
 Precision = float | Sequence[float] | Mapping[str, float] | None
-_RESCALINGS = 3
+_RESCALINGS = 2
 _FITTED = "evidence_", "prior_precision_", "_noise", "_summary", "_spread", "_left_out"
 
 
@@ -53,7 +53,7 @@ class Laplace:
     """A Gaussian posterior about a copy of a network's present weights.
 
     Args:
-        model: Maps inputs to predictions or logits, or to a dict or tuple of them. It is left as it was.
+        model: Maps inputs to predictions or logits, or a dict or tuple of them. It is not changed.
         loader: Gives batches of (inputs, targets), or dicts with "labels", as often as asked.
         likelihood: "gaussian", "softmax", "bernoulli", or "one_hot" for regression on the labels'
             codes; or a dict or list of them, by head. "auto" goes by the targets.
@@ -101,10 +101,10 @@ class Laplace:
 
     @gradients_on()
     def _fit(self, problem: Problem) -> None:
-        last = None
-        for _ in range(_RESCALINGS if problem.learns_scales else 1):
-            problem.rescale(last)
-            last = (found := problem.approximation()), found.best_setting()
+        problem.rescale([])
+        for _ in range(_RESCALINGS * problem.learns_scales):
+            problem.rescale(problem.spent(found := problem.approximation(), found.best_setting()))
+        found = problem.approximation()
         self._problem, self._approximation = problem, found
         found = at_linear_mode(found, list(problem.chunks(4))) if problem.is_normalised else found
         self._setting = setting = found.best_setting()
@@ -121,8 +121,8 @@ class Laplace:
         return {name: value for name, value in vars(self).items() if kept or name != "_spread"}
 
     @cached_property
-    def _predictor(self) -> Predictor:
-        return Predictor(
+    def _predictor(self) -> Linearised:
+        return Linearised(
             self._problem.network, self._problem.observation, self._problem.batches.first
         )
 
@@ -164,13 +164,13 @@ class Laplace:
         return predictor.layout.probabilities(inputs, torch.cat(parts, dim=1))
 
     def sample_functions(self, count: int = 1, *, random_state: int | None = 0) -> Functions:
-        """Draws of the linearised network, as one function from inputs to outputs (count, n, ...)."""
+        """Draws of the linearised network: one function from inputs to outputs (count, n, ...)."""
         generator = torch.Generator().manual_seed(checks.seed_from(random_state))
         moves = self._spread.draws(checks.count("count", count, least=1), generator)
         return Functions(self._predictor, self._noise**0.5 * moves)
 
     def leave_one_out(self) -> RowScores:
-        """About how well the network would predict each row without it, in the loader's first order."""
+        """About how well each row would be predicted without it, in the loader's first order."""
         return self._left_out[0]
 
     def conditional_evidence(
@@ -269,13 +269,13 @@ class Laplace:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: nn.Module) -> "Laplace":
-        """What `save` wrote. `model` is built as for the fit, with any weights, and is not changed."""
+        """What `save` wrote. `model` is built as for the fit, and is not changed."""
         (model, views), fitted = _unwrapped(model), cls.__new__(cls)
         content = files.read(path, Laplace.__name__, snapshot := Snapshot(model), Templates())
         content["spread"] = files.moved(content["spread"], snapshot.like.device)
         vars(fitted).update({name: content[name.strip("_")] for name in _FITTED})
         network = Network.described(snapshot, views, content["network"])
-        fitted._predictor = Predictor(network, content["observation"], content["first"])
+        fitted._predictor = Linearised(network, content["observation"], content["first"])
         fitted.noise_variance_ = noises.as_shown(content["observation"], content["noise"])
         return fitted
 

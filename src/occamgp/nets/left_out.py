@@ -138,7 +138,7 @@ class _Reduced(NamedTuple):
 
     Attributes:
         features: (B, K, d) along the exact directions.
-        weights, pulls: (B, K, K) and (B, K, 1) the stand-ins' precisions, and those times their values.
+        weights, pulls: (B, K, K) and (B, K, 1) the stand-ins' precisions, and their shifts.
     """
 
     chunk: _Chunk

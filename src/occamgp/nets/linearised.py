@@ -1,4 +1,4 @@
-"""A network that is linear in its weights, with a posterior for those. It holds no training rows."""
+"""A network that is linear in its weights, with a posterior for those."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from occamgp.nets.calling import naming_inputs, new_inputs
-from occamgp.nets.layout import Layout
 from occamgp.nets.multitask import Observed, as_given, directions_for, unit_vectors
 from occamgp.nets.network import Network
+from occamgp.nets.outputs import Outputs
 from occamgp.nets.rows import Rows
 from occamgp.nets.spread import Spread
 
@@ -18,7 +18,7 @@ _DRAWS = 128  # that give the variances of many outputs, each to about a sixteen
 
 
 @dataclass(frozen=True, eq=False)
-class Predictor:
+class Linearised:
     """`first` has the shapes of the loader's inputs, and `observation` those of its targets."""
 
     network: Network
@@ -32,8 +32,8 @@ class Predictor:
         return inputs.split(network.chunk(directions, jacobians=jacobians))
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.network.snapshot, self.observation, self.first)
+    def layout(self) -> Outputs:
+        return Outputs(self.network.snapshot, self.observation, self.first)
 
     @torch.no_grad()
     def outputs(self, given: Any) -> Tensor:
@@ -59,7 +59,7 @@ class Predictor:
 class Functions:
     """Draws of the linearised network. Call it on inputs for their outputs (draws, n, ...)."""
 
-    def __init__(self, predictor: Predictor, moves: Tensor) -> None:
+    def __init__(self, predictor: Linearised, moves: Tensor) -> None:
         self._predictor, self._moves = predictor, moves
 
     def __call__(self, inputs: Any) -> Any:

@@ -61,21 +61,25 @@ class Network:
     @classmethod
     def described(cls, snapshot: Snapshot, views: Views | None, found: dict[str, Any]) -> "Network":
         """With no trial, as there are no rows."""
-        network, own = cls.__new__(cls), {each.name: each for each in layers_of(snapshot.model)}
+        network = cls.__new__(cls)
+        network._restore(snapshot, views, found)
+        return network
+
+    def _restore(self, snapshot: Snapshot, views: Views | None, found: dict[str, Any]) -> None:
+        own = {each.name: each for each in layers_of(snapshot.model)}
         for name in found["layers"].keys() - own.keys():
             raise InputError(
                 f"The layer {name!r} is frozen; build the module as you did for the fit."
             )
-        network.snapshot, network.views, network.like = snapshot, views or _single, snapshot.like
-        network.layers = [
+        self.snapshot, self.views, self.like = snapshot, views or _single, snapshot.like
+        self.layers = [
             replace(own[n], factored=f, positions=p) for n, (f, p) in found["layers"].items()
         ]
-        network.copies, network._activations, network._vectorises = (
+        self.copies, self._activations, self._vectorises = (
             found["copies"],
             found["activations"],
             True,
         )
-        return network
 
     def _rows(self, inputs: Rows) -> Any:
         """(S B, ...) all the views."""

@@ -82,7 +82,7 @@ def rescaled(
 ) -> Observed:
     """MacKay's update of each head's `scales`, by a factor of at most exp(`most`).
 
-    `misfits` and `spent` (C,) are each unit's summed misfit, and the parameters spent on fitting it.
+    `misfits` and `spent` (C,) are each unit's summed misfit, and its effective parameters.
     """
 
     def of(head: Observation, misfit: Tensor, used: Tensor) -> Observation:

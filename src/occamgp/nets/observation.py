@@ -224,7 +224,7 @@ class Observation:
         return bool(offset > 10 * spread or spread > 30 * max(1.0, float(start.abs().max())))
 
     def misfits(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """(B, T, C or 1) half the squared errors over the `scales`, or minus the log likelihoods."""
+        """(B, T, C or 1) half the squared errors over the `scales`, or the labels' log losses."""
         cells = self.cells(outputs.reshape(len(targets), -1))
         cells = cells.to(torch.promote_types(cells.dtype, torch.float32))
         values, known = self.wanted(targets.to(cells.device))

@@ -16,8 +16,8 @@ from occamgp.nets import noises
 from occamgp.nets.batches import Batches
 from occamgp.nets.calling import naming_inputs, new_inputs, placed
 from occamgp.nets.langevin import Cycle
-from occamgp.nets.layout import Layout
 from occamgp.nets.observation import SOFTMAX, Observation
+from occamgp.nets.outputs import Outputs
 from occamgp.nets.potential import Potential
 from occamgp.tables.table import Floats, counted
 
@@ -131,8 +131,8 @@ class Samples:
         )
 
     @property
-    def _layout(self) -> Layout:
-        return Layout(self._network.snapshot, self._observation, self._first)
+    def _layout(self) -> Outputs:
+        return Outputs(self._network.snapshot, self._observation, self._first)
 
     def predict_proba(self, inputs: Any) -> Any:
         """In the logits' shape, the mean of the draws' probabilities."""
@@ -211,12 +211,12 @@ class Samples:
 
     def summary(self) -> str:
         """The draws, the temperatures over all weights, and what to worry about."""
-        chains, draws, size = self._draws.shape
+        (chains, draws, size), rows = self._draws.shape, len(self._observation.heads[0].targets)
         found = ", ".join(f"{kind} {self._mean_temperature(kind):.3g}" for kind in _ALLOWED)
         lines = [
             (
                 "Data",
-                f"{len(self._observation.heads[0].targets):,} rows, {self._observation.name} likelihood",
+                f"{rows:,} rows, {self._observation.name} likelihood",
             ),
             ("Draws", f"{draws:,} from each of {counted(chains, 'chain')}, of {size:,} weights"),
             ("Temperature", f"{self._temperature:.3g} asked for; {found}"),

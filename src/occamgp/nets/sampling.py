@@ -135,7 +135,7 @@ def sample_posterior(
 
     Args:
         prior: A kind's name, a `Prior`, or a dict of them by layer, with the others Gaussian.
-        likelihood, layers, noise_variance: As for `Laplace`, but regression must be given its noise.
+        likelihood, layers, noise_variance: As for `Laplace`, but regression needs its noise.
         method: "ggmc" or "sghmc".
         cycles: In each, the steps shorten and then give `draws`. The first quarter keep none.
         epochs: Of one cycle; by default enough for 1,000 steps.

@@ -78,8 +78,8 @@ class EvidenceTuner:
         others = [name for name, each in named.items() if each.requires_grad and name not in own]
         self._weights = [named[name] for name in (*own, *others)]
         self._best = -math.inf, snapshot.state
-        self._last: tuple[Approximation, Setting] | None = None
-        self._multiple = 1.0
+        self._optimum: Setting | None = None
+        self._multiple, self._spent = 1.0, list[Tensor]()
         self.history_: list[float] = []
         start = Setting(np.full(len(problem.names), _START), 0.1 * problem.observation.variance)
         self._adopt(problem.filled(start))
@@ -137,9 +137,10 @@ class EvidenceTuner:
     def step(self) -> Approximation:
         problem = self._problem
         problem.network.snapshot.refresh()
-        problem.rescale(self._last, _MOST_MOVE)
+        problem.rescale(self._spent, _MOST_MOVE)
         found = problem.approximation(rough=True)
-        self._last = found, (best := found.best_setting(self._last and self._last[1], gain=0.05))
+        self._optimum = best = found.best_setting(self._optimum, gain=0.05)
+        self._spent = problem.spent(found, best)
         self.history_.append(found.evidence(best).estimate)
         is_free = np.isnan(problem.held.precisions).any() and not problem.is_normalised
         if is_free and len(self.history_) % 4 == 0:

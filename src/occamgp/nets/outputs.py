@@ -16,7 +16,7 @@ from occamgp.nets.rows import Rows, parts_of
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class Outputs:
     """`first` has the shapes of the loader's inputs. Methods take new inputs, and values (n, W)."""
 
     snapshot: Snapshot
