@@ -36,11 +36,12 @@ _MAXIMISED_NOTE = (
 _ELBO_NOTE = "An ELBO may lie far below the evidence: it can show a model better, but never worse."
 _LAPLACE_NOTE = (
     "A network's Laplace estimate has an unknown error, and is no guide to how well it predicts. "
-    "To rank networks, compare what nets.train or nets.Laplace returns."
+    "For a better one, compare what nets.train or nets.Laplace returns."
 )
 _LEFT_OUT_NOTE = (
-    "The log likelihood of a row that is left out, which foretells a network's predictions better "
-    "than its evidence does. It is an approximation, so the order is open where scores are near."
+    "This is no ranking: no score from the training rows orders networks reliably. The log "
+    "likelihood of a left-out row does so best, but flatters a network that has memorised its "
+    "rows. Confirm a choice on held-out rows."
 )
 _ROWS_NOTE = (
     "Some of these may be fitted to different rows, which leaves their order open: their targets "
@@ -77,7 +78,7 @@ class Comparison:
             the bounds, which needs evidences with nothing fitted; "likely"; or "open".
         probabilities: Each model's, if one of them is right and all were equally likely before.
         left_out: If networks are ranked, each one's log likelihood of a left-out row, which then
-            gives the order.
+            gives the order. That is only a guess, so the table goes by name.
     """
 
     names: tuple[str, ...]
@@ -96,17 +97,11 @@ class Comparison:
 
     def __str__(self) -> str:
         if self.left_out:
-            lines = [
-                (
-                    name,
-                    f"{score:.3f}",
-                    f"{self.left_out[0] - score:.3f}",
-                    _nats(best_known(each)),
-                    "",
-                )
-                for name, score, each in zip(self.names, self.left_out, self.evidences, strict=True)
-            ]
-            header = "model", "left out", "behind", "evidence", ""
+            each_model = sorted(
+                zip(self.names, self.left_out, self.evidences, strict=True), key=lambda row: row[0]
+            )
+            lines = [(name, f"{own:.3f}", _nats(best_known(e)), "") for name, own, e in each_model]
+            header = "model", "left out", "evidence", ""
             return "\n".join([*in_columns([header, *lines]), "", _LEFT_OUT_NOTE])
         bounded = any(math.isfinite(each.lower) for each in self.evidences)
         table = [

@@ -190,6 +190,7 @@ class Adapted(nn.Module):
     def __init__(self):
         super().__init__()
         self.base = nn.Linear(12, 12).requires_grad_(False)
+        self.replaced = nn.Linear(1, 1).requires_grad_(False)
         self.down, self.up = (
             nn.Parameter(torch.randn(12, 2) / 3),
             nn.Parameter(torch.randn(2, 12) / 3),
@@ -211,7 +212,7 @@ def test_an_adapters_factors_come_nearer_the_whole_matrix_than_its_diagonal(tmp_
     for fitted in (full, kron, diag):
         fitted.save(tmp_path / "net")
         fresh = copy.deepcopy(model)
-        nn.init.zeros_(fresh.up)
+        nn.init.zeros_(fresh.up), nn.init.zeros_(fresh.replaced.bias)
         again = nets.Laplace.load(tmp_path / "net", fresh)
         torch.testing.assert_close(
             again.predict(X, return_std=True), fitted.predict(X, return_std=True)

@@ -105,8 +105,7 @@ class Problem:
     @property
     def is_normalised(self) -> bool:
         """Whether some weights' length may be arbitrary."""
-        modules = self.network.snapshot.model.modules()
-        return not self.last and any(isinstance(module, NORMS) for module in modules)
+        return any(e.is_normalised or isinstance(e.module, NORMS) for e in self.network.layers)
 
     def notices(self) -> list[str]:
         if self.last and not self.network.ends_in(self.network.layers[0], self.batches.first):

@@ -162,7 +162,13 @@ def _named(module: nn.Module, **how: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 class Snapshot:
-    """A module in eval mode, with a copy of the weights and buffers that it had when taken."""
+    """A module in eval mode, with a copy of the weights and buffers that it had when taken.
+
+    Attributes:
+        idle: The parameters of modules that `calls` found unused, such as a replaced head.
+    """
+
+    idle: frozenset[str] = frozenset()
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -179,6 +185,19 @@ class Snapshot:
 
     def refresh(self) -> None:
         self.state = {name: value.detach().clone() for name, value in _named(self.model)}
+
+    @torch.no_grad()
+    def calls(self, inputs: Rows) -> list[nn.Module]:
+        """The modules, in the order in which they end."""
+        found: list[nn.Module] = []
+        self(
+            inputs, watchers={e: lambda *_, own=e: found.append(own) for e in self.model.modules()}
+        )
+        owner = self.model.get_submodule
+        self.idle = frozenset(
+            n for n in self.state if owner(n.rpartition(".")[0]) not in set(found)
+        )
+        return found
 
     def is_current(self) -> bool:
         return all(torch.equal(value, self.state[name]) for name, value in _named(self.model))

@@ -39,7 +39,7 @@ def _frozen(snapshot: Snapshot) -> set[str]:
 
 def _checksum(snapshot: Snapshot, names: set[str]) -> str:
     digest = hashlib.sha256()
-    for name in sorted(names):
+    for name in sorted(names - snapshot.idle):
         digest.update(snapshot.state[name].float().cpu().numpy().tobytes())
     return digest.hexdigest()
 
@@ -50,7 +50,12 @@ def write(
     """Frozen weights, as of a pretrained model, are only known again by their checksum."""
     frozen = _frozen(snapshot)
     own = {name: each for name, each in snapshot.state.items() if name not in frozen}
-    document = {"estimator": kind, "state": own, "frozen": _checksum(snapshot, frozen)} | content
+    document = {
+        "estimator": kind,
+        "state": own,
+        "frozen": _checksum(snapshot, frozen),
+        "idle": sorted(snapshot.idle),
+    } | content
     container.write(Path(path), *codec.encode(document, _RECORDS))
 
 
@@ -64,6 +69,7 @@ def read(
     with container.restoring(Path(path)):
         content: dict[str, Any] = codec.decode(document, tensors, _RECORDS, templates)
         state: dict[str, Tensor] = content["state"]
+        snapshot.idle = frozenset(content["idle"])
     remedy = "build the module as you did for the fit."
     for name, each in state.items():
         if name not in snapshot.state or snapshot.state[name].shape != each.shape:
@@ -76,9 +82,9 @@ def read(
     return content
 
 
-def moved(value: Any, device: torch.device) -> Any:
-    """With every tensor in it on the device."""
+def moved(value: Any, where: torch.device | torch.dtype) -> Any:
+    """With every tensor in it on that device, or in that precision."""
     document, tensors = codec.encode(value, _RECORDS)
     return codec.decode(
-        document, {k: v.to(device) for k, v in tensors.items()}, _RECORDS, Templates()
+        document, {k: v.to(where) for k, v in tensors.items()}, _RECORDS, Templates()
     )

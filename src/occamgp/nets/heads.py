@@ -30,14 +30,6 @@ class _Reached(Exception):
     """Ends a forward pass at the wanted layer."""
 
 
-def _calls(snapshot: Snapshot, inputs: Rows) -> list[nn.Module]:
-    """In the order in which they end."""
-    called: list[nn.Module] = []
-    modules = snapshot.model.modules()
-    snapshot(inputs, watchers={each: lambda *_, own=each: called.append(own) for each in modules})
-    return called
-
-
 def _last_linear(called: list[nn.Module]) -> nn.Module:
     linear = [each for each in called if isinstance(each, nn.Linear)]
     if not linear:
@@ -83,7 +75,7 @@ class FeatureGP:
             )
         first = placed(batches.first, self._snapshot.like)
         with naming_inputs(first), torch.no_grad():
-            called = _calls(self._snapshot, first)
+            called = self._snapshot.calls(first)
         self._module = _last_linear(called) if layer is None else modules[layer]
         self._signals = self._after_signals(called)
         parts = [(self._of([inputs]), y.cpu()) for inputs, y in batches.chunks(_ROWS)]

@@ -26,7 +26,7 @@ from occamgp.nets.left_out import left_out
 from occamgp.nets.linearised import Functions, Linearised
 from occamgp.nets.network import Network, Views
 from occamgp.nets.rows import mapped
-from occamgp.nets.spread import Spread
+from occamgp.nets.spread import ByLayer, Spread
 from occamgp.nets.tangent import at_linear_mode
 from occamgp.storage.own_code import Templates
 
@@ -254,6 +254,8 @@ class Laplace:
         )
         observation, (scores, temperatures) = predictor.observation, self._left_out
         unknown = np.full(len(scores.log_density), math.nan)  # those would show the targets
+        if isinstance(self._spread, ByLayer) and predictor.network.like.dtype != torch.float64:
+            content["spread"] = files.moved(self._spread, torch.float32)  # in which it is used
         content |= {
             "left_out": [
                 replace(scores, mean=unknown, std=unknown, residual=unknown),

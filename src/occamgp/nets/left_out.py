@@ -25,11 +25,12 @@ from occamgp.nets import noises
 from occamgp.nets.approximation import Problem, Setting
 from occamgp.nets.curvature import Blocks
 from occamgp.nets.layers import Jacobian, wide
+from occamgp.nets.multitask import Observed
 from occamgp.nets.observation import BERNOULLI, SOFTMAX, Observation
 
 _DIRECTIONS, _MOST_TARGETS = 2048, 16  # that are exact; of a row, that are left out
 _MOST_KEPT = 2**25  # numbers
-_DOUBT = 0.1  # the usual error in a log temperature from left-out rows, by which it is drawn to 0
+_DOUBT = 0.1  # the usual error of a log temperature from left-out rows
 
 
 class _StandIns(NamedTuple):
@@ -196,69 +197,88 @@ def _without_each(problem: Problem, setting: Setting) -> Iterator[tuple[_Chunk, 
         yield chunk, outputs, left.diagonal(dim1=1, dim2=2).clamp(min=0)
 
 
-def _temperature(head: Observation, logits: Tensor, labels: Tensor, *, may_sharpen: bool) -> float:
-    """From left-out logits (n, units) and labels (n,)."""
+def _temperature(
+    head: Observation, trained: Tensor, logits: Tensor, labels: Tensor, *, may_sharpen: bool
+) -> float:
+    """From the logits (n, units) as they were `trained` and once left out, and the labels (n,).
+
+    Leaving out overshoots where a network is far from fitting its rows. So it softens only in
+    proportion to the share of the left-out loss that training has removed.
+    """
     plain = Observation(head.name, logits.shape[1], labels)
 
     def cost(logarithm: float) -> float:
         # A weak prior, for when the rows are few or none is wrong.
         return float(plain.misfit(logits / math.exp(logarithm), labels)) + 8 * logarithm**2
 
-    found = minimize_scalar(cost, bounds=(-1.0 * may_sharpen, 3.0), options={"xatol": 1e-3})
-    return math.exp(found.x - np.clip(found.x, -_DOUBT, _DOUBT))
+    found = minimize_scalar(cost, bounds=(-1.0 * may_sharpen, 3.0), options={"xatol": 1e-3}).x
+    removed = 1 - min(1.0, float(plain.misfit(trained, labels)) / (cost(0.0) + 1e-300))
+    return math.exp(found * removed if found > 0 else min(0.0, found + _DOUBT))
+
+
+def _by_target(head: Observation, outputs: Tensor) -> Tensor:
+    """(B, n, units) each target's own outputs."""
+    cells = head.cells(outputs)
+    return cells if head.name == SOFTMAX else cells.flatten(1)[..., None]
+
+
+def _row_scores(
+    observation: Observed, chunk: _Chunk, outputs: Tensor, variances: Tensor
+) -> tuple[Tensor, ...]:
+    """The fields of `RowScores`, from a chunk's left-out outputs and variances."""
+    each = list(
+        zip(
+            observation.heads,
+            observation.apart(outputs),
+            observation.paired(chunk.targets),
+            strict=True,
+        )
+    )
+    misfits = torch.cat([head.misfits(f, y).flatten(1) for head, f, y in each], 1)
+    means = [_by_target(h, f)[..., 0] * (1.0 if h.has_noise else torch.nan) for h, f, _ in each]
+    mean, misfit = (part.gather(1, chunk.chosen) for part in (torch.cat(means, 1), misfits))
+    std = (variances + 1 / chunk.precisions).sqrt().where(mean.isfinite() & chunk.known, torch.nan)
+    observed = (chunk.vectors * chunk.outputs).sum(2).T + chunk.slopes / chunk.precisions
+    residual = (observed - mean) / std
+    normal = -(residual.square() + math.log(2 * math.pi)) / 2 - std.log()
+    density = normal.where(mean.isfinite(), -misfit).where(chunk.known, 0.0).sum(1)
+    return mean, std, residual, density * chunk.is_known.sum(1) / chunk.known.sum(1).clamp(min=1)
+
+
+def _labelled(
+    observation: Observed, chunk: _Chunk, outputs: Tensor
+) -> Iterator[tuple[Tensor, ...]]:
+    """For each head, the arguments of `_temperature` at the targets that were left out."""
+    is_chosen, start = torch.zeros_like(chunk.is_known).scatter_(1, chunk.chosen, chunk.known), 0
+    each = (
+        observation.apart(chunk.outputs),
+        observation.apart(outputs),
+        observation.paired(chunk.targets),
+    )
+    for head, before, after, y in zip(observation.heads, *each, strict=True):
+        trained, logits = _by_target(head, before), _by_target(head, after)
+        own, start = is_chosen[:, start : start + logits.shape[1]], start + logits.shape[1]
+        labels = head.wanted(y.to(own.device))[0].flatten(1)
+        yield () if head.has_noise else (trained[own], logits[own], labels[own])
 
 
 def left_out(problem: Problem, setting: Setting) -> tuple[RowScores, list[float]]:
     """Also each head's temperature, which is 1 if it has noise."""
-    observation, heads = problem.observation, problem.observation.heads
-    columns, labelled = [], [list[tuple[Tensor, Tensor]]() for _ in heads]
+    observation, network, scores, labelled = problem.observation, problem.network, [], []
     for chunk, outputs, variances in _without_each(problem, setting):
-        misfits, means, start = [], [], 0
-        is_chosen = torch.zeros_like(chunk.is_known).scatter_(1, chunk.chosen, chunk.known)
-        for head, own, y, found in zip(
-            heads,
-            observation.apart(outputs),
-            observation.paired(chunk.targets),
-            labelled,
-            strict=True,
-        ):
-            misfits.append(head.misfits(own, y).flatten(1))
-            cells = head.cells(own).reshape(*misfits[-1].shape, -1)
-            means.append(cells[..., 0] if head.has_noise else torch.nan * misfits[-1])
-            mine, start = is_chosen[:, start : start + cells.shape[1]], start + cells.shape[1]
-            if not head.has_noise:
-                found.append((cells[mine], head.wanted(y.to(own.device))[0].flatten(1)[mine]))
-        mean, misfit = (torch.cat(each, 1).gather(1, chunk.chosen) for each in (means, misfits))
-        std = (
-            (variances + 1 / chunk.precisions)
-            .sqrt()
-            .where(mean.isfinite() & chunk.known, torch.nan)
-        )
-        before = _before(chunk)
-        residual = (before + chunk.slopes / chunk.precisions - mean) / std
-        normal = -(residual.square() + math.log(2 * math.pi)) / 2 - std.log()
-        each = normal.where(mean.isfinite(), -misfit).where(chunk.known, 0.0)
-        density = each.sum(1) * chunk.is_known.sum(1) / chunk.known.sum(1).clamp(min=1)
-        columns.append((mean, std, residual, density))
-    mean, std, residual, density = (_joined(each) for each in zip(*columns, strict=True))
+        scores.append(_row_scores(observation, chunk, outputs, variances))
+        labelled.append(list(_labelled(observation, chunk, outputs)))
+    mean, std, residual, density = map(_joined, zip(*scores, strict=True))
     # Features that are held fixed may have been fitted to these rows, which this cannot undo.
-    covered = len(problem.network.flat()) == sum(
-        p.numel() for p in problem.network.snapshot.model.parameters()
-    )
+    whole = len(network.flat()) == sum(each.numel() for each in network.snapshot.model.parameters())
     temperatures = [
-        _temperature(head, *map(torch.cat, zip(*found, strict=True)), may_sharpen=covered)
-        if found
-        else 1.0
-        for head, found in zip(heads, labelled, strict=True)
+        1.0
+        if head.has_noise
+        else _temperature(head, *map(torch.cat, zip(*own, strict=True)), may_sharpen=whole)
+        for head, own in zip(observation.heads, zip(*labelled, strict=True), strict=True)
     ]
-    return RowScores(
-        mean=mean, std=std, residual=residual, log_density=density, exact=False
-    ), temperatures
-
-
-def _before(chunk: _Chunk) -> Tensor:
-    """(B, K) the network's own outputs along the targets' directions."""
-    return (chunk.vectors * chunk.outputs).sum(2).T
+    found = RowScores(mean=mean, std=std, residual=residual, log_density=density, exact=False)
+    return found, temperatures
 
 
 def _joined(parts: tuple[Tensor, ...]) -> Any:

@@ -89,10 +89,9 @@ class Network:
         return outputs.reshape(self.copies, -1, outputs.shape[1]).mean(0)
 
     def ends_in(self, layer: Layer, inputs: Rows) -> bool:
-        """Whether the model's output is just that of this layer, at one position."""
+        """Whether the model's output is just that of this layer."""
         outputs, calls = trial.traced(self.snapshot, self.layers, placed(inputs, self.like), {})
-        plain = layer.factored and layer.positions == 1
-        return plain and torch.equal(outputs.ravel(), calls[layer][0][1].ravel())
+        return layer.factored and torch.equal(outputs.ravel(), calls[layer][0][1].ravel())
 
     def chunk(self, directions: int, *, jacobians: bool = False) -> int:
         """How many rows to take at a time."""

@@ -127,7 +127,7 @@ class LastLayer(RangeMethod):
             views=copies,
         )
         (layer,) = last.network.layers
-        if not last.network.ends_in(layer, problem.batches.first):
+        if layer.positions > 1 or not last.network.ends_in(layer, problem.batches.first):
             raise InputError(
                 f"method='last_layer' needs the model's output to be that of its last nn.Linear, "
                 f"{layer.name!r}; remove what follows it, or use method='laplace'."

@@ -109,7 +109,7 @@ class ByLayer(Spread):
         return self.turned(self.turned(vectors) * self.variances, back=True)
 
     def draws(self, count: int, generator: torch.Generator) -> Tensor:
-        deviations = self.variances.sqrt()
+        deviations = wide(self.variances).sqrt()
         return self.turned(
             _normal(generator, deviations, count, len(deviations)) * deviations, back=True
         )

@@ -79,6 +79,7 @@ def example(snapshot: Snapshot, inputs: Rows) -> Example:
     with naming_inputs(inputs):
         outputs = snapshot(inputs, watchers=dict.fromkeys(leaves, count))
     _check_outputs(outputs, len(inputs))
+    snapshot.calls(inputs)
     if not _close(flat(snapshot(inputs[[0, 0, 1]]))[1:], flat(outputs)[:2]):
         raise InputError(
             "In eval mode, the model's output for a row is random or depends on the other rows; "
