@@ -16,6 +16,8 @@ class Policy:
     # Rows between which the effort for products with K grows in proportion.
     effort_rows: tuple[int, int] = (200_000, 1_000_000)
     most_trained: int = 5  # candidates; the search has ranked them, so later ones seldom win
+    # Past the exact sizes, a further candidate must promise these nats per row: errors 2% smaller.
+    least_rival_gain: float = 0.02
     # Each class of a softmax has its own covariance to find, where one-hot codes share one.
     softmax_up_to: int = 2000  # rows times classes
     left_out_rows: int = 2000  # that check the calibration, to about half a percent
@@ -84,6 +86,7 @@ class Policy:
     exact_search_up_to: int = 200  # rows; a factorisation is then as cheap as neighbours' blocks
     screening: tuple[int, int, int] = (2000, 15, 3)  # rough, as every start gets it
     refining: tuple[int, int, int] = (8000, 31, 2)  # closer, for the few that are left
+    promise_sample: int = 12_000  # rows that rank the refined starts, to about 0.005 nats a row
     fewest_starts: int = 2  # beside the usual one: a wigglier fit is the commonest other optimum
     most_starts: int = 8
     screening_work: float = 1.1e10  # a tenth of a second, so that only small tables try them all

@@ -292,6 +292,8 @@ class Driver:
 
     def _is_worth(self, proposal: Proposal) -> bool:
         promise = proposal.promise - self._price(proposal)
+        if len(self._task.data) > self._run.policy.infer_exactly_up_to:
+            promise -= self._run.policy.least_rival_gain * len(self._task.data)
         return promise >= self._best.score and self._run.budget.allows(self._last_cost)
 
     def _price(self, proposal: Proposal) -> float:

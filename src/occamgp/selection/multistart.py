@@ -203,16 +203,12 @@ class MultiStart:
                     return candidate.value
                 better = exact.evidence(model)[0].estimate
                 return better + 1 + 0.002 * size + 0.25 * abs(better - candidate.value)
-            if not budget.take(2 * costs.product(model) + costs.conditionals(model, size, 80)):
+            sample = min(size, self._policy.promise_sample)
+            cost = 2 * costs.search(model, sample, 63) + costs.conditionals(model, sample, 80)
+            if not budget.take(cost):
                 return candidate.value
-            rough, better = (
-                vecchia.likelihood(
-                    model,
-                    vecchia.find_neighbours(model.tiles, model.points, count),
-                    gradient=False,
-                ).value
-                for count in (31, 63)
-            )
+            indices = (vecchia.find_neighbours(model.tiles, model.points, m, sample) for m in (31, 63))
+            rough, better = (vecchia.likelihood(model, e, gradient=False).value for e in indices)
         except NumericalError:
             return -math.inf
         return better + 0.003 * size + 2 * max(better - rough, 0.0)
