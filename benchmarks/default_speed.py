@@ -1,4 +1,4 @@
-"""The default against CatBoost's, on the five large tables, with no limit and in CatBoost's time."""
+"""The default against CatBoost's, on the five large tables, with and without a time limit."""
 
 import time
 from statistics import geometric_mean
@@ -52,5 +52,7 @@ def report(bench: Bench) -> None:
         ratios.append(free["seconds"] / peer["seconds"])
         each = (f"{run['rmse']:.4f} in {run['seconds']:.1f} s" for run in (peer, free, limited))
         lines.append([table, *each, f"{ratios[-1]:.1f}"])
-    print_table(["RMSE", "CatBoost", "the default", "given CatBoost's time", "time over CatBoost's"], lines)
+    print_table(
+        ["RMSE", "CatBoost", "the default", "given CatBoost's time", "time over CatBoost's"], lines
+    )
     print(f"The geometric mean of the ratios is {geometric_mean(ratios):.1f}.")

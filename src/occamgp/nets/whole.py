@@ -49,7 +49,9 @@ class InWeights(Curvature):
         slopes = [given[i] for i in self._order]
         vectors = [wide(part) for each in slopes[self._plain :] for part in each.vectors()]
         plain = whole_jacobian(slopes[: self._plain]) if self._plain else vectors[1][..., :0]
-        if self._waiting and self._waiting[0][0].shape[1] != plain.shape[1]:  # rows of another length
+        if (
+            self._waiting and self._waiting[0][0].shape[1] != plain.shape[1]
+        ):  # rows of another length
             self._summed()
         self._waiting.append((plain, *vectors))
         if sum(len(each[0]) for each in self._waiting) * self._directions >= 2 * BLOCK:

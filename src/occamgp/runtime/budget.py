@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from occamgp.policy import Policy
 from occamgp.runtime import ranks
 
 _AFTER_INTERRUPT = 3e11
-_TRAINING_SHARE = 0.6  # of a time limit
+_TRAINING_SHARES = 0.25, 0.6  # the least and the most of a time limit
 
 TOLERANCE, BOUNDED_EFFORT, TIME_LIMIT, INTERRUPTED = (
     "tolerance",
@@ -47,6 +48,7 @@ class Budget:
     Attributes:
         effort: The work allowed for training. Every rank that shares a fit adds as much.
         journal: Where the long steps are recorded, if anywhere; see `occamgp.inference.journal`.
+        reserve: The final work for which training must leave time.
         refusal: Why work was last refused, or None.
         trace, brackets: A record of (work spent, value) for training's steps, and of
             (work spent, lower, upper) for the evidence.
@@ -61,6 +63,7 @@ class Budget:
     ) -> None:
         self.spent, self.journal, self.effort = 0.0, journal, effort
         self.refusal: str | None = None
+        self.reserve = 0.0
         self._time_limit = time_limit
         self._started = time.perf_counter() if time_limit is not None else math.nan
         self._listener = listener
@@ -75,16 +78,25 @@ class Budget:
         """Whether `work` fits. Work that is `final` may use what training must leave over."""
         if self.spent + work > self._interrupted_at + _AFTER_INTERRUPT:
             return False
-        if self._time_limit is not None:
-            elapsed = time.perf_counter() - self._started
-            # The pace so far, leaning on a typical one until there is work to measure it by.
-            expected = work * (min(elapsed, self.spent / 1e10) + 0.5) / (self.spent + 5e10)
-            late = elapsed + expected > self._time_limit * (1.0 if final else _TRAINING_SHARE)
-            if ranks.agreed_number(late):
-                return self._refuse(TIME_LIMIT)
+        if not self.has_time_for(work, final=final):
+            return False
         if self.spent + work > self.effort * ranks.count() * (2 if final else 1):
             return self._refuse(BOUNDED_EFFORT)
         return True
+
+    def has_time_for(self, work: float, *, final: bool = True) -> bool:
+        """Within any time limit, of which training must leave a share, and the `reserve`."""
+        if self._time_limit is None:
+            return True
+        elapsed = time.perf_counter() - self._started
+        # The pace so far, leaning on a typical one until there is work to measure it by.
+        pace, limit = (
+            (min(elapsed, self.spent / 1e10) + 0.5) / (self.spent + 5e10),
+            self._time_limit,
+        )
+        share = np.clip(1 - self.reserve * pace / (limit + 1e-9), *_TRAINING_SHARES)
+        late = ranks.agreed_number(elapsed + work * pace > limit * (1.0 if final else share))
+        return not late or self._refuse(TIME_LIMIT)
 
     def take(self, work: float, *, final: bool = False) -> bool:
         """Spend `work` if it is allowed."""

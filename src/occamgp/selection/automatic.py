@@ -56,6 +56,12 @@ def may_be_dense(data: Dataset, policy: Policy) -> bool:
     return len(data) <= policy.dense_up_to and 1.5 * memory.of_dense(data) <= data.room
 
 
+def least_final_work(gp: GP, data: Dataset, policy: Policy) -> float:
+    """What a middling table's answer takes however rushed: neighbours, and a few products."""
+    middling = policy.infer_exactly_up_to < len(data) <= policy.long_table
+    return 5 * costs.product(FiniteGP(gp, data)) if middling and Exact.supports(gp) else 0.0
+
+
 def check_feasible(name: str, gp: GP, data: Dataset, run: Run) -> None:
     if name in METHODS:
         METHODS[name].check(gp, data, run)

@@ -1,5 +1,6 @@
 """The one fit of a GP to a table, under any likelihood. Read it from the top."""
 
+import math
 import operator
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
@@ -33,7 +34,13 @@ from occamgp.selection.observation import ObservationSearch, with_root
 from occamgp.selection.occam import has_groups, log_prior_of, occam_penalty
 from occamgp.selection.pilot import Pilot, carried
 from occamgp.selection.proposals import Proposal, SearchSpace, Trained
-from occamgp.selection.ranked import RankedSearch, repays_its_cost, smooth_part, suits_ranks
+from occamgp.selection.ranked import (
+    RankedSearch,
+    has_time_for_ranks,
+    repays_its_cost,
+    smooth_part,
+    suits_ranks,
+)
 from occamgp.selection.resolution import may_miss_detail, with_neighbours
 from occamgp.selection.resumption import Earlier
 from occamgp.selection.series import SeriesSearch
@@ -84,6 +91,9 @@ class Driver:
 
     def _proposals(self) -> Iterator[Proposal]:
         """Each is trained before the next is made, so a later one can build on it."""
+        self._run.budget.reserve = automatic.least_final_work(
+            self._task.gp, self._task.data, self._run.policy
+        )
         timeline = self._timeline()
         if timeline is None or not (yield from self._in_time(timeline)):
             if self._method == StateSpace.name and len(self._space.kernels) > 1:
@@ -155,6 +165,12 @@ class Driver:
             pilot, plain = self._pilot()
             task, (ranked, leads) = self._task, self._ranked(pilot, plain is not None)
             plain = plain if self._task is task else None
+            # A search with less time than the pilot has had would end behind it.
+            if plain is None and not (budget := self._run.budget).has_time_for(
+                budget.spent, final=False
+            ):
+                starts = self._task.starts(pilot.candidate.gp.kernel)
+                plain = [Proposal(carried(pilot.candidate, starts), starts)]
             if ranked is not None and automatic.may_be_dense(task.data, self._run.policy):
                 yield ranked
                 if leads and self._is_settled(pilot):
@@ -207,7 +223,7 @@ class Driver:
     def _ranked(self, pilot: Pilot, searched: bool) -> tuple[Proposal | None, bool]:
         """A kernel of ranks that may win, and whether it leads. The leader shapes the noise."""
         found, lead = None, 0.0
-        if self._offers_ranks:
+        if self._offers_ranks and has_time_for_ranks(pilot, self._run):
             search = RankedSearch(self._task, self._run)
             found, lead = search.against(pilot.candidate) or (None, 0.0)
         dense = automatic.may_be_dense(self._task.data, self._run.policy)
@@ -293,7 +309,10 @@ class Driver:
     def _is_worth(self, proposal: Proposal) -> bool:
         promise = proposal.promise - self._price(proposal)
         if len(self._task.data) > self._run.policy.infer_exactly_up_to:
+            # Neighbours that promised the leader too much will have done so for this one.
+            excess = self._best.proposal.promise - self._best.inferred.score
             promise -= self._run.policy.least_rival_gain * len(self._task.data)
+            promise -= max(0.0, excess) / 2 if math.isfinite(excess) else 0.0
         return promise >= self._best.score and self._run.budget.allows(self._last_cost)
 
     def _price(self, proposal: Proposal) -> float:

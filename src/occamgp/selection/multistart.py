@@ -207,7 +207,9 @@ class MultiStart:
             cost = 2 * costs.search(model, sample, 63) + costs.conditionals(model, sample, 80)
             if not budget.take(cost):
                 return candidate.value
-            indices = (vecchia.find_neighbours(model.tiles, model.points, m, sample) for m in (31, 63))
+            indices = (
+                vecchia.find_neighbours(model.tiles, model.points, m, sample) for m in (31, 63)
+            )
             rough, better = (vecchia.likelihood(model, e, gradient=False).value for e in indices)
         except NumericalError:
             return -math.inf

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from occamgp.inference import costs
 from occamgp.inference.blockwise import Blockwise, blocks_of
 from occamgp.inference.candidate import Candidate
 from occamgp.kernels import (
@@ -19,6 +20,7 @@ from occamgp.kernels import (
 )
 from occamgp.kernels.geometry import Compression
 from occamgp.runtime.run import Run
+from occamgp.selection.automatic import may_be_dense
 from occamgp.selection.occam import NEGLIGIBLE
 from occamgp.selection.pilot import Pilot
 from occamgp.selection.proposals import Proposal
@@ -68,6 +70,15 @@ def suits_ranks(task: Task, run: Run) -> bool:
     varying, policy = int(np.sum(~task.scales.constant)), run.policy
     enough = policy.ranked_from <= len(task.data) and task.priors
     return enough and 2 <= varying <= policy.most_ranked_inputs
+
+
+def has_time_for_ranks(pilot: Pilot, run: Run) -> bool:
+    """Its final solve cannot be cut short, and takes several times a plain kernel's."""
+    model = pilot.model
+    dense = may_be_dense(model.data, run.policy)
+    return run.budget.has_time_for(
+        2 * costs.cholesky(model) if dense else 20 * costs.product(model)
+    )
 
 
 def _is_smooth(plain: Candidate, task: Task) -> bool:
@@ -125,8 +136,13 @@ def repays_its_cost(ranked: Proposal, plain: Candidate, task: Task, run: Run) ->
 
     It is optimised, and must then lead by each row's neighbours, on which such inference rests.
     """
+    rival, margin = (
+        Pilot(task, plain, run).evidence(),
+        run.policy.least_ranked_gain * task.data.rows,
+    )
+    if Pilot(task, ranked.candidate, run).evidence() < rival - 2 * margin:
+        return False  # more blocks would not make that up
     Blockwise(task.data, run).optimise(ranked.candidate)
     ranked.optimised = True
     run.budget.trace.clear()  # those values were of some rows
-    own, rival = (Pilot(task, each, run).evidence() for each in (ranked.candidate, plain))
-    return own > rival + run.policy.least_ranked_gain * task.data.rows
+    return Pilot(task, ranked.candidate, run).evidence() > rival + margin
