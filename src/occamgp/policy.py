@@ -42,6 +42,7 @@ class Policy:
     preconditioning_points: int = 256  # and up to so many inducing points help them to precondition
     # If it adds less than these, Vecchia's likelihood has the same optimum as the bound.
     screened: float = 0.003
+    nearly_screened: float = 0.015  # and if less than these, one that predicts as well
     local_sample: int = 64_000  # rows of a long table whose conditionals set the hyperparameters
     local_neighbours: int = 63  # the most that every row of such a table can be given
     local_inducing: int = 512  # for its bound, which is loose at any affordable number

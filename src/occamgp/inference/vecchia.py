@@ -116,12 +116,15 @@ class Vecchia(Iterative):
         follows = self.budget.allows(12 * product + 8 * blocks)
         stride = max(1, len(data) // self.policy.vecchia_sample) if follows else 1
         likelihood = partial(vecchia.likelihood, index=index[::stride])
-        candidate.optimise(
+        found = candidate.optimise(
             data, likelihood, self.budget, stage=stage, cost=blocks / stride, gain=gain
         )
         if not self.budget.allows(12 * product + 2 * blocks):
             return
         model = candidate.model(data)
+        if len(data) > self.policy.dense_up_to and self._reach(model) < self.policy.nearly_screened:
+            self.cut_short = found is None or not found.converged
+            return
         preconditioner = self._joint_preconditioner(model, partial(self.factor, model, index))
 
         def bound(model: FiniteGP) -> Evaluation:
