@@ -182,5 +182,7 @@ def test_a_flip_that_the_labels_ignore_is_learned_and_the_other_is_not():
     X = shapes[y] + 0.7 * torch.randn(120, 1, 4, 4)
     X = X.where(torch.rand(120, 1, 1, 1) < 0.5, X.flip(3))
     model = nn.Sequential(nn.Flatten(), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 4))
-    found = nets.learn_invariances(model, [(X, y)], transforms="flips", copies=4, epochs=150)
+    found = nets.learn_invariances(
+        model, [{"pixels": X, "label": y}], transforms="flips", copies=4, epochs=150
+    )
     assert found.invariances_["horizontal_flip"] > 0.8 > 0.2 > found.invariances_["vertical_flip"]

@@ -108,6 +108,17 @@ def test_one_logit_and_multi_label_heads_are_bernoulli():
         assert fitted.predict_proba(X).shape == (20, units)
 
 
+def test_labels_may_be_bools_or_bytes():
+    X, model = problem((2,), 1)[0], nn.Linear(2, 1).double()
+    both = (
+        nets.Laplace(model, [(X, y)]).predict_proba(X)
+        for y in (X[:, 0] > 0, (X[:, 0] > 0).double())
+    )
+    torch.testing.assert_close(*both)
+    labels = torch.arange(150, 170, dtype=torch.uint8)
+    assert nets.laplace_evidence(nn.Linear(2, 170), [(X, labels)]).rows == 20
+
+
 def test_pixels_have_their_classes_first_and_some_are_ignored():
     X, model = problem((1, 3, 2), 1, rows=5)[0], nn.Conv2d(1, 3, 1).double()
     y = torch.randint(3, (5, 3, 2)).masked_fill(X[:, 0] > 1, -100)

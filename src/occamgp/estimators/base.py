@@ -87,13 +87,7 @@ class Estimator(BaseEstimator, Generic[Model]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained file, atomically. It holds training rows, or parts of them."""
-        files.save(Path(path), self.saved())
-
-    def saved(self) -> files.Saved:
-        """What a model file holds of it."""
-        ours = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("occamgp."))
-        given = {name: _storable(value) for name, value in self.get_params(deep=False).items()}
-        return files.Saved(ours.__name__, files.by_name(given), self.model_)
+        files.save(Path(path), as_saved(self))
 
     def _repr_html_(self) -> str:
         if "_model" in self.__dict__:
@@ -102,6 +96,13 @@ class Estimator(BaseEstimator, Generic[Model]):
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
         return {"text/plain": repr(self), "text/html": self._repr_html_()}
+
+
+def as_saved(estimator: Estimator[Any]) -> files.Saved:
+    """What a model file holds of it."""
+    ours = next(kind for kind in type(estimator).__mro__ if kind.__module__.startswith("occamgp."))
+    given = {name: _storable(value) for name, value in estimator.get_params(deep=False).items()}
+    return files.Saved(ours.__name__, files.by_name(given), estimator.model_)
 
 
 def _storable(option: Any) -> Any:

@@ -140,6 +140,8 @@ def _apart(pairs: Iterator[Pair], generators: list[torch.Generator], seed: int) 
 class Batches:
     """Reads the loader through, and keeps what it gave if that is small.
 
+    If it is `bare`, a dict of one input becomes that tensor.
+
     Attributes:
         targets: All of them, on the CPU.
         first, first_targets: A few rows, to try a network on.
@@ -147,11 +149,13 @@ class Batches:
         is_ragged: Whether the targets' shape differs between batches.
     """
 
+    _bare = False
     first: Any
     targets: Any
 
-    def __init__(self, loader: Loader, *, of_evidence: bool = True) -> None:
+    def __init__(self, loader: Loader, *, of_evidence: bool = True, bare: bool = False) -> None:
         _check_kind(loader)
+        self._bare = bare
         self._loader, self._kept, targets, size = loader, list[Pair](), list[Rows](), 0
         for x, y in self._read():
             for name in (name for name, is_usable in _is_usable(x, y) if not is_usable):
@@ -185,7 +189,10 @@ class Batches:
         return len(self.targets)
 
     def _read(self) -> Iterator[Pair]:
-        return (pair for pair in map(_pair, self._loader) if len(pair[1]))
+        for inputs, targets in map(_pair, self._loader):
+            if len(targets):
+                first, *others = parts_of(inputs)
+                yield first if self._bare and not others else inputs, targets
 
     def epoch(self) -> Iterator[Pair]:
         """The loader's own batches, with its shuffling and augmentation."""

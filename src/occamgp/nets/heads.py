@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from occamgp import checks
 from occamgp.errors import InputError
+from occamgp.estimators.base import as_saved
 from occamgp.estimators.classifier import GPClassifier
 from occamgp.estimators.loading import restored
 from occamgp.estimators.regressor import GPRegressor
@@ -142,7 +143,10 @@ class FeatureGP:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights and the GP, which holds the rows' features, with no pickle."""
         name = next(n for n, each in self._snapshot.model.named_modules() if each is self._module)
-        content = {"layer": [name, self._takes_input, self._signals], "gp": vars(self.gp_.saved())}
+        content = {
+            "layer": [name, self._takes_input, self._signals],
+            "gp": vars(as_saved(self.gp_)),
+        }
         files.write(path, FeatureGP.__name__, self._snapshot, content)
 
     @classmethod

@@ -73,7 +73,7 @@ def _method(
         raise InputError(f"Only method={AUGERINO!r} takes a reward; leave it out.")
     if validation is None:
         return WholeEvidence if name == LAPLACE else LastLayer
-    held_out = Batches(validation)
+    held_out = Batches(validation, bare=True)
 
     def implicit(problem: Problem, copies: Copies) -> RangeMethod:
         observed([h.name for h in problem.observation.heads], problem.network.example, held_out)
@@ -131,7 +131,7 @@ def learn_invariances(
         raise InputError("This network is already averaged; give its .model to train on.")
     with seeded(random_state):
         with gradients_on():
-            batches = Batches(loader)
+            batches = Batches(loader, bare=True)
             form = _form(batches.first, model)
             chain = chain_from(with_flips(as_list(transforms)), form)
             if not chain.ranges:

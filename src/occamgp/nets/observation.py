@@ -29,8 +29,13 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
+def _signed(targets: Tensor) -> Tensor:
+    """Bools have no arithmetic, and a byte would take -100 for 156."""
+    return targets if targets.is_floating_point() else targets.long()
+
+
 def _is_known(targets: Tensor, *, labels: bool) -> Tensor:
-    return ~targets.isnan() & ~(labels & (targets == IGNORED))
+    return ~targets.isnan() & ~(labels & (_signed(targets) == IGNORED))
 
 
 def _is_binary(targets: Tensor) -> bool:
@@ -153,7 +158,7 @@ class Observation:
 
     def wanted(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         """(B, T, C or 1) with zeros for the missing ones, and which are known."""
-        targets = targets.reshape(len(targets), -1, 1 if self.has_classes else self.width)
+        targets = _signed(targets).reshape(len(targets), -1, 1 if self.has_classes else self.width)
         known = _is_known(targets, labels=self.name != GAUSSIAN)
         return targets.where(known, torch.zeros_like(targets)), known
 
