@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -207,20 +208,20 @@ class StandInVecchia(Inference):
         index = vecchia.find_neighbours(model.tiles, model.points, count)
         factor = vecchia.VecchiaFactor(model.tiles, model.points, model.noise, index)
         weights = self._solve(model, factor) if costs.affords_products(model, policy) else None
-        posterior: NeighbourPosterior = LocalPosterior(
-            centre=data.centre,
-            inputs=data.inputs,
-            weights=torch.zeros_like(model.targets),
-            noise=model.noise,
-            neighbours=policy.prediction_neighbours,
-            residual=model.targets,
-            strata=sizes.strata(model, policy),
-        )
+        rows: dict[str, Any] = {"centre": data.centre, "inputs": data.inputs, "noise": model.noise}
+        rows["strata"] = sizes.strata(model, policy)
         if weights is None:
+            posterior: NeighbourPosterior = LocalPosterior(
+                **rows,
+                weights=0 * model.targets,
+                neighbours=policy.prediction_neighbours,
+                residual=model.targets,
+            )
             weights = factor.precondition(model.targets[:, None])[:, 0]
         else:
-            solved = {"weights": weights, "residual": None, "neighbours": policy.cheap_neighbours}
-            posterior = NeighbourPosterior(**(posterior.__getstate__() | solved))  # type: ignore[arg-type]
+            posterior = NeighbourPosterior(
+                **rows, weights=weights, neighbours=policy.cheap_neighbours
+            )
             mean = model.tiles.products(model.points, 0.0).multiply(weights[:, None])
             at = Moments(mean + observed.offsets, at.variance)
             lower = stand_ins.proven_bound(observed, sites, at, weights, factor.logdet)
