@@ -121,3 +121,12 @@ def test_leaving_out_does_not_depend_on_the_order_of_many_rows():
     y = generator.poisson(np.exp(2 + np.sin(X[:, 0])))
     gp = GPRegressor(kernel="se", likelihood="poisson", method="svgp").fit(X, y)
     np.testing.assert_allclose(gp.leave_one_out().mean, gp.predict(X), rtol=0.05)
+
+
+def test_learned_noise_does_not_hide_a_rough_field():
+    X, f, generator = field(3000, kernels.Matern12(lengthscale=0.06), seed=1)
+    y, seen = f + 0.2 * generator.normal(size=len(f)), slice(2400)
+    model = GPRegressor().fit(X[seen], np.minimum(y, 0.8)[seen], censored=y[seen] > 0.8)
+    low, high = model.predict_interval(X[2400:], latent=True)
+    assert isinstance(model.kernel_, kernels.Matern12)
+    assert 0.9 < np.mean((low < f[2400:]) & (f[2400:] < high)) < 0.98

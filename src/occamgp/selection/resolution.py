@@ -5,14 +5,17 @@ is trained again, beside the usual start and one with lengthscales of a few spac
 """
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
+from occamgp.errors import NumericalError
 from occamgp.inference import sizes
 from occamgp.inference.candidate import Candidate
 from occamgp.inference.schedule import Schedule
 from occamgp.inference.stand_ins import StandInVecchia
+from occamgp.kernels import Matern12
 from occamgp.parameters import VARIANCE
 from occamgp.runtime.run import Run
 from occamgp.selection.long_tables import shorter
@@ -41,6 +44,12 @@ def _as_kind(best: Candidate, starts: Starts) -> Candidate:
     return start.compressing(best.compressed)
 
 
+def _noise_may_hide_roughness(best: Candidate) -> bool:
+    """Learned noise takes up what a smooth kernel misses, and then its sites favour that kernel."""
+    learns = len(best.gp.likelihood.free_parameters()) > 0
+    return learns and not isinstance(best.gp.kernel, Matern12)
+
+
 def with_neighbours(plain: Proposal, kernels: list[Starts], task: Task, run: Run) -> Proposal:
     """From the `plain` one that inducing points have begun on. It comes back optimised."""
     inference, first = StandInVecchia(task.data, run), plain.candidate
@@ -59,4 +68,17 @@ def with_neighbours(plain: Proposal, kernels: list[Starts], task: Task, run: Run
         )
         best = max(tried, key=lambda each: each.log_posterior)
     inference.optimise(best)
-    return Proposal(best, plain.starts, inference, optimised=True)
+    found = Proposal(best, plain.starts, inference, optimised=True)
+    rough = [each for each in kernels if isinstance(each.first.gp.kernel, Matern12)]
+    settled = math.isfinite(best.value) and not inference.cut_short
+    if not (rough and settled and _is_field(task, run) and _noise_may_hide_roughness(best)):
+        return found
+    rival, own = _as_kind(best, rough[0]), StandInVecchia(task.data, run, inference)
+    with suppress(NumericalError):
+        own.optimise(rival)
+        # Heavy tails can inflate a training value, so the settled estimates have the last word.
+        if rival.log_posterior > best.log_posterior and (
+            own.infer(rival.gp).evidence.estimate > inference.infer(best.gp).evidence.estimate
+        ):
+            return Proposal(rival, plain.starts, own, optimised=True)
+    return found
