@@ -5,6 +5,7 @@ same path as the one that recorded them, and at their end is in just the same st
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Protocol
 
 import numpy as np
@@ -46,6 +47,22 @@ def _recalled(budget: Budget, key: Sequence[object], compute: Callable[[], Recor
     if budget.refusal == TIME_LIMIT:  # a restart may have time for more
         budget.journal.discard()
     budget.brackets[before:] = map(tuple, record["brackets"].tolist())
+    return record
+
+
+def _recalled_or_raised(
+    budget: Budget, key: Sequence[object], compute: Callable[[], Record], failure: str
+) -> Record:
+    """A step that broke down records nothing but the budget, and breaks down again on a restart."""
+
+    def guarded() -> Record:
+        with suppress(NumericalError):
+            return compute()
+        return {}
+
+    record = _recalled(budget, key, guarded)
+    if record.keys() == {"budget", "brackets"}:
+        raise NumericalError(failure)
     return record
 
 
@@ -111,17 +128,7 @@ def step(budget: Budget, gp: GP, rows: Observed, compute: Callable[[], Record]) 
     """Any other step on a GP at these rows. It must change nothing but the budget."""
     if budget.journal is None:
         return compute()
-
-    def guarded() -> Record:
-        try:
-            return compute()
-        except NumericalError:
-            return {"failed": np.ones(1)}
-
-    record = _recalled(budget, _name_of(rows, gp), guarded)
-    if "failed" in record:
-        raise NumericalError("the objective broke down here")
-    return record
+    return _recalled_or_raised(budget, _name_of(rows, gp), compute, "the objective broke down here")
 
 
 def legs(budget: Budget, model: FiniteGP, inducing: Tensor, blocks: int) -> Leg:
@@ -133,17 +140,12 @@ def legs(budget: Budget, model: FiniteGP, inducing: Tensor, blocks: int) -> Leg:
             return add()
 
         def compute() -> Record:
-            try:
-                stop = {"stop": np.array([add()])}
-            except NumericalError:
-                return {}
+            stop = {"stop": np.array([add()])}
             return stop | {str(i): total.cpu().numpy().copy() for i, total in enumerate(totals)}
 
-        record = _recalled(
-            budget, [*_name_of(model, model.gp), inducing.cpu().numpy(), name, start], compute
-        )
-        if "stop" not in record:
-            raise NumericalError("the inducing points do not suit some rows")
+        key = [*_name_of(model, model.gp), inducing.cpu().numpy(), name, start]
+        failure = "the inducing points do not suit some rows"
+        record = _recalled_or_raised(budget, key, compute, failure)
         for i, total in enumerate(totals):
             total.copy_(torch.from_numpy(record[str(i)]))
         return int(record["stop"][0])
