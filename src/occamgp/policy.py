@@ -35,12 +35,12 @@ class Policy:
     cheap_neighbours: int = 127  # up to here a doubling is taken for even a slight gain
     most_neighbours: int = 511  # a row costs their cube
     prediction_neighbours: int = 255  # and so does each new row
+    largest_supernode: int = 1023  # rows that share neighbours, whose block then takes 200 MB
+    steering_neighbours: int = 255  # the largest that repay their keep, as a preconditioner of CG
     neighbour_sample: int = 512  # rows that are enough to tell two counts apart
     vecchia_sample: int = 8192  # rows that bring training near the bound's optimum
-    # If the farther half of the neighbours adds these nats per row, they miss broad directions,
-    far_reaching: float = 0.03
-    preconditioning_points: int = 256  # and up to so many inducing points help them to precondition
-    # If it adds less than these, Vecchia's likelihood has the same optimum as the bound.
+    # If the farther half of the neighbours adds less than these nats per row, Vecchia's likelihood
+    # has the same optimum as the bound,
     screened: float = 0.003
     nearly_screened: float = 0.015  # and if less than these, one that predicts as well
     local_sample: int = 64_000  # rows of a long table whose conditionals set the hyperparameters
@@ -87,7 +87,6 @@ class Policy:
     exact_search_up_to: int = 200  # rows; a factorisation is then as cheap as neighbours' blocks
     screening: tuple[int, int, int] = (2000, 15, 3)  # rough, as every start gets it
     refining: tuple[int, int, int] = (8000, 31, 2)  # closer, for the few that are left
-    promise_sample: int = 12_000  # rows that rank the refined starts, to about 0.005 nats a row
     fewest_starts: int = 2  # beside the usual one: a wigglier fit is the commonest other optimum
     most_starts: int = 8
     screening_work: float = 1.1e10  # a tenth of a second, so that only small tables try them all

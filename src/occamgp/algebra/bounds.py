@@ -9,9 +9,9 @@ from torch import Tensor
 from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.nystrom import Nystrom
 from occamgp.algebra.solve import Solve
-from occamgp.algebra.vecchia import VecchiaFactor
 from occamgp.errors import NumericalError
 from occamgp.evidence import Evidence
+from occamgp.numerics.cg import Operator
 from occamgp.numerics.optimise import Evaluation
 from occamgp.tiles.compiled import CompiledTiles
 
@@ -44,15 +44,17 @@ def cglb_objective(nystrom: Nystrom, solve: Solve) -> Evaluation:
     return Evaluation(value, model.evidence_gradient(gradient - through_v), curvature)
 
 
-def vecchia_objective(model: FiniteGP, factor: VecchiaFactor, solve: Solve) -> Evaluation:
+def vecchia_objective(
+    model: FiniteGP, logdet: Evaluation, solve: Solve, invert: Operator
+) -> Evaluation:
     """What the neighbour bound becomes once CG has converged; no bound itself until then.
 
     The proven residual term r'Qh^-1 r falls far more slowly than the error that it covers, so it
-    is left to the final solve.
+    is left to the final solve. `invert` stands in for Kh^-1 in the curvature.
     """
-    through_v, curvature = model.derivatives(solve.weights, solve.weights, factor.precondition)
-    value = model.evidence(solve.below + solve.shortfall, factor.logdet)
-    return Evaluation(value, model.evidence_gradient(factor.logdet_gradient - through_v), curvature)
+    through_v, curvature = model.derivatives(solve.weights, solve.weights, invert)
+    value = model.evidence(solve.below + solve.shortfall, logdet.value)
+    return Evaluation(value, model.evidence_gradient(logdet.gradient - through_v), curvature)
 
 
 def bracket(

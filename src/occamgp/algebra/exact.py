@@ -1,5 +1,7 @@
 """The evidence by a dense Cholesky factorisation (Rasmussen and Williams 2006, section 5.4)."""
 
+from functools import partial
+
 import numpy as np
 from torch import Tensor
 
@@ -78,10 +80,8 @@ def objective(model: FiniteGP) -> Evaluation:
     value, factor, weights = _solve(model)
     inverse = dense.inverse_lower(factor, threaded=True)
 
-    def invert(right: Tensor) -> Tensor:
-        halves = dense.matmul(inverse, right) + dense.matmul(inverse.T, right)
-        return halves - inverse.diagonal()[:, None] * right
-
     of_logdet = covariance_gradient(model, inverse)
-    through_weights, curvature = model.derivatives(weights, weights, invert)
+    through_weights, curvature = model.derivatives(
+        weights, weights, partial(dense.symmetric_product, inverse)
+    )
     return Evaluation(value, model.evidence_gradient(of_logdet - through_weights), curvature)

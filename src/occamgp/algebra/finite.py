@@ -17,6 +17,7 @@ from occamgp.model.gp import GP
 from occamgp.parameters import Vector
 from occamgp.tiles import Tiles, tiles_for
 from occamgp.tiles.base import Products
+from occamgp.tiles.compiled import CompiledTiles
 
 _DISTORTION = 1e-4  # which costs each bound about as many nats per row
 _ROUGH = 1e7  # times that, as an interpolant's errors are far below their limit, and cancel
@@ -71,7 +72,9 @@ class FiniteGP:
 
     @cached_property
     def points(self) -> Tensor:
-        return self.tiles.points(self.data.inputs)
+        if isinstance(tiles := self.tiles, CompiledTiles):
+            return torch.from_numpy(tiles.placed(self.data.coordinates(tiles.geometry).numpy()))
+        return tiles.points(self.data.inputs)
 
     @cached_property
     def system(self) -> System | None:

@@ -40,6 +40,22 @@ class Preconditioner(Protocol):
         """Random columns with mean zero and covariance P."""
 
 
+@dataclass
+class Rescaled:
+    """A `base` that was made for other hyperparameters, as a multiple that suits the present."""
+
+    base: Preconditioner
+    scale: float
+    logdet: float = math.nan
+    unit_diagonal: bool = False
+
+    def precondition(self, right: Tensor) -> Tensor:
+        return self.base.precondition(right) / self.scale
+
+    def probes(self, generator: np.random.Generator, count: int) -> Tensor:
+        return self.base.probes(generator, count) * math.sqrt(self.scale)
+
+
 @dataclass(frozen=True)
 class Solve:
     """An approximate v = Kh^-1 y.
@@ -49,7 +65,7 @@ class Solve:
         below, above: Bounds on y'Kh^-1 y; `above` is infinite unless the solve was certified.
         shortfall: An estimate of how far `below` is from the truth.
         logdet, logdet_stderr: An estimate of logdet Kh, or NaN.
-        converged: Whether a certified solve closed its bounds to about the allowance.
+        converged: Whether it came to about its allowance.
     """
 
     weights: Tensor
@@ -81,15 +97,21 @@ def quick_solve(
     start: Tensor | None,
     nats: float,
     permit: Permit,
+    share: float = 0.0,
 ) -> Solve:
-    """Solve until the preconditioner suggests that at most `nats` of evidence are unsettled."""
+    """Solve until the preconditioner suggests that at most `nats` of evidence are unsettled.
+
+    It also ends at this `share` of what the start left unsettled, or of the rows if they are fewer.
+    """
     start, residual = _warm_start(model, start, permit)
     cg = ConjugateGradients(model.multiply, preconditioner.precondition, residual[:, None])
-    while cg.healthy[0] and cg.energy[0] > 2 * nats and permit(1):
+    enough = max(2 * nats, share * min(float(cg.energy[0]), len(model)))
+    while cg.healthy[0] and cg.energy[0] > enough and permit(1):
         cg.step(cg.healthy)
     weights, residual = start + cg.solution[:, 0], cg.residual[:, 0]
     below = float(weights @ (model.targets + residual))
-    return Solve(weights, residual, below, float(cg.energy[0]), len(cg.coefficients[0]))
+    left, steps = float(cg.energy[0]), len(cg.coefficients[0])
+    return Solve(weights, residual, below, left, steps, converged=left <= enough)
 
 
 def certified_solve(

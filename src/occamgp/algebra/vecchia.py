@@ -148,36 +148,34 @@ def coarse_to_fine(
     return partial(likelihood, index=index, shares=np.diff(ends) * len(rows) / size)
 
 
+def log_determinant(model: FiniteGP, index: Tensor) -> Evaluation:
+    """The bound on logdet Kh and its gradient; estimates of them if `index` is a sample."""
+    with ranks.divided(sums := torch.zeros(1 + model.parameter_count, dtype=torch.float64)) as mine:
+        found = model.tiles.condition(
+            model.points, model.noise, model.noise, index[mine], "logdet", model.noise_slopes
+        )
+        sums[0], sums[1:] = _terms(found)[1], torch.from_numpy(2 * found.scores.sum(axis=0))
+    scaled = sums.numpy() * len(model) / len(index)
+    return Evaluation(float(scaled[0]), scaled[1:])
+
+
 class VecchiaFactor:
     """The sparse U with U'U close to Kh^-1, whose rows are the conditionals.
 
     Attributes:
         logdet: -2 logdet U, an upper bound on logdet Kh.
-        logdet_gradient: Its gradient, if the model's `noise_slopes` are given.
     """
 
     unit_diagonal = True  # of U Kh U'
 
-    def __init__(
-        self,
-        tiles: Tiles,
-        points: Tensor,
-        noise: Tensor,
-        index: Tensor,
-        noise_slopes: Tensor | None = None,
-    ) -> None:
-        wanted: Wanted = None if noise_slopes is None else "logdet"
-        size = 0 if noise_slopes is None else tiles.parameter_count + noise_slopes.shape[1]
-        shared, scores = ranks.count() > 1, torch.zeros(size, dtype=torch.float64)
-        rows = points.new_zeros(index.shape if shared else 0)
-        with ranks.divided(rows, scores) as mine:
-            found = tiles.condition(points, noise, noise, index[mine], wanted, noise_slopes)
+    def __init__(self, tiles: Tiles, points: Tensor, noise: Tensor, index: Tensor) -> None:
+        shared = ranks.count() > 1
+        with ranks.divided(rows := points.new_zeros(index.shape if shared else 0)) as mine:
+            found = tiles.condition(points, noise, noise, index[mine])
             if shared:
                 rows[mine] = found.rows
-            if size:
-                scores += torch.from_numpy(found.scores.sum(axis=0))
         rows = rows if shared else found.rows
-        self.logdet, self.logdet_gradient = logdet_from(rows, len(points)), 2 * scores.numpy()
+        self.logdet = logdet_from(rows, len(points))
         self._noise, self._triangle = noise, SparseTriangle(index, rows)
 
     def precondition(self, right: Tensor) -> Tensor:

@@ -40,7 +40,12 @@ def on_blocks(data: Dataset, blocks: list[slice], targets: Tensor | None) -> Obj
         return Evaluation(found.value, found.gradient, None if matrix is None else matrix.copy)
 
     def objective(model: FiniteGP) -> Evaluation:
-        found = [one(model.of(data.take(block)), block) for block in blocks]
+        # A thread to a block wastes less than sharing each one does, so only an odd one is shared.
+        def work(block: slice) -> Evaluation:
+            return one(model.of(data.take(block)), block)
+
+        odd = len(blocks) % 2
+        found = [*map(work, blocks[:odd]), *model.tiles.run(work, blocks[odd:])]
         curvatures = [each.curvature() for each in found if each.curvature is not None]
         return Evaluation(
             sum(each.value for each in found),

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from occamgp.algebra import bounds, vecchia
+from occamgp.algebra import bounds
 from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.nystrom import Nystrom, select_points
 from occamgp.algebra.solve import certified_solve
 from occamgp.errors import InputError
 from occamgp.evidence import Evidence
 from occamgp.inference import costs, sizes
-from occamgp.inference.vecchia import Vecchia
+from occamgp.inference.vecchia import Factor, Vecchia
 from occamgp.model.gp import GP
 from occamgp.numerics.cg import ConjugateGradients
 from occamgp.numerics.loss_bounds import Loss, bound_loss
@@ -29,9 +29,7 @@ _RESIDUAL = 2e-4
 class Certificate(Vecchia):
     """With `size` neighbours. It only infers."""
 
-    def _loss(
-        self, model: FiniteGP, factor: vecchia.VecchiaFactor, most: float, risk: float
-    ) -> Loss:
+    def _loss(self, model: FiniteGP, factor: Factor, most: float, risk: float) -> Loss:
         """What the neighbours add to logdet Kh."""
         normal = np.random.default_rng([self.run.seed, 9]).standard_normal((len(model), _PROBES))
         cg = ConjugateGradients(model.multiply, factor.precondition, factor.coloured(normal))
@@ -48,14 +46,14 @@ class Certificate(Vecchia):
 
     def certify(self, gp: GP, risk: float) -> Evidence:
         model = self.model(gp)
-        factor = self.factor(model, self.index(model))
+        factor = self.factor(model, self._held_size(model))
         nystrom = Nystrom(
             model, select_points(model, sizes.free_inducing_count(model, self.policy))
         )
         logdet = nystrom.logdet_below(), factor.logdet
         solve = certified_solve(
             model,
-            self._joint_preconditioner(model, lambda: factor) or factor,
+            factor,
             nystrom,
             self.weights,
             lambda _: _UNSETTLED * len(model),

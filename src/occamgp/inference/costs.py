@@ -55,6 +55,11 @@ def conditionals(model: FiniteGP, rows: int, neighbours: int) -> float:
     return _OVERHEAD + rows * size**2 * (0.75 * _entry(model) + 0.45 * size)
 
 
+def supernodes(model: FiniteGP, size: int) -> float:
+    """Their factor. A block has about four times as many rows as members."""
+    return _OVERHEAD + len(model) * (size + 1) * (8 * _entry(model) + 30 * (size + 1))
+
+
 def nystrom(model: FiniteGP, inducing: int) -> float:
     """The whitened statistics. Selecting the points costs as much, and the gradient twice that."""
     return _whitening(_entry(model), len(model), inducing)

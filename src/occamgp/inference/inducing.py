@@ -70,12 +70,13 @@ class Inducing(Iterative):
             # Too few points can call everything noise, and leave nothing for more to gain.
             lagging = candidate.value < start.value - 2 * allowed
             left = gains.still_to_gain(candidate.value)
-            if self._exhausted or (
-                not lagging and sizes.enough_inducing(self.size, left, allowed, self.policy)
-            ):
+            cost = self._evaluation_cost(model := candidate.model(data), 2 * self.size)
+            # With CG the mean needs no more points, so dear ones must repay more of the tolerance.
+            share = min(1.0, cost / self.policy.cheap_solve) * self._cg
+            enough = sizes.enough_inducing(self.size, left, allowed, self.policy)
+            if self._exhausted or (not lagging and (enough or left <= share * allowed)):
                 return
-            model = candidate.model(data)
-            if not self.budget.allows(6 * self._evaluation_cost(model, 2 * self.size)):
+            if not self.budget.allows(6 * cost):
                 self.cut_short = True
                 return
             self.size *= 2

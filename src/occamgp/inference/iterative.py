@@ -52,7 +52,9 @@ class Iterative(Inference):
 
         return permit
 
-    def _quick_solve(self, model: FiniteGP, preconditioner: Preconditioner) -> Solve:
+    def _quick_solve(
+        self, model: FiniteGP, preconditioner: Preconditioner, share: float = 0.0
+    ) -> Solve:
         nats = self.run.gain(len(self.data)) / 2
         solve = quick_solve(
             model,
@@ -60,6 +62,7 @@ class Iterative(Inference):
             self.weights,
             nats,
             self._permit(model, self.policy.training_cg_steps),
+            share,
         )
         self.weights = solve.weights
         return solve

@@ -40,6 +40,20 @@ def most_held(model: FiniteGP, policy: Policy) -> float:
     return min(memory.most_neighbours(model.data), modest)
 
 
+def suits_supernodes(model: FiniteGP, count: int, policy: Policy) -> bool:
+    """Where fewer neighbours will do, or products are quick, a row's own nearest do better."""
+    many = count >= policy.cheap_neighbours and len(model) > policy.infer_exactly_up_to
+    fits = count <= memory.largest_supernode(model.data)
+    return many and fits and model.tiles.has_trees and model.products.is_exact
+
+
+def factor_cost(model: FiniteGP, count: int, policy: Policy) -> float:
+    """Of every row's conditional."""
+    if suits_supernodes(model, count, policy):
+        return costs.supernodes(model, count)
+    return costs.conditionals(model, len(model), count)
+
+
 def neighbour_count(model: FiniteGP, run: Run, most: int, *, sampled: bool = False) -> int:
     """Neighbours per row for a bound that is within the tolerance, up to `most`.
 
@@ -49,14 +63,13 @@ def neighbour_count(model: FiniteGP, run: Run, most: int, *, sampled: bool = Fal
     count, gains = policy.fewest_neighbours, DoublingGains()
     while count < min(most, len(model) - 1):
         # The gains' ratio creeps upwards as distant neighbours join, so allow for more.
-        left = 1.4 * gains.still_to_gain(_sampled_bound(model, count, run))
+        left = 1.4 * gains.still_to_gain(sampled_bound(model, count, run))
         if left <= allowed * (0.02 if count < policy.cheap_neighbours else 1.0):
             break
         last = count > policy.cheap_neighbours  # sampling a still larger size would cost too much
-        larger = more_neighbours(count, left / allowed if last else math.inf, policy)
-        cost = 3 * costs.conditionals(
-            model, policy.neighbour_sample if sampled else len(model), larger
-        )
+        larger = min(more_neighbours(count, left / allowed if last else math.inf), most)
+        of_some = costs.conditionals(model, policy.neighbour_sample, larger)
+        cost = 3 * (of_some if sampled else factor_cost(model, larger, policy))
         held = sampled or larger <= most_held(model, policy)
         if not (held and run.budget.allows(cost, final=True)):
             break
@@ -66,25 +79,30 @@ def neighbour_count(model: FiniteGP, run: Run, most: int, *, sampled: bool = Fal
     return count
 
 
-def _sampled_bound(model: FiniteGP, count: int, run: Run) -> float:
+def sampled_bound(model: FiniteGP, count: int, run: Run) -> float:
     """The nats that the bound on logdet gives with `count` neighbours, judged by a few rows."""
     run.budget.spend(costs.conditionals(model, run.policy.neighbour_sample, count))
     index = vecchia.find_neighbours(model.tiles, model.points, count, run.policy.neighbour_sample)
     rows = model.tiles.condition(model.points, model.noise, model.targets, index).rows
-    return -0.5 * vecchia.logdet_from(rows, len(model))
+    # The noise's own log-determinant is known, which leaves less to chance.
+    own = model.noise.log()
+    return -0.5 * (
+        vecchia.logdet_from(rows, len(model))
+        + float(own.sum() - len(model) * own[index[:, -1]].mean())
+    )
 
 
 def last_doubling(model: FiniteGP, count: int, run: Run) -> float:
     """The nats per row that the farther half of `count` neighbours add to the bound."""
-    fewer, more = (_sampled_bound(model, each, run) for each in (count // 2, count))
+    fewer, more = (sampled_bound(model, each, run) for each in (count // 2, count))
     return (more - fewer) / len(model)
 
 
-def more_neighbours(count: int, excess: float, policy: Policy) -> int:
+def more_neighbours(count: int, excess: float, growth: float = 2.0) -> int:
     """The size after `count`, whose bound is `excess` times too far from the evidence."""
     # On smooth data, where sizes get large, the gap falls about as the size to the power -0.8.
-    wanted = (count + 1) * min(2.0, 1.05 * max(excess, 1.05) ** 1.25)
-    return min(16 * math.ceil(wanted / 16) - 1, policy.most_neighbours)
+    wanted = (count + 1) * min(growth, 1.05 * max(excess, 1.05) ** 1.25)
+    return 16 * math.ceil(wanted / 16) - 1
 
 
 def most_inducing(model: FiniteGP, policy: Policy) -> int:

@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from occamgp.conditions import WEIGHT, Conditions
+from occamgp.kernels.geometry import Geometry
 from occamgp.parameters import Vector
 
 _PER_ROW = ("inputs", "noise_features", "targets", "counts", "precisions", "scatter", "log_volume")
+_MOST_KEPT = 2**21  # numbers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,14 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self.inputs)
+
+    def coordinates(self, geometry: Geometry) -> Tensor:
+        """The last are kept unless they are large, as each step of an optimiser asks for them."""
+        kept: tuple[Geometry, Tensor] | None = self.__dict__.get("_coordinates")
+        if kept is None or kept[0] != geometry:
+            kept = geometry, geometry.coordinates(self.inputs)
+            self.__dict__["_coordinates"] = kept if self.inputs.numel() <= _MOST_KEPT else None
+        return kept[1]
 
     def sample(self, size: int) -> "Dataset":
         """A random `size` of the distinct inputs, with all their rows."""

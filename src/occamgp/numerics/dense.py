@@ -22,6 +22,7 @@ from occamgp.runtime.threads import chunks, run, threaded_blas
 # BLAS's threads spin after a call, at the team's expense. They pay only where the factorisation is
 # most of the work, which callers say with `threaded`, and the matrix has more rows than this.
 _THREADED_ABOVE = 400
+_STRIDED_UP_TO = 1400  # rows of a factor whose columns can be read from the cache
 
 
 def _on_cpu(tensor: Tensor) -> bool:
@@ -123,10 +124,17 @@ def solve_rows(factor: Tensor, rows: Tensor, *, transpose: bool = False) -> Tens
         )
         return solved.contiguous()
     rows, size = rows.contiguous(), len(factor)
+
+    def solve(span: slice) -> None:
+        some = rows[span]
+        if transpose and size > _STRIDED_UP_TO:
+            shape = b"L", b"U", b"N", b"N", size, len(some)
+            _fortran("blas", "dtrsm", *shape, 1.0, factor, size, some, size)
+        else:
+            substitute(factor.numpy(), some.numpy(), transpose)
+
     if len(rows) >= 16:
-        lower, array = factor.numpy(), rows.numpy()
-        spans = chunks(len(rows), 256 if size > 128 else len(rows))
-        for _ in run(lambda span: substitute(lower, array[span], transpose), spans):
+        for _ in run(solve, chunks(len(rows), 256 if size > 128 else len(rows))):
             pass
         return rows
     for row in rows:  # too few to fill the lanes
@@ -168,6 +176,16 @@ def times_lower(rows: Tensor, lower: Tensor) -> Tensor:
     count, size = rows.shape
     _fortran("blas", "dtrmm", b"L", b"U", b"N", b"N", size, count, 1.0, lower, size, rows, size)
     return rows
+
+
+def symmetric_product(lower: Tensor, right: Tensor) -> Tensor:
+    """matrix @ right (M, R), for the symmetric matrix with this lower triangle and zeros above."""
+    if not _on_cpu(lower):
+        return lower @ right + lower.T @ right - lower.diagonal()[:, None] * right
+    (size, width), out = right.shape, empty(right, *right.shape)
+    given = 1.0, lower, size, right.contiguous(), width
+    _fortran("blas", "dsymm", b"R", b"U", width, size, *given, 0.0, out, width)
+    return out
 
 
 def cholesky_solve(factor: Tensor, right: Tensor) -> Tensor:

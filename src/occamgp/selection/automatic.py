@@ -94,10 +94,11 @@ def pick(name: str, gp: GP, data: Dataset, run: Run, *, to_train: bool) -> Infer
         return SVGP(data, run, count=points, thorough=False)
     # Neighbours and inducing points both bound the log-determinant; take the tighter for its cost.
     vecchia = Vecchia(data, run, sizes.neighbour_count(model, run, policy.cheap_neighbours))
-    cost = costs.conditionals(model, len(model), vecchia.size) + 4 * costs.product(model)
+    cost = sizes.factor_cost(model, vecchia.size, policy) + 4 * costs.product(model)
     if not budget.allows(2 * cost, final=True):
         return vecchia
-    logdet = vecchia.factor(model, vecchia.index(model)).logdet
+    shared = sizes.suits_supernodes(model, vecchia.size, policy)  # as good as twice as many
+    logdet = -2 * sizes.sampled_bound(model, vecchia.size + (vecchia.size + 1) * shared, run)
     count = sizes.inducing_count_to_beat(model, logdet, cost, run)
     if count is None:
         return vecchia

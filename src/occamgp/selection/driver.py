@@ -160,7 +160,7 @@ class Driver:
         return len(task.data) > run.policy.structure_exactly_up_to or bool(others)
 
     def _of_any_inputs(self) -> Iterator[Proposal]:
-        plain, ranked = None, None
+        plain, ranked, pilot = None, None, None
         if self._space.observes or self._offers_ranks:
             pilot, plain = self._pilot()
             task, (ranked, leads) = self._task, self._ranked(pilot, plain is not None)
@@ -176,7 +176,7 @@ class Driver:
                 if leads and self._is_settled(pilot):
                     return
                 ranked = None
-        plain = plain or self._plain(self._method)
+        plain = plain or self._plain(self._method, pilot)
         if is_variational(self._method):  # the structure then builds on the trained plain kernel
             yield from self._resolved(plain[0])
             yield from self._structured(self._best.proposal)
@@ -283,9 +283,14 @@ class Driver:
         is_noisy = inferred.gp.noise.variance > 0.5 * min(noise.mean(), errors.var())
         return is_noisy or inferred.score > pilot.roughened().evidence()
 
-    def _plain(self, method: str) -> list[Proposal]:
+    def _plain(self, method: str, pilot: Pilot | None = None) -> list[Proposal]:
         task, run = self._task, self._run
         starts = [task.starts(kernel) for kernel in self._space.kernels]
+        long = len(task.data) > run.policy.infer_exactly_up_to and not is_variational(method)
+        if pilot is not None and long and self._space.adapt and pilot.candidate.ties is None:
+            point = carried(pilot.candidate, task.starts(pilot.candidate.gp.kernel)).point
+            if len(point) == len(starts[0].usual):  # it has come from the usual start already
+                starts[0].first = starts[0].near(point)
         self._lead(Proposal(starts[0].first, starts[0]))
         if automatic.needs_svgp(self._method, starts[0].first.gp, task.data, run.policy):
             self._method = method = SVGP.name

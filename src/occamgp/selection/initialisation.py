@@ -24,6 +24,7 @@ from occamgp.kernels.ranked import has_ranks
 from occamgp.kernels.temporal import has_time
 from occamgp.runtime.run import Run
 from occamgp.selection.long_tables import search_any_length
+from occamgp.selection.multistart import walk_kernels
 from occamgp.selection.proposals import Proposal
 from occamgp.selection.starts import Starts
 from occamgp.selection.subset import GAIN, STAGE, SubsetSearch
@@ -64,21 +65,14 @@ def initialise(
     return [Proposal(candidate, first, promise=promise) for promise, candidate in ranked], []
 
 
-def _walk_kernels(
-    best: Candidate, kernels: list[Starts], value: Callable[[Candidate], float]
-) -> None:
-    """Ask the `value` of the kernels after the first, each started from the `best` of the first.
-
-    They are rougher, smoother and smoothest. It goes the smoother way, and if that loses the other.
-    """
+def _walk_from(best: Candidate, kernels: list[Starts], value: Callable[[Candidate], float]) -> None:
+    """`walk_kernels`, with each started from the `best` of the first."""
 
     def attempt(starts: Starts) -> float:
         start = replace(starts.first, point=best.point, bounds=best.bounds, ties=best.ties)
         return value(replace(start.compressing(best.compressed), curvature=best.curvature))
 
-    if len(kernels) > 1:
-        _, rougher, smoother, smoothest = kernels
-        attempt(smoothest if attempt(smoother) > best.value else rougher)
+    walk_kernels(kernels, attempt, best.value)
 
 
 def _by_elbo(
@@ -127,7 +121,7 @@ def _by_elbo(
 
     if len(kernels) > 1:
         found[0].grow_points(work=policy.kernel_comparison_work)
-        _walk_kernels(first, kernels, value)
+        _walk_from(first, kernels, value)
     return [proposal(found[0])], _scores(each.candidate for each in found[1:])
 
 
@@ -154,7 +148,7 @@ def _by_codes(
     caution = policy.codes_caution * inference.targets.shape[1]
     search = SubsetSearch(sample, task.scales, rows, optimise, run, on_leader, caution=caution)
     tried = [search.search(starts, adapt=adapt)]
-    _walk_kernels(tried[0], kernels, value)
+    _walk_from(tried[0], kernels, value)
     if (best := tried[0]).curvature is not None:
         best.curvature = best.curvature * rows / len(sample)
     run.budget.trace.clear()

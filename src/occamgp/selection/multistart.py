@@ -41,6 +41,16 @@ def search(
     return MultiStart(data, run, on_leader).search(kernels, scales if adapt else None)
 
 
+def walk_kernels(kernels: list[Starts], value: Callable[[Starts], float], first: float) -> None:
+    """Ask the `value` of the kernels after the first, whose own is given.
+
+    They are rougher, smoother and smoothest. It goes the smoother way, and if that loses the other.
+    """
+    if len(kernels) > 1:
+        _, rougher, smoother, smoothest = kernels
+        value(smoothest if value(smoother) > first else rougher)
+
+
 class MultiStart:
     """`on_leader` is told of each candidate that is the best so far."""
 
@@ -48,30 +58,54 @@ class MultiStart:
         self._data, self._budget, self._on_leader = data, run.budget, on_leader
         self._policy, self._generator = run.policy, np.random.default_rng([run.seed, 2])
         self._best, self._last_screening = -math.inf, run.budget.spent + run.policy.screening_work
+        self._racing = False
 
     def search(self, kernels: list[Starts], scales: Scales | None) -> list[tuple[float, Candidate]]:
         """The first kernel gets many starts, and its best optimum seeds the other kernels.
 
         With `scales`, it also chooses for them all which inputs to compress.
         """
+        self._racing = len(self._data) > self._policy.infer_exactly_up_to
         found = self._screen_widely(kernels[0]) if scales is None else self._shape(kernels, scales)
+        if self._racing:
+            return self._race(found, kernels)
         direct = self._optimise_exactly(kernels[0])
         for starts in kernels[1:]:
             screened = [starts.first, starts.near((direct + found)[0].point)]
             found += self._distinct([self._screen(candidate) for candidate in screened])[:1]
         self._best = math.inf if direct else -math.inf  # refined values are on another footing
-        for candidate in sorted(found, key=lambda candidate: -candidate.log_posterior):
-            self._optimise(candidate, "refining the starts", *self._policy.refining)
-        found = self._distinct(found, margin=math.inf, known=direct)
-        if (
-            len(self._data) > self._policy.infer_exactly_up_to
-        ):  # training is dear: one optimum for each kernel
-            found = list({type(c.template.kernel): c for c in reversed(found)}.values())
+        found = self._distinct(self._refined(found), margin=math.inf, known=direct)
         if len(direct + found) == 1:
             return [(math.inf, candidate) for candidate in direct + found]
         self._budget.report("comparing the starts")
         ranked = [(candidate.value, candidate) for candidate in direct]
         ranked += [(self._promise(candidate), candidate) for candidate in found]
+        return sorted(ranked, key=lambda pair: -pair[0])
+
+    def _refined(self, found: list[Candidate]) -> list[Candidate]:
+        sample, count, rounds = self._policy.refining
+        for candidate in sorted(found, key=lambda candidate: -candidate.log_posterior):
+            self._optimise(
+                candidate, "refining the starts", sample, count, 1 if self._racing else rounds
+            )
+        return found
+
+    def _race(self, found: list[Candidate], kernels: list[Starts]) -> list[tuple[float, Candidate]]:
+        """Training is dear, so a kernel gets one optimum, and only if its neighbour has led."""
+        self._best = -math.inf  # refined values are on another footing
+        leader = max(self._refined(found), key=lambda candidate: candidate.log_posterior)
+        if len(kernels) == 1:
+            return [(math.inf, leader)]
+        ranked = [(self._promise(leader), leader)]
+
+        def promise(starts: Starts) -> float:
+            best, self._best = self._best, math.inf  # and so a screened one never leads
+            other = self._screen(starts.near(max(ranked, key=lambda pair: pair[0])[1].point))
+            self._best = best
+            ranked.append((self._promise(self._refined([other])[0]), other))
+            return ranked[-1][0]
+
+        walk_kernels(kernels, promise, ranked[0][0])
         return sorted(ranked, key=lambda pair: -pair[0])
 
     def glance(self, starts: Starts) -> Candidate:
@@ -164,8 +198,12 @@ class MultiStart:
                 break
             index = vecchia.find_neighbours(model.tiles, model.points, count, sample)
             # Early neighbours come from a poor metric; do not follow them far.
-            most = 12 if turn == 0 and rounds > 2 else 60
-            optimum = optimise(partial(vecchia.likelihood, index=index), cost=cost, most=most)
+            most = 12 if turn == 0 and rounds > 2 else 20 if self._racing else 60
+            # Other neighbours alone would move a sample's value by tens of nats. But a far start
+            # may have to cross a plateau.
+            coarse = self._racing and (turn > 0 or rounds == 1)
+            likelihood = partial(vecchia.likelihood, index=index)
+            optimum = optimise(likelihood, cost=cost, most=most, gain=gain * (8 if coarse else 1))
             if optimum is None or not math.isfinite(optimum.value):
                 break
             if optimum.converged and _separation(candidate, before) < 0.02 * len(data):
@@ -183,11 +221,12 @@ class MultiStart:
         """Best first, without those far behind and without repeats of one optimum."""
         size = len(self._data)
         margin = 5 + 0.02 * size if margin is None else margin
+        apart = 2 + size * (0.1 if self._racing else 0.01)  # a race leaves its optima rough
         kept: list[Candidate] = []
         for candidate in sorted(found, key=lambda candidate: -candidate.log_posterior):
             if kept and not candidate.log_posterior > kept[0].log_posterior - margin:
                 break
-            if not any(_same_optimum(other, candidate, size) for other in [*known, *kept]):
+            if not any(_same_optimum(other, candidate, apart) for other in [*known, *kept]):
                 kept.append(candidate)
         return kept
 
@@ -203,17 +242,16 @@ class MultiStart:
                     return candidate.value
                 better = exact.evidence(model)[0].estimate
                 return better + 1 + 0.002 * size + 0.25 * abs(better - candidate.value)
-            sample = min(size, self._policy.promise_sample)
-            cost = 2 * costs.search(model, sample, 63) + costs.conditionals(model, sample, 80)
-            if not budget.take(cost):
+            # Its value is of the same rows, with half as many neighbours.
+            sample, count = min(size, self._policy.refining[0]), 2 * self._policy.refining[1] + 1
+            cost = costs.search(model, sample, count) + costs.conditionals(model, sample, count)
+            if not (math.isfinite(candidate.value) and budget.take(cost)):
                 return candidate.value
-            indices = (
-                vecchia.find_neighbours(model.tiles, model.points, m, sample) for m in (31, 63)
-            )
-            rough, better = (vecchia.likelihood(model, e, gradient=False).value for e in indices)
+            index = vecchia.find_neighbours(model.tiles, model.points, count, sample)
+            better = vecchia.likelihood(model, index, gradient=False).value
         except NumericalError:
             return -math.inf
-        return better + 0.003 * size + 2 * max(better - rough, 0.0)
+        return better + 0.003 * size + 2 * max(better - candidate.value, 0.0)
 
 
 def _separation(candidate: Candidate, point: np.ndarray) -> float:
@@ -229,7 +267,7 @@ def _separation(candidate: Candidate, point: np.ndarray) -> float:
     return float(0.5 * step @ candidate.curvature @ step)
 
 
-def _same_optimum(a: Candidate, b: Candidate, size: int) -> bool:
+def _same_optimum(a: Candidate, b: Candidate, apart: float) -> bool:
     if type(a.template.kernel) is not type(b.template.kernel):
         return False
-    return min(_separation(a, b.point), _separation(b, a.point)) < 2 + 0.01 * size
+    return min(_separation(a, b.point), _separation(b, a.point)) < apart

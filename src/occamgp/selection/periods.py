@@ -101,10 +101,13 @@ class Spectrum:
                 break
         return found
 
-    def sharpest(self, y: Vector, known: list[float], tried: list[float]) -> Line | None:
+    def sharpest(
+        self, y: Vector, known: list[float], tried: list[float], least: float = -math.inf
+    ) -> Line | None:
         """The peak that stands highest above its own part of the spectrum, however that slopes.
 
-        It is near none of the periods `tried`, nor any overtone of those `known`.
+        It is near none of the periods `tried`, nor any overtone of those `known`, and its surprise
+        is above the `least`.
         """
         power, centres, levels, start = self._power(y), [], [], _PER_PEAK
         while start < len(power):
@@ -123,6 +126,8 @@ class Spectrum:
         # What lies a thousand times below the highest peak may be only its leakage.
         background = np.maximum(np.exp(np.interp(peaks, centres, levels)), 1e-3 * power.max())
         heights = power[peaks] / background
+        if not (surprise := heights.max() - math.log(len(power))) > least:
+            return None
         top = int(peaks[heights.argmax()])
         period = self._slowest_alias(power, top, peaks.tolist())
         # A sharp pattern has many overtones of like power, so look for the line below them.
@@ -131,7 +136,7 @@ class Spectrum:
         fits = np.abs(own - overtone * peaks) <= np.minimum(0.7 * overtone + 1, peaks / 4)
         fits &= (power[peaks] > 0.3 * power[top]) & (heights > 0.2 * heights.max())
         period *= overtone[fits & (overtone <= MOST_OVERTONES)].max(initial=1)
-        return Line(period, heights.max() - math.log(len(power)))
+        return Line(period, surprise)
 
 
 def propose_periods(x: Vector, y: Vector, count: int) -> Vector:

@@ -125,8 +125,10 @@ class StructureSearch:
 
     def sees_a_season(self, weights: Tensor) -> bool:
         """In Kh^-1 y under some other kernel."""
-        lines = (each.sharpest(weights.cpu().numpy(), [], []) for each in self._spectra.values())
-        return any(line and line.surprise > self._least_surprise(first=True) for line in lines)
+        return any(
+            each.sharpest(weights.cpu().numpy(), [], [], self._least_surprise(first=True))
+            for each in self._spectra.values()
+        )
 
     @property
     def _found(self) -> bool:
@@ -227,7 +229,7 @@ class StructureSearch:
             known = [season.period.item() for c, season in seasons if c == column]
             tried = [period for c, period in self._tried if c == column]
             for values in series:
-                if (line := spectrum.sharpest(values, known, tried)) and line.surprise > least:
+                if line := spectrum.sharpest(values, known, tried, least):
                     found.append((column, line))
                     tried.append(line.period)
         return sorted(found, key=lambda pair: -pair[1].surprise)[: 2 if self._exactly else 1]

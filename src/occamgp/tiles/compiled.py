@@ -88,7 +88,11 @@ class CompiledTiles(Tiles):
         """`points`, for arrays."""
         if self.geometry.compressed or self.geometry.sphere:
             inputs = self.geometry.coordinates(torch.from_numpy(inputs)).numpy()
-        points = inputs - self._centre
+        return self.placed(inputs)
+
+    def placed(self, coordinates: Vector) -> Vector:
+        """`scaled`, from the geometry's coordinates."""
+        points = coordinates - self._centre
         points *= self._scale
         if self._extra:
             u, v = (points[:, column] for column in self.geometry.plane)
@@ -97,8 +101,7 @@ class CompiledTiles(Tiles):
         elif self.caps.size:
             points = points.take(self._order, axis=1)
         # The limit keeps squared distances finite, however far out a new row lies.
-        np.minimum(np.maximum(points, -1e100, out=points), 1e100, out=points)
-        return np.ascontiguousarray(points)
+        return np.ascontiguousarray(points.clip(-1e100, 1e100, out=points))
 
     def packed(self, inputs: Vector) -> Packed:
         points = self.scaled(inputs)
