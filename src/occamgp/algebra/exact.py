@@ -66,12 +66,17 @@ def covariance_gradient(model: FiniteGP, weights: Tensor) -> Vector:
     """The gradient of sum(weights * Kh), for symmetric weights given by their lower triangle."""
     tiles, points, diagonal = model.tiles, model.points, weights.diagonal()
 
-    def below_diagonal(rows: slice) -> Vector:
-        strip = weights[rows, : rows.stop].tril(rows.start - 1)
+    # The compiled loops are smooth at no distance, and so can take the diagonal with the rest.
+    together = tiles.scores_per_row
+
+    def half(rows: slice) -> Vector:
+        strip = weights[rows, : rows.stop].tril(rows.start)
+        strip.diagonal(rows.start).mul_(0.5 * together)
         return tiles.block_gradient(points[rows], points[: rows.stop], strip)
 
-    by_kernel = tiles.diag_gradient(points, diagonal)
-    by_kernel += 2 * sum(tiles.run(below_diagonal, _strips(len(model))))
+    by_kernel = 2 * sum(tiles.run(half, _strips(len(model))), np.zeros(tiles.parameter_count))
+    if not together:
+        by_kernel += tiles.diag_gradient(points, diagonal)
     return np.append(by_kernel, model.by_noise(diagonal * model.noise))
 
 

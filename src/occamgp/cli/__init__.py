@@ -1,5 +1,6 @@
 """The `occamgp` command. Heavy imports wait until a command runs, so that help is instant."""
 
+import gc
 import io
 import sys
 from pathlib import Path
@@ -498,4 +499,9 @@ def run(arguments: list[str], policy: Policy | None = None) -> int:
 
 
 def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+    # Full collections walk all that the imports have made, which takes a second in all. So they
+    # are made rare, and the one at exit is given nothing to walk.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -139,7 +140,8 @@ class _Intercepts(Part):
         return inputs * _APART
 
     def block(self, a: Vector, b: Vector) -> Vector:
-        return np.asarray(self._variance * (a[:, :, None] == b[:, None]).all(axis=-1))
+        same = (a[:, :, None, column] == b[:, None, :, column] for column in range(self.width))
+        return np.asarray(reduce(np.logical_and, same) * self._variance)
 
     def gradients(self, a: Vector, b: Vector, weights: Vector) -> dict[str, Vector]:
         return {"variance": _row_sums(weights, self.block(a, b))}
