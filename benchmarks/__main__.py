@@ -1,6 +1,8 @@
 """Run the benchmarks and print their tables: python -m benchmarks DATA_FOLDER [PART ...]."""
 
 import argparse
+import io
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from benchmarks import (
@@ -8,7 +10,6 @@ from benchmarks import (
     certificates,
     classifiers,
     convolutional,
-    curves,
     deep,
     default_speed,
     designs,
@@ -51,10 +52,10 @@ PARTS = {
     "shares": shares.report,
     "loops": loops.report,
     "growth": growth.report,
-    "curves": curves.report,
     "defaults": survey.report,
     "everyday": everyday.report,
     "default_speed": default_speed.report,
+    "commands": default_speed.report_commands,
     "forecast": working.report_forecast,
     "competitions": forecasts.report_competitions,
     "long_series": forecasts.report_long,
@@ -64,6 +65,7 @@ PARTS = {
     "stochastic": stochastic.report,
     "crossover": stochastic.report_crossover,
     "inverse_free": inverse_free.report,
+    "inverse_free_steps": inverse_free.report_steps,
     "classes": classifiers.report,
     "mnist": classifiers.report_mnist,
     "likelihoods": likelihoods.report,
@@ -108,6 +110,9 @@ def main() -> None:
     parser.add_argument("--reuse", action="store_true", help="keep measurements already made")
     parser.add_argument("--results", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--figures", type=Path, default=Path("docs/images"))
+    parser.add_argument(
+        "--tables", type=Path, default=Path("docs/results"), help="its PART.md files are rewritten"
+    )
     parser.add_argument("--device", default="cpu", help="for the parts about invariances")
     arguments = parser.parse_args()
     if not (arguments.data / "regression").is_dir():
@@ -123,7 +128,11 @@ def main() -> None:
     )
     for part in arguments.parts or PARTS:
         print(f"\n## {part}\n", flush=True)
-        PARTS[part](bench)
+        with redirect_stdout(io.StringIO()) as printed:
+            PARTS[part](bench)
+        print(printed.getvalue(), flush=True)
+        if (published := arguments.tables / f"{part}.md").exists():
+            published.write_text(printed.getvalue().rstrip() + "\n")
 
 
 if __name__ == "__main__":

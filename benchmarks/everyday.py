@@ -105,10 +105,10 @@ def run(data: str, table: str, model: str) -> Result:
     X, cut = X if model == "occamgp" else _for_peers(X), len(X) * 3 // 4
     if model != "tuned":
         MODELS[model](X[:250], y[:250], classes)  # imports, and loads the compiled loops
-    start, new, truth = time.process_time(), X[cut:], y[cut:]
+    start, new, truth = time.perf_counter(), X[cut:], y[cut:]
     fitted = MODELS[model](X[:cut], y[:cut], classes)
     found = fitted.predict_proba(new) if classes else fitted.predict(new)
-    result = {"cpu": time.process_time() - start, "rows": cut}
+    result = {"seconds": time.perf_counter() - start, "rows": cut}
     if classes:
         return result | {"loss": metrics.log_loss(truth, found, labels=fitted.classes_)}
     if model == "occamgp":
@@ -117,21 +117,56 @@ def run(data: str, table: str, model: str) -> Result:
     return result | {"loss": metrics.root_mean_squared_error(truth, found)}
 
 
+def _ratios(bench: Bench, table: str) -> dict[str, float]:
+    ours, *peers = (
+        bench.measure("everyday.run", data=bench.data, table=table, model=model) for model in MODELS
+    )
+    losses = {
+        name: ours["loss"] / each["loss"] for name, each in zip([*MODELS][1:], peers, strict=True)
+    }
+    seconds = ours["seconds"] / peers[0]["seconds"]
+    return losses | {"seconds": seconds, "coverage": ours.get("coverage", np.nan)}
+
+
+def _draw(found: pd.DataFrame, path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import NullLocator
+
+    figure, found = (
+        Figure(figsize=(9, 5.6), layout="constrained"),
+        found.sort_values("catboost")[::-1],
+    )
+    panels = {
+        "catboost": ("loss over CatBoost's", [0.25, 0.35, 0.5, 0.7, 1]),
+        "seconds": ("time over CatBoost's", [0.5, 1, 2, 4, 8]),
+    }
+    for axes, (key, (label, ticks)) in zip(
+        figure.subplots(1, 2, sharey=True), panels.items(), strict=True
+    ):
+        colours = np.where(found[key] < 1, "C0", "C3")
+        axes.barh(found.index, found[key] - 1, left=1, color=colours)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set(xscale="log", xlabel=label, ymargin=0.01)
+        axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+        axes.xaxis.set_minor_locator(NullLocator())
+    figure.savefig(path, dpi=110)
+
+
 def report(bench: Bench) -> None:
-    header = ["table (rows)", "loss", "over CatBoost", "over linear", "over tuned"]
-    header += ["CPU over CatBoost", "CPU over tuned", "95% coverage"]
-    for task in ("regression", "classification"):
-        rows, ratios = [], []
-        for table in (name for name, each in _about(bench.data).items() if each["task"] == task):
-            ours, *peers = (
-                bench.measure("everyday.run", data=bench.data, table=table, model=model)
-                for model in MODELS
-            )
-            ratios.append([ours["loss"] / each["loss"] for each in peers])
-            ratios[-1] += [ours["cpu"] / each["cpu"] for each in peers[::2]]
-            coverage = f"{ours['coverage']:.3f}" if "coverage" in ours else ""
-            name = f"{table} ({ours['rows']:,})", f"{ours['loss']:.4g}"
-            rows.append([*name, *(f"{each:.3f}" for each in ratios[-1]), coverage])
-        for name, of in (("median", np.median), ("worst", np.max)):
-            rows.append([name, "", *(f"{each:.3f}" for each in of(ratios, axis=0)), ""])
-        print_table(header, [*rows, ["won", "", *np.sum(np.array(ratios) < 1, axis=0), ""]])
+    about = _about(bench.data)
+    found = pd.DataFrame({table: _ratios(bench, table) for table in about}).T
+
+    def column(some: pd.DataFrame) -> list[str]:
+        each = (some[key] for key in ("catboost", "tuned", "linear", "seconds"))
+        cells = [
+            f"{r.median():.2f} (worst {r.max():.2f}; won {sum(r < 1)} of {len(r)})" for r in each
+        ]
+        held = some["coverage"].dropna()
+        return [*cells, f"{held.median():.1%} (least {held.min():.1%})" if len(held) else ""]
+
+    tasks = ("regression", "classification")
+    names = ["loss over CatBoost's", "over tuned CatBoost's", "over a linear model's"]
+    names += ["time over CatBoost's", "rows in their 95% interval"]
+    columns = [column(found[[about[name]["task"] == task for name in about]]) for task in tasks]
+    print_table(["median", *tasks], zip(names, *columns, strict=True))
+    _draw(found, bench.figures / "everyday.png")

@@ -21,7 +21,7 @@ _KINDS = (
 
 def heavy_calls(dims: int) -> list[tuple[str, Any, str, Callable[..., float] | None]]:
     """(kind, owner, name, the operations of a call) for each; searches count as no operations."""
-    from occamgp.algebra import joint, nystrom, whitened
+    from occamgp.algebra import nystrom, supernodes, whitened
     from occamgp.numerics.sparse import SparseTriangle
     from occamgp.tiles import base, compiled, finders
 
@@ -30,6 +30,10 @@ def heavy_calls(dims: int) -> list[tuple[str, Any, str, Callable[..., float] | N
     ) -> float:
         size = index.shape[1]
         return len(index) * (size**3 / 3 + size**2 / 2 * (entry(dims) + 3 * dims * bool(wanted)))
+
+    def shared(nodes: list[supernodes.Supernode], kept: int) -> float:
+        each = ((len(node.rows), node.members) for node in nodes)
+        return sum(n**3 / 3 + n**2 * (entry(dims) / 2 + kept * members) for n, members in each)
 
     def square(factor: int) -> Callable[..., float]:
         return lambda rows, *_, **__: factor * len(rows.model) * len(rows.projection.inducing) ** 2
@@ -51,8 +55,9 @@ def heavy_calls(dims: int) -> list[tuple[str, Any, str, Callable[..., float] | N
         (conditionals, base.Tiles, "condition", blocks),
         (finding, finders.Finder, "__call__", None),
         (steering, SparseTriangle, "gram_product", None),
-        (steering, joint.JointPreconditioner, "__init__", None),
-        (steering, joint.JointPreconditioner, "precondition", None),
+        (conditionals, supernodes, "logdet", lambda _, nodes: shared(nodes, 0)),
+        (conditionals, supernodes.SupernodalFactor, "__init__", lambda *own: shared(own[2], 1)),
+        (steering, supernodes.SupernodalFactor, "precondition", None),
         (points, whitened.Whitened, "statistics", square(2)),
         (points, whitened.Whitened, "slopes", square(4)),
         (points, nystrom.Nystrom, "regress", None),

@@ -11,7 +11,13 @@ from benchmarks.functions import drawn
 from benchmarks.harness import Bench, Result, fastest, print_table, split
 
 _POINTS, _NEIGHBOURS = 512, 127
-_FITS = {"sgpr": "elevators", "cglb": "elevators", "neighbours": "protein", "svgp": "protein"}
+_FITS = {
+    "auto": "protein",
+    "sgpr": "elevators",
+    "cglb": "elevators",
+    "neighbours": "protein",
+    "svgp": "protein",
+}
 
 
 def _steps(data: str) -> dict[str, Any]:
@@ -61,7 +67,7 @@ def _on_each_rank(data: str) -> None:
             found[name] = seconds, (together.exchanged - before) / 3 if together else 0
     for method, table in _FITS.items():
         X, y = split(data, table)[:2]
-        gp = GPRegressor(kernel="matern32", method=method)
+        gp = GPRegressor(kernel="auto" if method == "auto" else "matern32", method=method)
         gp.fit(X[:300], y[:300], distributed=True)
         start = time.perf_counter()
         gp.fit(X, y, distributed=True)

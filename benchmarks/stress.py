@@ -140,6 +140,5 @@ def report(bench: Bench) -> None:
             _row(f"{library}, sample", _trials(bench, library, _SAMPLED_EVERY, _PEER_ROWS))
         )
     print_table(["library", "problems", *FAULTS, "median error", "error over 2"], table)
-    print(f"{sum(t.get('checked', False) for t in ours)} brackets were checked.")
     for failed in (t for t in ours if t["fault"]):
-        print(failed)
+        print(f"- Problem {failed['seed']} ({failed['problem']}): {failed['fault']}.")

@@ -1,7 +1,6 @@
 """Whole fits on real tables."""
 
-from collections.abc import Iterator
-from statistics import median
+from statistics import geometric_mean, median
 
 from benchmarks.harness import Bench, Result, print_table
 
@@ -16,15 +15,6 @@ def _ours(bench: Bench, table: str, **options: str) -> Result:
 
 def gpboost(bench: Bench, table: str) -> Result:
     return bench.measure("contenders.gpboost", data=bench.data, table=table, stop=_PEER_SECONDS)
-
-
-def _method(result: Result) -> str:
-    return f"{result['evidence']['method']} {result['size'] or ''}".strip()
-
-
-def _gap(result: Result) -> str:
-    evidence = result["evidence"]
-    return f"{(evidence['estimate'] - evidence['lower']) / result['rows']:.4f}"
 
 
 def small(bench: Bench) -> None:
@@ -64,21 +54,17 @@ def small(bench: Bench) -> None:
 
 
 def large(bench: Bench) -> None:
-    def row(table: str) -> Iterator[str]:
+    lines, speeds = [], []
+    for table in LARGE[:5]:
         ours, peer = _ours(bench, table), gpboost(bench, table)
-        yield from (f"{table} ({ours['rows']:,})", _method(ours))
-        yield from (f"{ours['rmse']:.4f}", f"{ours['nlpd']:.3f}")
-        yield from (f"{ours['evidence']['lower']:,.0f}", _gap(ours))
-        yield from (f"{ours['gigabytes']:.2f}", f"{ours['seconds']:.1f}")
-        if "stopped" in peer:
-            yield f"stopped at {peer['stopped']:.0f}"
-            yield f"over {peer['stopped'] / ours['seconds']:.0f}x"
-        else:
-            yield f"{peer['rmse']:.4f} / {peer['nlpd']:.3f} / {peer['seconds']:.0f}"
-            yield f"{peer['seconds'] / ours['seconds']:.1f}x"
-
-    header = ["table (rows)", "method, size", "RMSE", "NLPD", "lower", "gap per row", "GB"]
-    print_table([*header, "seconds", "GPBoost: RMSE / NLPD / seconds", "speed"], map(row, LARGE))
+        speeds.append((peer.get("stopped") or peer["seconds"]) / ours["seconds"])
+        cells = [
+            f"{ours[key]:{form}} / " + (f"{peer[key]:{form}}" if key in peer else "stopped")
+            for key, form in (("rmse", ".3f"), ("nlpd", ".2f"), ("seconds", ".1f"))
+        ]
+        lines.append([f"{table} ({ours['rows']:,})", *cells, f"{speeds[-1]:.0f}"])
+    lines.append(["geometric mean", "", "", "", f"{geometric_mean(speeds):.0f}"])
+    print_table(["occamgp / GPBoost", "RMSE", "NLPD", "seconds", "times quicker"], lines)
 
 
 def dense(bench: Bench) -> None:

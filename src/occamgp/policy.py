@@ -72,6 +72,10 @@ class Policy:
     elbo_rounds: int = 3  # of choosing the points again at one size
     one_batch: int = 32_768  # rows; M points make the noise too small by about M over this
     subset_rows: int = 1024  # on which starts are compared, as each needs its own q(u)
+    # Points from which the inverse-free bound trains by minibatches, as L-BFGS is better but dear.
+    probed_from: int = 1024
+    probed_rows: int = 512  # of each; with fewer, a step's fixed M^2 work would outweigh theirs
+    probed_steps: int = 400
     # Few inducing points favour smooth kernels, so these are compared at the size this work allows.
     kernel_comparison_work: float = 1.5e11
 

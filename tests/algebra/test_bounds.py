@@ -9,14 +9,23 @@ import torch
 from custom_kernels import TorchMatern32, composite
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracles import KERNELS, assert_gradient, covariance, dense_evidence, gp_of, model_of, wavy
+from oracles import (
+    KERNELS,
+    assert_gradient,
+    covariance,
+    dense_evidence,
+    gp_of,
+    model_of,
+    wavy,
+    with_policy,
+)
 
-from occamgp import kernels
-from occamgp.algebra import bounds, exact, projection, vecchia
+from occamgp import GPRegressor, kernels
+from occamgp.algebra import bounds, exact, supernodes, vecchia
 from occamgp.algebra.finite import FiniteGP
-from occamgp.algebra.joint import JointPreconditioner
 from occamgp.algebra.nystrom import Nystrom, select_points
 from occamgp.algebra.solve import Solve, certified_solve, quick_solve
+from occamgp.algebra.supernodes import SupernodalFactor, find_supernodes
 from occamgp.kernels.stationary import BY_NAME
 from occamgp.likelihoods.gaussian import Gaussian, NoiseForm
 from occamgp.model.dataset import Groups
@@ -46,6 +55,10 @@ def dense_terms(model):
 
 def assert_ascending(*values):
     assert np.all(np.diff(values) >= -1e-7 * (np.abs(values[1:]) + 100)), values
+
+
+def eye(model):
+    return torch.eye(len(model), dtype=torch.float64)
 
 
 def factor_of(model, size, **options):
@@ -87,6 +100,27 @@ def test_neighbour_bound(problem, size):
     logdet = dense_terms(model)[1]
     assert_ascending(logdet, factor_of(model, size + 3).logdet, factor_of(model, size).logdet)
     assert factor_of(model, len(model)).logdet == pytest.approx(logdet, abs=1e-6)
+
+
+@given(problems(), st.integers(1, 40))
+def test_supernodes_are_the_conditionals_of_each_row_on_what_they_name(problem, size):
+    model, _ = problem
+    nodes, noisy = find_supernodes(model.tiles, model.points, size), model.multiply(eye(model))
+    U, seen = np.zeros(noisy.shape), set()
+    for node in nodes:
+        rows = node.rows.tolist()
+        assert seen >= set(rows[: node.given]) and not seen & set(rows[node.given :])
+        seen |= set(rows)
+        for end in range(node.given + 1, len(rows) + 1):
+            line = np.linalg.inv(noisy.numpy()[np.ix_(rows[:end], rows[:end])])[-1]
+            U[rows[end - 1], rows[:end]] = line / np.sqrt(line[-1])
+    factor, tolerance = SupernodalFactor(model, nodes), 1e-6 * np.abs(U).max() ** 2
+    assert len(seen) == len(model)
+    assert factor.logdet == pytest.approx(-2 * np.log(U.diagonal()).sum(), abs=1e-5)
+    assert factor.logdet == supernodes.logdet(model, nodes)
+    assert_ascending(dense_terms(model)[1], factor.logdet)
+    np.testing.assert_allclose(factor.precondition(eye(model)), U.T @ U, atol=tolerance)
+    np.testing.assert_allclose(U @ factor.coloured(np.eye(len(U))).numpy(), eye(model), atol=1e-5)
 
 
 @settings(max_examples=200)
@@ -182,25 +216,24 @@ def test_neighbour_gradients(model):
     index = vecchia.find_neighbours(model.tiles, model.points, 7)
 
     def bound(m):
-        factor = vecchia.VecchiaFactor(m.tiles, m.points, m.noise, index, m.noise_slopes)
-        return bounds.vecchia_objective(m, factor, quick_solve(m, factor, None, 1e-16, steps(99)))
+        factor = vecchia.VecchiaFactor(m.tiles, m.points, m.noise, index)
+        solve = quick_solve(m, factor, None, 1e-16, steps(99))
+        logdet = vecchia.log_determinant(m, index)
+        assert logdet.value == pytest.approx(factor.logdet)
+        return bounds.vecchia_objective(m, logdet, solve, factor.precondition)
 
     assert_gradient(bound, model)
     assert_gradient(lambda m: vecchia.likelihood(m, index[::3]), model)
 
 
-@pytest.mark.parametrize("steering", ["inducing", "neighbours", "joint"])
+@pytest.mark.parametrize("steering", ["inducing", "neighbours", "supernodes"])
 def test_the_standard_error_is_honest(steering):
     model = model_of(*wavy(400, 5), kernels.Matern52(lengthscale=2.0), 0.01)
     logdet = dense_terms(model)[1]
     nystrom = Nystrom(model, select_points(model, 30))
     preconditioner = nystrom if steering == "inducing" else factor_of(model, 10)
-    if steering == "joint":
-        preconditioner = JointPreconditioner(
-            preconditioner, projection.Projection(model.tiles, model.points, nystrom.rows)
-        )
-        inverse = preconditioner.precondition(torch.eye(400, dtype=torch.float64))
-        assert preconditioner.logdet == pytest.approx(-float(torch.logdet(inverse)))
+    if steering == "supernodes":
+        preconditioner = SupernodalFactor(model, find_supernodes(model.tiles, model.points, 12))
     solves = [
         certified_solve(model, preconditioner, nystrom, None, lambda _: 0.01, steps(200), seed)
         for seed in range(60)
@@ -209,3 +242,16 @@ def test_the_standard_error_is_honest(steering):
     assert abs(errors.mean()) < 0.4
     assert 0.5 < errors.std() < 1.2
     assert np.abs(errors).max() < 3.5
+
+
+@pytest.mark.parametrize("kernel", ["se", "se + matern12"])
+def test_supernodes_grow_until_the_bound_is_within_the_tolerance(kernel):
+    X, y = wavy(1500, 6)
+    small = {"cheap_neighbours": 31, "steering_neighbours": 63, "infer_exactly_up_to": 100}
+    gp = GPRegressor(kernel=kernel, method="neighbours", tolerance=0.002, warp=False, average=False)
+    gp = with_policy(gp, **small).fit(X, y)
+    truth = dense_evidence(gp.kernel_(X), y - gp.mean_, gp.noise_variance_)
+    assert gp.model_.targets[0].diagnostics.neighbours > 63
+    assert gp.stop_reason_ == "tolerance"
+    assert truth - 0.004 * len(y) < gp.evidence_.lower < truth < gp.evidence_.upper
+    assert gp.evidence_.estimate == pytest.approx(truth, abs=4 * gp.evidence_.stderr)

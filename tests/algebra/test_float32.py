@@ -51,7 +51,7 @@ def test_they_are_refused_where_rounding_would_show(length, noise, taken):
     kernel = kernels.SquaredExponential(lengthscale=[length] * 3, variance=1.0).double()
     model = FiniteGP(gp_of(kernel, noise), unmerged(X, y, torch.device("cpu")))
     index = find_neighbours(model.tiles, model.points, 31)
-    preconditioner = VecchiaFactor(model.tiles, model.points, model.noise, index, None)
+    preconditioner = VecchiaFactor(model.tiles, model.points, model.noise, index)
     rough, error = float32.in_float32(model, preconditioner, 0.5, AT_ANY_LENGTH)
     assert (rough is not model) == taken == (error > 0)
 

@@ -12,11 +12,11 @@ from custom_kernels import TorchMatern32
 from custom_likelihoods import GammaNoise, OwnNormal, student
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracles import covariance, dense_evidence, gp_of, model_of, wavy
+from oracles import covariance, dense_evidence, gp_of, model_of, wavy, with_policy
 from scipy import optimize, special, stats
 
 from occamgp import GPClassifier, GPRegressor, kernels, log_evidence
-from occamgp.algebra import inverse_free, natural, shared_covariance
+from occamgp.algebra import inverse_free, natural, probed, shared_covariance
 from occamgp.algebra.bounds import sgpr_objective
 from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.observed import GaussianRows, LatentRows
@@ -271,6 +271,29 @@ def test_inverse_free_gradient(name):
     point = np.append(problem.point, generator.normal(size=shape))
     slopes = slopes_of(lambda p: at(p).value, point)
     np.testing.assert_allclose(at(point).gradient, slopes, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["poisson", "softmax", "student_t"])
+def test_probes_that_span_the_space_give_the_inverse_free_gradient(name):
+    problem, generator = Problem(name), np.random.default_rng(0)
+    values, logarithms = torch.tensor(generator.normal(size=(2, 6, problem.functions)))
+    observed, change = problem.observed(), torch.tensor(0.05 * generator.normal(size=(6, 6)))
+    plain, roots = relaxed(observed, 6, values, logarithms.exp(), lambda R: R + R @ change.tril())
+    held, probes = [probed.HeldRoot.of(root.lower) for root in roots], torch.eye(6).double()
+    found = probed.gradient(
+        observed, observed.points[:6], values, logarithms.exp(), held, 6**0.5 * probes
+    )
+    np.testing.assert_allclose(found, plain.gradient, rtol=1e-8, atol=1e-9)
+
+
+def test_minibatches_come_near_the_inverse_free_bound_of_all_rows():
+    X, y = wavy(700, 2)
+    options = {"method": "inverse_free", "kernel": "se"}
+    whole = GPRegressor(**options).fit(X, y)
+    small = {"probed_from": 1, "probed_rows": 128, "probed_steps": 150}
+    found = with_policy(GPRegressor(**options), **small).fit(X, y)
+    assert whole.evidence_.lower - 35 < found.evidence_.lower != whole.evidence_.lower
+    assert found.noise_variance_ == pytest.approx(whole.noise_variance_, rel=0.2)
 
 
 def test_the_root_recovers_from_a_large_change():

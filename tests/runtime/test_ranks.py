@@ -14,7 +14,7 @@ from processes import SMALL_MEMORY, counting_steps, in_processes
 from torch import distributed
 
 from occamgp import GPClassifier, GPRegressor, kernels, load
-from occamgp.algebra import bounds, vecchia
+from occamgp.algebra import bounds, supernodes, vecchia
 from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.nystrom import Nystrom
 from occamgp.algebra.solve import Solve
@@ -38,14 +38,20 @@ def objectives():
             residual = model.targets - model.multiply(v[:, None])[:, 0]
             solve = Solve(v, residual, float(v @ (model.targets + residual)), 0.0, 0)
             index = vecchia.find_neighbours(model.tiles, model.points, 7)
-            given = model.tiles, model.points, model.noise, index, model.noise_slopes
-            factor = vecchia.VecchiaFactor(*given)
+            factor = vecchia.VecchiaFactor(model.tiles, model.points, model.noise, index)
+            logdet = vecchia.log_determinant(model, index)
+            nodes = supernodes.find_supernodes(model.tiles, model.points, 32)
+            shared = supernodes.SupernodalFactor(model, nodes)
+            steered = shared.precondition(v[:, None]).ravel()
+            found["supernodes", size] = np.r_[
+                shared.logdet, supernodes.logdet(model, nodes), steered
+            ]
             blocks = [model.data.take(slice(1)), None, model.data.take(slice(1, None))]
             for name, each in {
                 "sgpr": bounds.sgpr_objective(model, rows),
                 "svgp": bounds.svgp_objective(model, rows),
                 "cglb": bounds.cglb_objective(Nystrom(model, rows), solve),
-                "neighbours": bounds.vecchia_objective(model, factor, solve),
+                "neighbours": bounds.vecchia_objective(model, logdet, solve, factor.precondition),
                 "vecchia": vecchia.likelihood(model, index),
                 "streamed": Streamed(blocks, model, model.data.inputs[rows], 32).objective(),
             }.items():

@@ -52,7 +52,7 @@ class Elbo(ABC):
 
     def __init__(self, data: Dataset, run: Run, functions: int) -> None:
         self.data, self.functions = with_extremes_early(data), functions
-        self.budget, self.policy = run.budget, run.policy
+        self.budget, self.policy, self._seed = run.budget, run.policy, run.seed
         self.allowed, self.gain = run.allowed(data.rows), run.gain(len(data))
         self.gain *= min(1.0, max(0.2, len(data) / FEWEST_ROWS))  # on few rows, steps come cheap
         if data.classes:  # where one class is rare, there is little to gain in all

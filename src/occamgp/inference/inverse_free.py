@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from occamgp.algebra import inverse_free
+from occamgp.algebra import inverse_free, probed
 from occamgp.algebra.inverse_free import Relaxed, Root
 from occamgp.algebra.observed import GaussianRows, Observed, observed_by
+from occamgp.algebra.probed import HeldRoot
 from occamgp.inference.batches import Batch
 from occamgp.inference.candidate import Candidate
 from occamgp.inference.elbo import Elbo, ElboState, Remembered
@@ -18,10 +19,13 @@ from occamgp.inference.ties import Ties, penalised
 from occamgp.inference.variational import Variational
 from occamgp.model.gp import GP
 from occamgp.model.priors import Hyperprior
-from occamgp.numerics.optimise import Evaluation, Optimum, maximise_many
+from occamgp.numerics.optimise import Evaluation, Optimum, ascend, maximise_many
 from occamgp.parameters import Vector, flatten
+from occamgp.runtime import ranks
 
 _TRAINING_TOLERANCE, _FINAL_TOLERANCE = 1e-5, 1e-10  # of W - I
+_HELD_TOLERANCE, _PROBES = 0.05, 16
+_RATE = 0.25  # of Adam, in steps that each change the bound by about a nat
 _NOISES = (1e-10, 1e8)  # St, in prior variances
 _STEPS_PER_EVALUATION = 10  # this optimiser's, for each that the others are allowed
 
@@ -54,7 +58,12 @@ class RelaxedElbo(Elbo):
         return self.functions * (3 * self._unit(candidate, count, rows) + 12.0 * count**3)
 
     def costs(self, candidate: Candidate, count: int, rows: int) -> tuple[float, float]:
-        return 60 * self._cost(candidate, count, rows), self._cost(candidate, count, len(self.data))
+        each, evaluating = (self._cost(candidate, count, n) for n in (rows, len(self.data)))
+        if self._is_probed(count, rows):
+            return 2 * each + self.policy.probed_steps * self._step_cost(
+                candidate, count
+            ), evaluating
+        return 60 * each, evaluating
 
     def _start(self, observed: Observed, inducing: Tensor) -> _State:
         if self._state is not None and self._state.inducing is inducing:
@@ -116,10 +125,62 @@ class RelaxedElbo(Elbo):
             ),
         )
 
+    def _is_probed(self, count: int, rows: int) -> bool:
+        return count >= self.policy.probed_from and rows > 2 * self.policy.probed_rows
+
+    def _step_cost(self, candidate: Candidate, count: int) -> float:
+        return (
+            4 * self.functions * self._unit(candidate, count, 0) * self.policy.probed_rows / count
+        )
+
+    def _by_minibatches(
+        self, candidate: Candidate, joined: Candidate, batch: Batch, stage: str
+    ) -> Vector:
+        """Adam's steps of M^2 each. R is renewed so seldom that it costs no more."""
+        assert self._state is not None and joined.ties is not None
+        data, ties, prior, starts = batch.data, joined.ties, joined.free_prior, self._state.roots
+        own, size, rows = len(candidate.point), len(batch.inducing), self.policy.probed_rows
+        generator, roots = np.random.default_rng([self._seed, 11]), list[HeldRoot]()
+
+        def slopes(step: int, free: Vector) -> Vector | None:
+            if not self.budget.take(self._step_cost(candidate, size)):
+                return None
+            self.budget.report(stage)
+            point = ties.expand(free)
+            some = data.take(
+                torch.from_numpy(generator.choice(len(data), rows, replace=False)).to(
+                    batch.inducing.device
+                )
+            )
+            some = some.weighted(torch.full_like(some.targets, len(data) / rows))
+            observed = observed_by(candidate.gp_at(point[:own]), some)
+            values, noises = some.targets.new_tensor(point[own:]).view(2, -1, self.functions)
+            inducing, noises = observed.tiles.points(data.inputs[batch.inducing]), noises.exp()
+            if step % math.ceil(2 * size / rows) == 0:
+                kernel, known = observed.tiles.block(inducing, inducing), [r.lower for r in roots]
+                roots[:] = (
+                    HeldRoot.of(self._root(kernel + torch.diag(each), start, _HELD_TOLERANCE).lower)
+                    for each, start in zip(noises.T, known or starts, strict=True)
+                )
+            probes = values.new_tensor(generator.choice([-1.0, 1.0], (_PROBES, size)))
+            found = probed.gradient(observed, inducing, values, noises, roots, probes)
+            if isinstance(observed, GaussianRows):
+                found[:own] = penalised(
+                    Evaluation(0.0, found[:own]), point[:own], observed.model
+                ).gradient
+            found = ranks.agreed(
+                torch.from_numpy(ties.reduce_evaluation(Evaluation(0.0, found)).gradient)
+            ).numpy()
+            return found if prior is None else found + prior.gradient(free)
+
+        steps = self.policy.probed_steps
+        return ties.expand(ascend(slopes, joined.free_point, joined.free_bounds, steps, _RATE))
+
     def optimise(self, candidate: Candidate, batch: Batch, **options: Any) -> Optimum | None:
         observed, count = observed_by(candidate.gp, batch.data), len(candidate.point)
         self._state = self._start(observed, batch.inducing)
         joined, best = self._joined(candidate, observed, self._state), -math.inf
+        cost = self._cost(candidate, len(batch.inducing), len(batch.data))
 
         def evaluate(point: Vector) -> Evaluation:
             nonlocal best
@@ -142,8 +203,20 @@ class RelaxedElbo(Elbo):
                 candidate.gradient = own.gradient
             return Evaluation(own.value, np.append(own.gradient, relaxed.gradient[count:]))
 
+        if options["most"] > 1 and self._is_probed(len(batch.inducing), len(batch.data)):
+            options["most"] = 1
+            found = joined.maximise(
+                evaluate, self.budget, cost=cost, optimiser=maximise_many, **options
+            )
+            if found is None:
+                return None
+            joined.point = self._by_minibatches(candidate, joined, batch, options["stage"])
+            last = joined.maximise(
+                evaluate, self.budget, cost=cost, optimiser=maximise_many, **options
+            )
+            better = last if last is not None and last.value > found.value else found
+            return replace(better, start_value=found.value, converged=last is not None)
         options["most"] *= _STEPS_PER_EVALUATION
-        cost = self._cost(candidate, len(batch.inducing), len(batch.data))
         return joined.maximise(evaluate, self.budget, cost=cost, optimiser=maximise_many, **options)
 
     def evaluate(self, candidate: Candidate, inducing: Tensor) -> ElboState:

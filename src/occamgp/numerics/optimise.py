@@ -222,3 +222,21 @@ def maximise_many(
         point, here, length = trial, there, 1.0
         values.append(here.value)
         improved(point, here.value)
+
+
+def ascend(
+    slopes: Callable[[int, Vector], Vector | None],
+    start: Vector,
+    bounds: tuple[Vector, Vector],
+    steps: int,
+    rate: float,
+) -> Vector:
+    """Adam (Kingma and Ba 2015) on noisy `slopes`, until they are None, as its rate falls to 0."""
+    point, mean, square = start.copy(), np.zeros_like(start), np.zeros_like(start)
+    for step in range(steps):
+        if (found := slopes(step, point)) is None or not np.isfinite(found).all():
+            break
+        mean, square = 0.9 * mean + 0.1 * found, 0.99 * square + 0.01 * found**2
+        spread = np.sqrt(square / (1 - 0.99 ** (step + 1))) + 1e-8
+        point = np.clip(point + rate * (1 - step / steps) * mean / spread, *bounds)
+    return point
