@@ -26,7 +26,7 @@ def _exact_root(matrix: Any) -> Any:
     from occamgp.algebra.inverse_free import Root
     from occamgp.numerics import dense
 
-    inverse = dense.inverse_factor(dense.cholesky(matrix.flip(0, 1), threaded=True))
+    inverse = dense.inverse_factor(dense.cholesky(matrix.flip(0, 1)))
     return Root(inverse.T.flip(0, 1).contiguous(), torch.eye(len(matrix)).double(), 0)
 
 

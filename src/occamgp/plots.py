@@ -13,11 +13,11 @@ from occamgp import checks
 from occamgp.errors import InputError
 from occamgp.estimators.classifier import GPClassifier
 from occamgp.estimators.regressor import GPRegressor
+from occamgp.fitted.class_findings import ClassFindings
+from occamgp.fitted.findings import Findings
 from occamgp.fitted.forecast import Forecast
 from occamgp.fitted.grids import Grid
 from occamgp.report import classes, forecasts, maps, pictures
-from occamgp.report.classes import ClassFindings
-from occamgp.report.findings import Findings
 from occamgp.tables.table import quoted
 
 __all__ = [

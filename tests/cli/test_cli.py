@@ -32,7 +32,7 @@ def folder(tmp_path, monkeypatch):
 
 def test_fit_then_predict(capsys):
     assert run(FIT) == 0
-    assert "proven between" in capsys.readouterr().out
+    assert "yield is typically off by" in capsys.readouterr().out
     new = table(9)[["c", "a", "b"]].assign(note="007", yield_mean="mine")
     new.to_csv("new.csv.gz", index=False)
     assert run(["predict", "model.occam", "new.csv.gz", "--output", "out.csv"]) == 0

@@ -36,7 +36,7 @@ def test_an_archive_gives_ranges_a_model_and_a_report(tmp_path, capsys):
     assert status == 0 and "'x_train' and 'y_train' only" in err
     assert facts["readable"]["rotation"]["value"] > 135 and facts["evidence_gain"] > 10
     assert facts["invariances"] == load(model).invariances_
-    assert page.read_text().count("<svg") == 3 and "rotation (degrees)" in page.read_text()
+    assert page.read_text().count("<svg") == 4 and "rotation (degrees)" in page.read_text()
     assert run(["predict", str(model), str(path)]) == 2
     assert "occamgp.load" in capsys.readouterr().err
     other = shutil.copy(model, tmp_path / "other.occam")

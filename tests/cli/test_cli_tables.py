@@ -88,7 +88,7 @@ def test_options_override_the_guesses(fit):
         "dose",
         "seeds",
     ]
-    assert "Categories    watered (2), seeds" in load("model.occam").summary()
+    assert "Categories    watered (2), seeds" in load("model.occam").summary(details=True)
 
 
 def test_rows_without_a_target_are_counted(fit):
@@ -96,7 +96,7 @@ def test_rows_without_a_target_are_counted(fit):
     printed = fit()
     assert printed["rows"] == 83
     assert "Target 'yield' is missing in 7 rows" in printed["notes"][-1]
-    assert "7 rows with a missing target left out" in load("model.occam").summary()
+    assert "7 rows with a missing target left out" in load("model.occam").summary(details=True)
 
 
 def test_predict_reads_each_column_as_fit_did(fit, predict, capsys):

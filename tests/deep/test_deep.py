@@ -134,7 +134,10 @@ def test_it_learns_saves_and_reports(case, tmp_path):
     assert torch.equal(state, torch.get_rng_state())
     gp.save(tmp_path / "m")
     for again in (load(tmp_path / "m"), pickle.loads(pickle.dumps(gp))):
-        assert (again.get_params(), again.summary()) == (gp.get_params(), gp.summary())
+        assert (again.get_params(), again.summary(details=True)) == (
+            gp.get_params(),
+            gp.summary(details=True),
+        )
         assert (again.evidence_, again.stop_reason_) == (gp.evidence_, "steps")
         outputs = (getattr(each, "predict_proba", each.predict)(inputs) for each in (gp, again))
         np.testing.assert_array_equal(*outputs)
@@ -171,8 +174,10 @@ def test_ctrl_c_keeps_what_was_reached(layers, monkeypatch):
 def test_a_time_limit_that_allows_nothing_still_gives_a_model_and_noise_gets_a_warning():
     gp = DeepGPRegressor(time_limit=1e-6, inducing_points=10).fit(X, STEP)
     assert gp.stop_reason_ == "time_limit" and gp.score(X, STEP) > 0.5
-    assert "constant's" not in gp.summary()
-    assert "constant's" in DeepGPRegressor(**QUICK).fit(X, generator.permutation(STEP)).summary()
+    assert "constant's" not in gp.summary(details=True)
+    assert "constant's" in DeepGPRegressor(**QUICK).fit(X, generator.permutation(STEP)).summary(
+        details=True
+    )
 
 
 @pytest.mark.parametrize(

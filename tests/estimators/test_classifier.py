@@ -60,7 +60,7 @@ def test_probabilities_are_near_the_true_ones(likelihood, classes, rows, method,
     assert np.mean(np.sum(truth * np.log(truth / found), axis=1)) < 0.005 + 8 * classes / rows
     assert gp.evidence_.method == method
     assert gp.evidence_.measure == ("density of codes" if "one_hot" in method else "probability")
-    assert ("not a probability of the labels" in gp.summary()) == ("one_hot" in method)
+    assert ("not a probability of the labels" in gp.summary(details=True)) == ("one_hot" in method)
     assert gp.stop_reason_ == "tolerance"
 
 
@@ -125,7 +125,7 @@ def test_a_class_of_one_row_and_missing_labels(likelihood):
         gp = GPClassifier(kernel="se", likelihood=likelihood).fit(X, labels)
     assert gp.classes_.tolist() == ["a", "b", "rare"]
     assert 0.002 < gp.predict_proba(X)[:, 2].mean() < 0.15
-    assert "of these classes: 'rare'" in gp.summary()
+    assert "of these classes: 'rare'" in gp.summary(details=True)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_noise_gives_the_frequencies_and_a_warning():
     generator = np.random.default_rng(0)
     gp = GPClassifier().fit(generator.normal(size=(120, 30)), generator.random(120) < 0.25)
     assert np.abs(gp.predict_proba(generator.normal(size=(50, 30)))[:, 1] - 0.25).mean() < 0.08
-    assert "may say nothing of the class" in gp.summary()
+    assert "may say nothing of the class" in gp.summary(details=True)
 
 
 def test_a_few_inputs_among_many_are_found():
@@ -179,7 +179,10 @@ def test_a_table_is_fitted_saved_and_reported(options, tmp_path):
     gp.save(tmp_path / "m")
     for copy in (load(tmp_path / "m"), pickle.loads(pickle.dumps(gp))):
         np.testing.assert_array_equal(copy.predict_proba(frame), gp.predict_proba(frame))
-        assert (copy.summary(), copy.get_params()) == (gp.summary(), gp.get_params())
+        assert (copy.summary(details=True), copy.get_params()) == (
+            gp.summary(details=True),
+            gp.get_params(),
+        )
     assert gp.score(frame, labels) > 0.6
     page = load(tmp_path / "m").report()
     assert "<b>" not in page + gp._repr_html_()
@@ -192,7 +195,7 @@ def test_plots_and_the_map():
         assert draw(gp, ax=Figure().add_subplot()).has_data()
     with pytest.raises(ValueError, match="takes a fitted GPRegressor"):
         plots.residuals(gp)
-    assert "over the likeliest class" in gp.report()
+    assert "Behind them is the likeliest class" in gp.report()
 
 
 def test_compare_ranks_by_the_elbo_and_refuses_a_density():

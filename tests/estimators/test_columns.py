@@ -41,7 +41,7 @@ def labelled(rows, seed=0):
 def test_categories_use_the_overlap_kernel_on_the_fast_path(method):
     X, y = labelled(300)
     gp = GPRegressor(average=False, kernel="matern32", method=method).fit(X, y)
-    assert "compiled CPU tiles" in gp.summary()
+    assert "compiled CPU tiles" in gp.summary(details=True)
     K = overlap_covariance(gp, X, X)
     assert_brackets(gp.evidence_, dense_evidence(K, y - gp.mean_, gp.noise_variance_))
     new = pd.DataFrame({"label": ["b", "new", "new", "other"], "x": [0.3, 0.3, 0.4, 0.3]})
@@ -64,7 +64,7 @@ def test_codes_are_categories_only_if_declared():
         (GPRegressor(kernel="se"), X.to_numpy()),
     ):
         np.testing.assert_allclose(gp.fit(inputs, y).predict(inputs), expected, atol=1e-3)
-    assert "Categories" not in GPRegressor(kernel="se").fit(codes, y).summary()
+    assert "Categories" not in GPRegressor(kernel="se").fit(codes, y).summary(details=True)
 
 
 def test_declared_levels_keep_their_letter_case():
@@ -74,10 +74,9 @@ def test_declared_levels_keep_their_letter_case():
     )
     assert rmse(GPRegressor(kernel="se").fit(X.astype({"label": "category"}), y), X, y) < 0.12
     noise = np.random.default_rng(1).normal(size=150)
-    assert (
-        "label (6)"
-        in GPRegressor(kernel="se").fit(X.astype({"label": "category"}), noise).summary()
-    )
+    assert "label (6)" in GPRegressor(kernel="se").fit(
+        X.astype({"label": "category"}), noise
+    ).summary(details=True)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +129,7 @@ def test_pandas_polars_and_a_saved_model_agree(tmp_path):
     assert GPRegressor(kernel="se").fit(polars, pl.Series(y.to_numpy())).evidence_ == gp.evidence_
     gp.save(tmp_path / "m")
     loaded, expected = load(tmp_path / "m"), gp.predict(X, return_std=True)
-    assert loaded.summary() == gp.summary()
+    assert loaded.summary(details=True) == gp.summary(details=True)
     shuffled = X.drop(columns="sample").iloc[:, ::-1].rename(columns=str.upper).assign(extra=1)
     nullable = X.convert_dtypes().astype({"soil": "category"})
     for same in (polars, shuffled, nullable, X.astype(str)):
@@ -187,7 +186,7 @@ def test_a_constant_column_changes_nothing():
     np.testing.assert_allclose(
         padded.predict(np.insert(X, 1, -50.0, axis=1)), plain.predict(X), atol=1e-6
     )
-    assert "Constant      x1" in padded.summary()
+    assert "Constant      x1" in padded.summary(details=True)
 
 
 @pytest.mark.parametrize("method", ["exact", "cglb", "neighbours"])
@@ -249,15 +248,14 @@ def test_a_skewed_input_is_compressed_only_if_that_helps():
     skewed, new_skewed = np.exp(3 * X), np.exp(3 * new)
     gp = GPRegressor().fit(skewed, y)
     assert rmse(gp, new_skewed, new_y) < 0.2
-    assert "Compressed    x0" in gp.summary()
+    assert "Compressed    x0" in gp.summary(details=True)
     again = log_evidence(skewed, y - gp.mean_, kernel=gp.kernel_, noise_variance=gp.noise_variance_)
     assert again.lower == pytest.approx(gp.evidence_.lower)
     assert_brackets(again, dense_evidence(gp.kernel_(skewed), y - gp.mean_, gp.noise_variance_))
     skewed = np.exp(X[:, :1])
-    assert (
-        "Compressed"
-        not in GPRegressor().fit(skewed, np.sin(2 * skewed[:, 0]) + 0.1 * X[:, 1]).summary()
-    )
+    assert "Compressed" not in GPRegressor().fit(
+        skewed, np.sin(2 * skewed[:, 0]) + 0.1 * X[:, 1]
+    ).summary(details=True)
 
 
 def wide(signal, rows=120, columns=200):
@@ -289,7 +287,7 @@ def test_shared_lengthscales_train_with_every_method(method):
     X, y = wavy(200, 40)
     X[::9, 5] = np.nan
     gp = GPRegressor(kernel="matern52", method=method).fit(X, y)
-    assert "one shared by 39 inputs" in gp.summary()
+    assert "one shared by 39 inputs" in gp.summary(details=True)
     assert rmse(gp, *wavy(200, 40, seed=1)) < 0.16
 
 
@@ -311,7 +309,7 @@ def test_a_wide_table_of_noise_is_not_overfitted():
     gp, error, coverage = wide(lambda X: 0.0)
     assert error < 1.1
     assert coverage > 0.88
-    assert "as noise" in gp.summary()
+    assert "as noise" in gp.summary(details=True)
 
 
 def test_limits_are_named(monkeypatch):

@@ -7,8 +7,8 @@ from custom_likelihoods import GammaNoise, OwnNormal, OwnPoisson
 from oracles import dense_evidence, mixed_table, wavy
 
 from occamgp import GPRegressor, compare, kernels, load
+from occamgp.fitted.findings import Findings
 from occamgp.likelihoods import Likelihood
-from occamgp.report.findings import Findings
 
 generator = np.random.default_rng(0)
 X = generator.uniform(0, 6, (120, 1))
@@ -126,7 +126,7 @@ def test_a_season_is_found_in_counts():
     gp = GPRegressor(likelihood="poisson").fit(
         days[:130], np.random.default_rng(0).poisson(rate[:130])
     )
-    assert "periodic" in gp.summary()
+    assert "periodic" in gp.summary(details=True)
     assert np.mean(np.abs(gp.predict(days[130:]) / rate[130:] - 1)) < 0.2
 
 
@@ -135,7 +135,7 @@ def test_a_season_is_found_in_counts():
 def test_a_constant_target(likelihood, value):
     gp = GPRegressor(likelihood=likelihood).fit(X[:25], np.full(25, value))
     np.testing.assert_allclose(gp.predict(X[:25]), value, rtol=1e-3, atol=0.05)
-    assert "constant" in gp.summary()
+    assert "constant" in gp.summary(details=True)
 
 
 @pytest.mark.parametrize("refit", [False, True])
@@ -160,9 +160,9 @@ def test_a_table_with_two_targets_is_saved_and_reported(likelihood, tmp_path):
     loaded = load(tmp_path / "m")
     np.testing.assert_array_equal(loaded.predict_interval(frame), gp.predict_interval(frame))
     assert gp.score(frame, np.c_[counts, counts // 2]) > 0.6
-    assert loaded.summary() == gp.summary()
+    assert loaded.summary(details=True) == gp.summary(details=True)
     assert gp.evidence_.elbo == sum(each.elbo for each in gp.evidences_)
-    assert f"Its likelihood is {likelihood}" in loaded.report()
+    assert f">{likelihood}" in loaded.report().partition("Method and numerics")[2]
 
 
 @pytest.mark.parametrize(
@@ -228,7 +228,7 @@ def test_counts_with_a_ceiling_that_none_reached():
 
 def test_a_lone_spike_in_counts_is_warned_of():
     gp = GPRegressor(likelihood="poisson", kernel="se").fit(X[:40], [1000, *[0] * 39])
-    assert "Predicted mean counts are far above" in gp.summary()
+    assert "Predicted mean counts are far above" in gp.summary(details=True)
 
 
 def test_relevance_is_a_share_for_a_skewed_target_too():

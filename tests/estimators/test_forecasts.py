@@ -63,7 +63,7 @@ def test_a_freak_value_does_not_spoil_the_forecast():
     X, f, y = months(72)
     y[31] *= 10
     gp = GPRegressor().fit(X[:60], y[:60])
-    assert rmse(gp.predict(X[60:]), f[60:]) < 3 and "row 31 (" in gp.summary()
+    assert rmse(gp.predict(X[60:]), f[60:]) < 3 and "row 31 (" in gp.summary(details=True)
 
 
 def test_a_random_walks_intervals_widen_as_they_should():
@@ -301,4 +301,6 @@ def test_a_trend_that_keeps_bending_is_carried_on():
     X, f, y = months(440)
     bend = 2e-3 * np.arange(440) ** 2
     gp = GPRegressor(warp=False).fit(X[:400], (y + bend)[:400])
-    assert rmse(gp.predict(X[400:]), (f + bend)[400:]) < 3 and "matern52" in gp.summary()
+    assert rmse(gp.predict(X[400:]), (f + bend)[400:]) < 3 and "matern52" in gp.summary(
+        details=True
+    )

@@ -46,7 +46,7 @@ def test_a_scarce_target_borrows_from_a_plentiful_one(gp):
     errors = mean - truth(NEW)
     assert errors[:, 0].std() < 0.4 * np.std(alone - truth(NEW)[:, 0])
     assert np.mean(np.abs(errors) < 1.96 * std) > 0.88
-    assert float(gp.summary().split("Correlation")[1].split()[0]) < -0.85
+    assert float(gp.summary(details=True).split("a correlation of")[1].split()[0]) < -0.85
     assert compare({"shared": gp, "apart": GPRegressor(kernel="se").fit(X, Y)}).names[0] == "shared"
 
 
@@ -54,7 +54,9 @@ def test_unrelated_targets_stay_apart():
     own = np.column_stack([np.sin(2 * X[:, 0]), np.cos(3 * X[:, 1])])
     found = GPRegressor().fit(X, own + 0.1 * generator.normal(size=own.shape))
     covariance = found.predict_joint(NEW[:3])[1]
-    assert "Correlation" not in found.summary() and not covariance[:, 0, :, 1].any()
+    assert (
+        "a correlation of" not in found.summary(details=True) and not covariance[:, 0, :, 1].any()
+    )
     np.testing.assert_allclose(
         covariance[:, 1, :, 1], found.predict(NEW[:3], return_cov=True)[1][..., 1]
     )
@@ -64,7 +66,7 @@ def test_sharing_gives_noise_free_targets_no_lower_floor():
     x = np.linspace(0, 1, 40)[:, None]
     both = np.column_stack([np.sin(5 * x[:, 0]), 2 * np.sin(5 * x[:, 0]) + x[:, 0]])
     found = GPRegressor().fit(x, both)
-    assert "Correlation" in found.summary()
+    assert "a correlation of" in found.summary(details=True)
     assert np.all(found.noise_variance_ > 0.99e-6 * both.var(axis=0))
 
 

@@ -69,7 +69,9 @@ def test_a_mapped_array_is_fitted_on_all_its_rows(method, tmp_path):
     assert exact - 0.05 * 1180 < gp.evidence_.lower <= exact + 1e-3 <= gp.evidence_.upper + 2e-3
     assert gp.mean_ == pytest.approx(y[320:].mean())
     assert gp.evidence_.targets == evidence.in_hex(evidence.mixed_sum(y[320:]))
-    assert "streamed" in gp.summary() and "320 rows with a missing target" in gp.summary()
+    assert "streamed" in gp.summary(
+        details=True
+    ) and "320 rows with a missing target" in gp.summary(details=True)
     gp.save(tmp_path / "m")
     np.testing.assert_array_equal(load(tmp_path / "m").predict(X), gp.predict(X))
     with pytest.raises(ValueError, match="keeps no training rows"):
@@ -95,7 +97,9 @@ def test_ctrl_c_keeps_the_model_of_the_sample(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         gp.fit(FRAME.drop("y").lazy(), FRAME.select("y").lazy())
     assert gp.stop_reason_ == "interrupted" and gp.evidence_.rows < 1500
-    assert "only a sample" in gp.summary() and "missing target" not in gp.summary()
+    assert "only a sample" in gp.summary(details=True) and "missing target" not in gp.summary(
+        details=True
+    )
 
 
 def test_rows_that_change_between_passes_are_noticed():

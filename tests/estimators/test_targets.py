@@ -175,29 +175,33 @@ def test_leave_one_out_residuals_match_refitting():
 
 
 def test_a_sound_fit_has_no_warnings():
-    assert "Warning" not in GPRegressor().fit(*wavy(300, 2)).summary()
+    assert "Warning" not in GPRegressor().fit(*wavy(300, 2)).summary(details=True)
 
 
 @pytest.mark.parametrize("rows", [400, 2200])
 def test_poor_calibration_is_reported(rows):
     X, y = wavy(rows)
-    summary = GPRegressor(kernel="se").fit(X, y, noise_variance=0.1).summary()
+    summary = GPRegressor(kernel="se").fit(X, y, noise_variance=0.1).summary(details=True)
     assert (
         "calibration is poor: 100.0% of rows lie in their 95% interval, so it is too wide"
         in summary
     )
     stiff = kernels.Matern52(lengthscale=3.0, variance=1.0, fixed=["lengthscale", "variance"])
-    assert "too narrow" in GPRegressor(kernel=stiff).fit(X, y, noise_variance=0.002).summary()
+    assert "too narrow" in GPRegressor(kernel=stiff).fit(X, y, noise_variance=0.002).summary(
+        details=True
+    )
 
 
 def test_copied_rows_are_blamed_for_the_noise_floor():
     X, y = wavy(100, noise=0.3)
-    summary = GPRegressor(average=False).fit(np.vstack([X, X]), np.append(y, y)).summary()
+    summary = (
+        GPRegressor(average=False).fit(np.vstack([X, X]), np.append(y, y)).summary(details=True)
+    )
     assert "at its floor" in summary
-    assert "100 rows repeat another exactly" in summary
+    assert "in 100 cases a row repeats another" in summary
 
 
 def test_a_parameter_at_its_limit_is_named():
     X, _ = wavy(100)
-    summary = GPRegressor(kernel="matern32").fit(X, X @ [1.0, 2.0, 3.0]).summary()
+    summary = GPRegressor(kernel="matern32").fit(X, X @ [1.0, 2.0, 3.0]).summary(details=True)
     assert "The kernel variance is at its upper limit" in summary

@@ -39,7 +39,7 @@ def test_fifty_thousand_rows_at_a_hundred_inputs():
     sites, which = generator.normal(size=(100, 2)), generator.integers(100, size=50_000)
     y = np.sin(sites[which, 0]) + sites[which, 1] + 0.3 * generator.normal(size=50_000)
     gp = GPRegressor(average=False).fit(sites[which], y)
-    assert "50,000 rows (100 distinct)" in gp.summary()
+    assert "50,000 rows (100 distinct)" in gp.summary(details=True)
     # By Bayes' rule, p(y) = p(y | f) p(f) / p(f | y) at any f; here at the group means.
     counts, noise = np.bincount(which), gp.noise_variance_
     means = np.bincount(which, y) / counts
@@ -184,7 +184,7 @@ def test_known_noise_of_zero_is_floored_and_reported():
     X, y = wavy(40)
     gp = GPRegressor().fit(X, y, noise_variance=0.0)
     assert gp.noise_variance_ == pytest.approx(1e-6 * y.var())
-    assert "In 40 rows the known noise was too small" in gp.summary()
+    assert "In 40 rows the known noise was too small" in gp.summary(details=True)
 
 
 def test_log_evidence_takes_noise_per_row():

@@ -61,9 +61,9 @@ def test_an_update_conditions_on_all_the_rows(gp, tmp_path):
     found = more.predict(X[298:], return_cov=True, latent=True)
     np.testing.assert_allclose(found[0], mean, atol=1e-9 if gp.method == "exact" else 3e-3)
     np.testing.assert_allclose(found[1], covariance, atol=1e-9 if gp.method == "exact" else 1e-3)
-    assert "34 rows added" in more.summary()
-    assert "far outside" not in more.summary()
-    assert "far outside" in more.update(NEW[:1], 50.0).summary()
+    assert "34 rows added" in more.summary(details=True)
+    assert "far outside" not in more.summary(details=True)
+    assert "far outside" in more.update(NEW[:1], 50.0).summary(details=True)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -110,7 +110,7 @@ def test_an_update_learns_a_new_category_and_a_refit_an_input_that_was_constant(
     gp = GPRegressor(kernel="se").fit(frame[:60], target[:60])
     gp.update(frame[60:110], target[60:110], refit=True)
     assert gp.score(frame[110:], target[110:]) > 0.95
-    assert "Constant" not in gp.summary()
+    assert "Constant" not in gp.summary(details=True)
 
 
 def test_a_refit_with_known_noise_follows_a_target_that_has_grown():

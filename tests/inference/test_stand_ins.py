@@ -85,7 +85,7 @@ def test_the_default_resolves_a_rough_field_of_counts(tmp_path):
     X, f, generator = field(1300, kernels.Matern12(lengthscale=0.05))
     y, new = generator.poisson(np.exp(1 + f)), slice(1000, None)
     gp = with_policy(GPRegressor(likelihood="poisson"), EARLY).fit(X[:1000], y[:1000])
-    assert gp.evidence_.method == "neighbours" and "neighbours" in gp.summary()
+    assert gp.evidence_.method == "neighbours" and "neighbours" in gp.summary(details=True)
     assert isinstance(gp.kernel_, kernels.Matern12)
     np.testing.assert_allclose(gp.kernel_.lengthscale, 0.05, rtol=0.35)
     low, high = np.log(gp.predict_interval(X[new], latent=True)) - 1

@@ -326,7 +326,7 @@ def no_factorisations(monkeypatch):
         raise Factorised
 
     words = "chol|solve|inv|det$|determinant$|eig|svd|qr|lu|lstsq|ldl|substitute"
-    fortran = dense._fortran
+    fortran = dense.fortran
     with monkeypatch.context() as patch:
         for module in (torch, torch.linalg, np.linalg, scipy.linalg, dense):
             for name, value in list(vars(module).items()):
@@ -335,7 +335,7 @@ def no_factorisations(monkeypatch):
                     patch.setattr(module, name, refuse)
         patch.setattr(
             dense,
-            "_fortran",
+            "fortran",
             lambda *given: fortran(*given) if given[1] in ("dsyrk", "dtrmm") else refuse(),
         )
         yield Factorised

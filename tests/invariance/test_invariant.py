@@ -35,7 +35,9 @@ def test_the_defaults_find_a_full_rotation_and_beat_the_plain_gp(turned):
     assert (ranking.names[0], ranking.verdicts) == ("invariant", ("likely",))
     gain = turned.evidence_.estimate - plain.evidence_.estimate
     assert turned.evidence_gain_ == pytest.approx(gain, rel=0.2)
-    assert "degrees" in turned.summary() and "RandomAffine(degrees=" in turned.summary()
+    assert "degrees" in turned.summary(details=True) and "RandomAffine(degrees=" in turned.summary(
+        details=True
+    )
     assert turned.augmenter().ranges.tolist() == pytest.approx(list(turned.invariances_.values()))
 
 
@@ -169,7 +171,10 @@ def test_files_and_pickles_keep_everything(turned, tmp_path):
     X = blobs(9, 180, seed=1)[0]
     for other in (load(tmp_path / "model.occam"), pickle.loads(pickle.dumps(turned))):
         np.testing.assert_array_equal(other.predict_proba(X), turned.predict_proba(X))
-        assert (other.summary(), other.evidence_) == (turned.summary(), turned.evidence_)
+        assert (other.summary(details=True), other.evidence_) == (
+            turned.summary(details=True),
+            turned.evidence_,
+        )
         assert other.get_params() == clone(turned).get_params()
         assert repr(other.augmenter()) == repr(turned.augmenter())
 
@@ -193,7 +198,7 @@ def test_labels_that_are_noise_give_no_ranges_and_a_warning():
     gp = InvariantGPClassifier(transforms="rotation").fit(
         X, np.random.default_rng(0).permutation(y)
     )
-    assert degrees(gp) == 0 and "no better than noise" in gp.summary()
+    assert degrees(gp) == 0 and "no better than noise" in gp.summary(details=True)
 
 
 @pytest.mark.parametrize(
@@ -217,7 +222,7 @@ def test_ctrl_c_keeps_a_model(stage, likelihood, monkeypatch):
 def test_a_time_limit_that_allows_nothing_still_gives_a_model():
     gp = InvariantGPClassifier(time_limit=1e-6).fit(*blobs(30, 20))
     assert gp.stop_reason_ == "time_limit" and gp.score(*blobs(30, 20)) > 0.9
-    assert "little more than their starts" in gp.summary()
+    assert "little more than their starts" in gp.summary(details=True)
 
 
 def own(forward):
@@ -314,7 +319,7 @@ def test_ctrl_c_keeps_the_symmetries_that_were_tried(monkeypatch):
     ],
 )
 def test_only_torchvisions_matching_calls_are_printed(given, calls, unmatched):
-    summary = InvariantGPClassifier(transforms=given).fit(*blobs(20, 0)).summary()
+    summary = InvariantGPClassifier(transforms=given).fit(*blobs(20, 0)).summary(details=True)
     assert f"torchvision   {calls}" in summary
     assert f"no call matches {unmatched}; use augmenter()" in " ".join(summary.split())
 

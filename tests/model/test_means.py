@@ -67,7 +67,7 @@ def test_far_away_a_linear_mean_follows_the_trend_and_grows_less_sure():
     far = np.array([[10.0, -10.0], [100.0, -100.0], [1000.0, -1000.0]])
     mean, std = gp.predict(far, return_std=True)
     assert (np.abs(mean - plane(far)) < 3 * std).all() and std[2] > 8 * std[1] > 16 * std[0]
-    assert "slopes" in gp.summary() and "linear mean" in gp.report()
+    assert "slopes" in gp.summary(details=True) and "linear mean" in gp.report()
     draws = gp.sample_functions(400)(far)
     np.testing.assert_allclose(draws.std(axis=1), std, rtol=0.25)
 
@@ -171,7 +171,7 @@ def test_a_streamed_table_has_the_mean(mean, tmp_path):
     np.save(tmp_path / "X.npy", inputs)
     gp = with_policy(GPRegressor(mean=mean, kernel="se", memory_limit="1GB"), SMALL_MEMORY)
     gp.fit(np.load(tmp_path / "X.npy", mmap_mode="r"), targets + plane(inputs))
-    assert "streamed" in gp.summary()
+    assert "streamed" in gp.summary(details=True)
     assert np.std(gp.predict(inputs) - targets - plane(inputs)) < 0.11
     assert gp.predict([[0.0, 200.0]]) == pytest.approx(-595, rel=0.15)
 
@@ -229,7 +229,7 @@ def test_a_module_is_trained_whatever_its_inputs_scale(likelihood):
 
 def test_a_mean_that_explains_everything_is_no_worry():
     targets = plane(X) + 0.1 * np.random.default_rng(1).normal(size=len(X))
-    assert "say nothing" not in GPRegressor(mean=plane).fit(X, targets).summary()
+    assert "say nothing" not in GPRegressor(mean=plane).fit(X, targets).summary(details=True)
 
 
 def test_a_further_built_in_mean_needs_only_offsets_and_a_record(monkeypatch, tmp_path):

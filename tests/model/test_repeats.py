@@ -18,8 +18,10 @@ def test_copies_change_nothing(options, tmp_path):
     GPRegressor(kernel="se", **options).fit(np.r_[X, X[:9]], np.r_[y, y[:9]]).save(tmp_path / "m")
     gp = load(tmp_path / "m")
     np.testing.assert_equal(gp.predict_interval(X + 0.1), clean.predict_interval(X + 0.1))
-    assert gp.evidence_ == clean.evidence_ and "9 rows left out as copies" in gp.summary()
-    assert "missing target" not in gp.summary()
+    assert gp.evidence_ == clean.evidence_ and "9 rows left out as copies" in gp.summary(
+        details=True
+    )
+    assert "missing target" not in gp.summary(details=True)
     np.testing.assert_array_equal(*gp.leave_one_out().mean[[range(9), range(80, 89)]])
     assert gp.update(X[:2] + 1, y[:2], refit=True).evidence_.rows == 82
     if not options:
@@ -54,5 +56,7 @@ def test_the_step_of_rounding_is_found(step):
 def test_rounding_sets_a_floor():
     inputs = np.linspace(0, 1, 25)[:, None]
     gp = GPRegressor(kernel="matern12").fit(inputs, (9 * np.sin(3 * inputs[:, 0])).round())
-    assert gp.noise_variance_ == pytest.approx(1 / 12) and "from rounding to 1" in gp.summary()
-    assert "free of noise" not in gp.summary()
+    assert gp.noise_variance_ == pytest.approx(1 / 12) and "from rounding to 1" in gp.summary(
+        details=True
+    )
+    assert "free of noise" not in gp.summary(details=True)

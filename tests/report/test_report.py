@@ -50,7 +50,7 @@ def test_the_page_is_self_contained_and_names_stay_text(gp, tmp_path):
     assert not {"script", "img", "link"} & set(parsed.tags)
     assert all(link.startswith(("#", "data:")) for link in parsed.links)
     assert not re.search("https?:", page)
-    assert parsed.tags.count("svg") == 7
+    assert parsed.tags.count("svg") == 10  # the three wide ones are drawn again for phones
     for picture_text in [*NAMES, '"><img src=x> $y$']:
         assert picture_text in parsed.texts
 

@@ -31,7 +31,7 @@ def answer(gp):
     found = (
         gp.predict_proba(new) if hasattr(gp, "classes_") else gp.predict(new, return_std=True)[1]
     )
-    return gp.evidence_, found.tolist(), gp.summary()
+    return gp.evidence_, found.tolist(), gp.summary(details=True)
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def fits(folder):
         found[likelihood] = gp.predict_proba(X[:5]).ravel()
     gp = with_policy(GPRegressor(kernel="se", method="sgpr", memory_limit="1GB"), SMALL_MEMORY)
     gp.fit(np.load(folder / "X.npy", mmap_mode="r"), wavy(1500)[1], distributed=True)
-    assert "streamed" in gp.summary()
+    assert "streamed" in gp.summary(details=True)
     return found | {"streamed": np.append(gp.evidence_.lower, gp.predict(X[:5]))}
 
 

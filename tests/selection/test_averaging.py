@@ -270,5 +270,5 @@ def test_a_term_that_is_shorter_than_the_spacing_is_reported_as_noise():
     found = GPRegressor(kernel=kernels.Matern52() + short).fit(inputs, targets)
     assert (
         f"{found.noise_variance_ + 0.2:.4g} with the kernel's terms that are shorter"
-        in found.summary()
+        in found.summary(details=True)
     )

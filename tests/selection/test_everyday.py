@@ -99,7 +99,7 @@ def test_a_named_kernel_is_the_plain_gaussian_model(make):
 def test_mistyped_targets_are_named_and_change_nothing(fits):
     gp, (new, _, f) = fits["mistyped"], mistyped(500, 1)
     assert set(gp.model_.targets[0].outliers) == {7, 30} and gp.warp_ is None
-    assert "row 7 (" in gp.summary() and "row 30 (" in gp.summary()
+    assert "row 7 (" in gp.summary(details=True) and "row 30 (" in gp.summary(details=True)
     low, high = gp.predict_interval(new)
     assert rmse(gp.predict(new), f) < 0.05 and np.median(high - low) < 0.5
 
@@ -186,7 +186,10 @@ def test_every_method_works_on_what_was_chosen(fits, name, tmp_path):
     gp, (new, y, _) = load(tmp_path / "m"), KINDS[name](40, 1)
     mean, std = gp.predict(new, return_std=True)
     np.testing.assert_equal((mean, std), fits[name].predict(new, return_std=True))
-    assert gp.summary() == fits[name].summary() and len(gp.hyperparameters()) > 2
+    assert (
+        gp.summary(details=True) == fits[name].summary(details=True)
+        and len(gp.hyperparameters()) > 2
+    )
     draws = gp.sample_y(new, 3000, random_state=0)
     unfloored = np.all(draws != 0, axis=1)
     assert np.abs((draws.mean(axis=1) - mean) / std)[unfloored].max() < 0.12

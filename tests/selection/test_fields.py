@@ -51,7 +51,7 @@ def test_anisotropy_is_found_at_any_angle(rows, angle, tmp_path):
     gp = GPRegressor().fit(X[:rows], y[:rows])
     best = K[rows:, :rows] @ np.linalg.solve(K[:rows, :rows] + 0.0025 * np.eye(rows), y[:rows])
     assert rmse(gp.predict(X[rows:]), f[rows:]) < 1.1 * rmse(best, f[rows:])
-    found = float(gp.summary().split(" degrees from x0")[0].split()[-1])
+    found = float(gp.summary(details=True).split(" degrees from x0")[0].split()[-1])
     assert found == pytest.approx(angle, abs=4)
     gp.save(tmp_path / "m")
     np.testing.assert_array_equal(load(tmp_path / "m").predict(X[rows:]), gp.predict(X[rows:]))
@@ -126,12 +126,12 @@ def test_the_date_line_is_no_edge(lons, lats):
     assert abs(edge[0] - edge[1]) < 0.01
     flat = GPRegressor().fit(X[:200].to_numpy(), y[:200])
     assert rmse(gp.predict(X[200:]), f[200:]) < rmse(flat.predict(X[200:].to_numpy()), f[200:])
-    assert "Globe" in gp.summary()
+    assert "Globe" in gp.summary(details=True)
 
 
 def test_columns_that_cannot_be_degrees_stay_flat():
     X, _, y = on_the_globe(40, (0, 10), (0, 10))
-    assert "Globe" not in GPRegressor(kernel="se").fit(1000 * X, y).summary()
+    assert "Globe" not in GPRegressor(kernel="se").fit(1000 * X, y).summary(details=True)
     own = GPRegressor(kernel=kernels.Matern32()).fit(X, y)
     assert own.kernel_.geometry == Geometry()
 
@@ -175,7 +175,7 @@ def mapped():
 def test_the_summary_gives_the_error_in_gaps(mapped):
     blocks, whole, inside, single = mapped[0].model_.targets[0].diagnostics.blocks
     assert blocks == 16 and whole > single and inside > 0.85
-    assert f"RMSE {whole:.3g} with each of 16 blocks" in mapped[0].summary()
+    assert f"left out it is {whole:.3g}" in mapped[0].summary(details=True)
 
 
 def test_the_map_and_the_grid_show_the_predictions(mapped, tmp_path, capsys):

@@ -84,7 +84,7 @@ def test_a_given_kernel_is_a_start_that_stays_unchanged():
     assert gp.kernel_[0].lengthscale.shape == ()
     assert gp.evidence_.lower > dense_evidence(kernel.double()(X), y - y.mean(), 0.01) + 5
     assert gp.evidence_.lower == pytest.approx(truth_of(gp, X, y))
-    assert "ran on torch" in gp.summary()
+    assert "ran on torch" in gp.summary(details=True)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -122,7 +122,7 @@ def test_a_noise_free_line_is_interpolated_and_the_floor_reported(method):
     gp = GPRegressor(method=method).fit(X, y)
     assert rmse(gp, X, y) < 1e-3
     assert gp.noise_variance_ == pytest.approx(1e-6 * y.var())
-    assert "at its floor" in gp.summary()
+    assert "at its floor" in gp.summary(details=True)
     assert_brackets(gp.evidence_, truth_of(gp, X, y))
 
 
@@ -133,7 +133,7 @@ def test_a_constant_target(method, size):
     mean, std = gp.predict(wavy(5, seed=1)[0], return_std=True)
     np.testing.assert_array_equal(mean, 0.1)
     assert np.all(np.isfinite(std) & (std > 0))
-    assert "constant" in gp.summary()
+    assert "constant" in gp.summary(details=True)
 
 
 def test_repeated_inputs_are_merged_exactly():
@@ -141,13 +141,13 @@ def test_repeated_inputs_are_merged_exactly():
     X = X.round()
     gp = GPRegressor(heteroscedastic=False).fit(X, y)
     assert gp.evidence_.estimate == pytest.approx(truth_of(gp, X, y))
-    assert f"({len(np.unique(X, axis=0))} distinct)" in gp.summary()
+    assert f"({len(np.unique(X, axis=0))} distinct)" in gp.summary(details=True)
 
 
 def test_pure_noise_is_called_noise():
     X, _ = wavy(300, 1)
-    assert "as noise" not in GPRegressor().fit(*wavy(300, noise=2.0)).summary()
-    assert "as noise" in GPRegressor().fit(X, wavy(300, seed=5)[0][:, 0]).summary()
+    assert "as noise" not in GPRegressor().fit(*wavy(300, noise=2.0)).summary(details=True)
+    assert "as noise" in GPRegressor().fit(X, wavy(300, seed=5)[0][:, 0]).summary(details=True)
 
 
 @pytest.mark.parametrize("seed", range(3, 7))
@@ -155,7 +155,7 @@ def test_pure_noise_is_reported_and_predicted_as_noise(seed):
     table = np.random.default_rng(seed).normal(size=(200, 5))
     gp = GPRegressor().fit(table[:, 1:], table[:, 0])
     reported = gp.noise_variance_ + gp.model_.targets[0].diagnostics.unresolved
-    assert reported > 0.5 * table[:, 0].var() and "may say nothing" in gp.summary()
+    assert reported > 0.5 * table[:, 0].var() and "may say nothing" in gp.summary(details=True)
     mean, std = gp.predict(np.random.default_rng(9).normal(size=(200, 4)), return_std=True)
     assert mean.std() < 0.3 and std.mean() == pytest.approx(1, abs=0.15)
 
@@ -174,7 +174,7 @@ def test_effort_is_bounded():
     gp = with_policy(GPRegressor(kernel="matern12", method="sgpr", tolerance=1e-4), effort=2e9)
     gp.fit(X, y)
     assert gp.stop_reason_ == "effort"
-    assert "was not reached" in gp.summary()
+    assert "was not reached" in gp.summary(details=True)
     assert_brackets(gp.evidence_, truth_of(gp, X, y))
 
 
@@ -211,7 +211,7 @@ def test_a_failed_factorisation_raises_the_noise_and_says_so(monkeypatch):
     monkeypatch.setattr(exact, "factorise", fragile)
     X, y = wavy(2100)
     gp = GPRegressor(kernel="se").fit(X, y)
-    assert "could not be factorised" in gp.summary()
+    assert "could not be factorised" in gp.summary(details=True)
     assert gp.evidence_.lower == pytest.approx(truth_of(gp, X, y))
 
 

@@ -41,7 +41,7 @@ def test_the_evidence_of_a_mixed_kernel_is_the_mixed_models_likelihood(fits):
 
 def test_known_and_new_subjects_are_predicted_as_by_the_mixed_model(fits):
     gp, peer = fits
-    assert "* intercepts(subject)" in gp.summary()
+    assert "* intercepts(subject)" in gp.summary(details=True)
     assert np.std(gp.predict(TABLE[INPUTS]) - peer.fittedvalues) < 3
     new = pd.DataFrame({"subject": 999, "dose": [0, 7]})
     design = np.column_stack([np.ones(2), new["dose"]])
@@ -96,7 +96,7 @@ def test_groups_of_counts():
     y = generator.poisson(np.exp(1 + 0.1 * X["dose"] + generator.normal(size=20).repeat(8)))
     gp = GPRegressor(likelihood="poisson").fit(X, y)
     whole, single = gp.leave_one_out(groups="subject"), gp.leave_one_out()
-    assert "intercepts(subject)" in gp.summary() and 0.75 < whole.residual.std() < 1.25
+    assert "intercepts(subject)" in gp.summary(details=True) and 0.75 < whole.residual.std() < 1.25
     assert whole.log_density.mean() < single.log_density.mean() - 0.3
 
 

@@ -53,7 +53,9 @@ def test_the_bounds_hold_without_any_product(seed, monkeypatch):
 
 def test_a_rough_table_is_predicted_from_neighbours(local, tmp_path):
     kernel, noise, centred = local.kernel_, local.noise_variance_, ROUGH - local.mean_
-    assert local.evidence_.method == "neighbours" and "error is unknown" in local.summary()
+    assert local.evidence_.method == "neighbours" and "error is unknown" in local.summary(
+        details=True
+    )
     assert local.evidence_.estimate == pytest.approx(dense_evidence(kernel, noise, centred), abs=5)
     solved = np.linalg.solve(kernel(X) + noise * np.eye(len(X)), kernel(X, NEW))
     exact = kernel(NEW) - kernel(NEW, X) @ solved
@@ -73,7 +75,9 @@ def test_a_loose_bound_is_not_mistaken_for_a_model_of_noise():
         GPRegressor(kernel="matern12"), NO_PRODUCTS, local_inducing=16, long_subset=500
     ).fit(X, ROUGH)
     assert gp.evidence_.lower < -2 * len(X) and gp.noise_variance_ < 0.05 * ROUGH.var()
-    assert "without a useful bound" in gp.summary() and "proven" not in gp.summary()
+    assert "without a useful bound" in gp.summary(details=True) and "proven" not in gp.summary(
+        details=True
+    )
 
 
 def test_a_long_table_has_one_posterior_and_a_close_bound():

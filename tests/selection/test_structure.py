@@ -39,7 +39,7 @@ def test_a_trend_and_a_season_whose_overtone_is_stronger(even):
     t = np.linspace(0, 50, 160) if even else np.random.default_rng(0).uniform(0, 50, 160)
     gp = GPRegressor().fit(t[:, None], truth(t) + 0.1 * noise(160))
     assert periods(gp) == pytest.approx([5], abs=0.02)
-    assert "above a plain kernel" in gp.summary()
+    assert "above a plain kernel" in gp.summary(details=True)
     assert error(gp, t[:, None] + 50, truth(t + 50)) < 0.2
 
 
@@ -49,7 +49,9 @@ def test_a_growing_season_on_dates(tmp_path):
     y = (100 + 2.5 * months) * (1 + 0.15 * np.sin(2 * np.pi * months / 12)) + 4 * noise(168)
     GPRegressor().fit(frame[:144], y[:144]).save(tmp_path / "m")
     gp = load(tmp_path / "m")
-    assert "season(month)" in gp.summary() and "period 365.2 days" in gp.summary()
+    assert "season(month)" in gp.summary(details=True) and "period 365.2 days" in gp.summary(
+        details=True
+    )
     assert periods(gp) == pytest.approx([365.25], abs=1.5)
     assert error(gp, frame[144:], y[144:]) < 10
 
@@ -95,7 +97,7 @@ def test_a_season_that_differs_between_groups():
     y = np.append(np.sin(2 * np.pi * t / 7), 3 + 2 * np.sin(2 * np.pi * (t + 2) / 7))
     gp = GPRegressor().fit(X, y + 0.1 * noise(140, 1))
     assert error(gp, X.assign(t=X["t"] + 14), y) < 0.15
-    assert "no effect" not in gp.summary()
+    assert "no effect" not in gp.summary(details=True)
 
 
 def test_uneven_rows_show_a_period_shorter_than_their_spacing():

@@ -41,7 +41,7 @@ def test_a_loaded_model_is_the_same_model(method, time_limit, tmp_path):
     gp.save(tmp_path / "m")
     loaded = load(tmp_path / "m")
     assert loaded.get_params() == gp.get_params()
-    assert loaded.summary() == gp.summary()
+    assert loaded.summary(details=True) == gp.summary(details=True)
     assert repr(loaded.evidence_) == repr(gp.evidence_)
     for option in ("return_std", "return_cov"):
         np.testing.assert_equal(*(m.predict(frame + 0.1, **{option: True}) for m in (loaded, gp)))
@@ -134,7 +134,7 @@ def test_format_1_still_opens(name):
     mean, std = gp.predict(new, return_std=True, noise_variance=0.01 if name == "known" else None)
     np.testing.assert_allclose([mean, std], expected[name]["prediction"], rtol=1e-7)
     assert gp.evidence_.lower == expected[name]["lower"]
-    assert f"{60 if name == 'table' else 30} rows" in gp.summary()
+    assert f"{60 if name == 'table' else 30} rows" in gp.summary(details=True)
 
 
 def test_format_1_says_what_it_lacks_and_can_be_saved_again(tmp_path):
@@ -150,7 +150,7 @@ def test_format_2_still_opens(name):
     new = pd.DataFrame(expected["inputs"]) if name == "seasonal" else expected["inputs"]
     np.testing.assert_allclose(gp.predict(new, return_std=True), expected["prediction"], rtol=1e-7)
     assert gp.leave_one_out().log_density.sum() == pytest.approx(expected["left_out"])
-    assert ("4 rows added" in gp.summary()) == (name == "seasonal")
+    assert ("4 rows added" in gp.summary(details=True)) == (name == "seasonal")
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_format_3_still_opens(name):
     found = gp.predict_proba(new) if hasattr(gp, "classes_") else gp.predict(new, return_std=True)
     np.testing.assert_allclose(found, expected[name]["prediction"], rtol=1e-7)
     assert gp.evidence_.lower == expected[name]["lower"]
-    assert "24 rows" in gp.summary()
+    assert "24 rows" in gp.summary(details=True)
 
 
 @pytest.mark.parametrize("name", ["classes", "inducing", "polya_gamma", "columns"])
@@ -177,7 +177,7 @@ def test_format_4_still_opens(name):
     np.testing.assert_allclose(found, expected["prediction"], rtol=1e-6, atol=1e-9)
     assert (gp.invariances_, gp.symmetry_) == (expected["invariances"], expected["symmetry"])
     assert gp.evidence_.lower == expected["lower"]
-    assert "Gain" in gp.summary()
+    assert "Gain" in gp.summary(details=True)
 
 
 @pytest.mark.parametrize("name", ["deep", "global", "classes", "tick", "two_convolutions"])
@@ -192,7 +192,7 @@ def test_format_5_still_opens(name):
         found, expected["prediction"], rtol=1e-3 if "conv" in name or name == "tick" else 1e-6
     )
     assert gp.evidence_.elbo == expected["elbo"]
-    assert f"Layer {expected['layers']}" in gp.summary()
+    assert f"Layer {expected['layers']}" in gp.summary(details=True)
 
 
 @pytest.mark.parametrize("name", ["local", "streamed"])
@@ -202,7 +202,7 @@ def test_format_4s_long_tables_still_open(name):
     found = gp.predict(np.array(expected["inputs"]), return_std=True)
     np.testing.assert_allclose(found, expected["prediction"], rtol=1e-6)
     assert gp.evidence_.lower == expected["lower"]
-    assert f"{expected['rows']:,} rows" in gp.summary()
+    assert f"{expected['rows']:,} rows" in gp.summary(details=True)
 
 
 @pytest.mark.parametrize(
@@ -214,7 +214,11 @@ def test_an_old_file_is_whole_once_it_is_saved_in_todays_format(path, tmp_path):
     old = load(path, transforms=Offset())
     old.save(tmp_path / "once")
     (new := load(tmp_path / "once", transforms=Offset())).save(tmp_path / "twice")
-    assert (new.summary(), repr(new), new.evidence_) == (old.summary(), repr(old), old.evidence_)
+    assert (new.summary(details=True), repr(new), new.evidence_) == (
+        old.summary(details=True),
+        repr(old),
+        old.evidence_,
+    )
     _, *once = container.read(tmp_path / "once")
     _, *twice = container.read(tmp_path / "twice")
     assert once[0] == twice[0] and all(

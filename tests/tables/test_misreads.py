@@ -454,7 +454,7 @@ def test_arrows_dictionaries_of_numbers_are_categories():
     arrow = pytest.importorskip("pyarrow")
     table = arrow.table({"shop": arrow.array([7, 30, 12] * 5).dictionary_encode()})
     for X in (table, table.to_pandas(types_mapper=pd.ArrowDtype)):
-        assert "shop (3)" in GPRegressor(kernel="se").fit(X, [1, 5, 9] * 5).summary()
+        assert "shop (3)" in GPRegressor(kernel="se").fit(X, [1, 5, 9] * 5).summary(details=True)
 
 
 WHOLE = [2**60 + 1, 2**60 + 2, None] * 8

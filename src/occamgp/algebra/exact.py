@@ -30,7 +30,7 @@ def factorise(tiles: Tiles, points: Tensor, noise: Tensor) -> Tensor:
     for _ in tiles.run(fill, _strips(len(points))):
         pass
     matrix.diagonal().add_(noise)
-    return dense.cholesky(matrix, threaded=True)
+    return dense.cholesky(matrix)
 
 
 def extend(leading: Tensor, tiles: Tiles, points: Tensor, noise: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ def covariance_gradient(model: FiniteGP, weights: Tensor) -> Vector:
 def objective(model: FiniteGP) -> Evaluation:
     """The evidence and its gradient, -sum((Kh^-1 - a a') * dKh) / 2 with a = Kh^-1 y."""
     value, factor, weights = _solve(model)
-    inverse = dense.inverse_lower(factor, threaded=True)
+    inverse = dense.inverse_lower(factor)
 
     of_logdet = covariance_gradient(model, inverse)
     through_weights, curvature = model.derivatives(

@@ -12,7 +12,7 @@ from torch import Tensor
 from occamgp.algebra import exact, state_space
 from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.observed import Observed
-from occamgp.algebra.posterior import Posterior
+from occamgp.algebra.posterior import InducingPosterior, Posterior
 from occamgp.algebra.systems import System
 from occamgp.algebra.vecchia import AT_ONCE, near_and_far, without_itself
 from occamgp.numerics import dense
@@ -56,7 +56,7 @@ def exactly(model: FiniteGP) -> Errors:
         return in_time(model, model.system)
     factor = exact.factorise(model.tiles, model.points, model.noise)
     weights = dense.cholesky_solve(factor, model.targets[:, None])[:, 0]
-    deviations = dense.inverse_lower(factor, threaded=True).diagonal().rsqrt()
+    deviations = dense.inverse_lower(factor).diagonal().rsqrt()
     return Errors(weights * deviations, deviations)
 
 
@@ -76,6 +76,22 @@ def locally(model: FiniteGP, sample: int, neighbours: int) -> Errors:
     return Errors.joined(map(some, chunks(min(sample, size), AT_ONCE // count)))
 
 
+def by_leverage(model: FiniteGP, posterior: InducingPosterior, sample: int) -> Errors:
+    """As `exactly` for `sample` rows, from how far each moves its own mean in this posterior.
+
+    For a variational mean that is exact at fixed inducing points. An exact mean also follows what
+    those leave unexplained, which is taken to be independent from row to row.
+    """
+    tiles, points, noise = model.tiles, model.points[:sample], model.noise[:sample]
+    mean, variance = posterior.marginal(tiles, points)
+    moved = posterior.responsive(tiles, points)
+    unexplained = (variance - moved).clamp(min=0)
+    own = noise + unexplained * (len(posterior.inputs) != len(posterior.inducing))
+    spread = own / (1 - (moved / own).clamp(max=_MOST_LEVERAGE))
+    deviations = (spread + noise + unexplained - own).sqrt()
+    return Errors((model.targets[:sample] - mean) * spread / noise / deviations, deviations)
+
+
 def _members(groups: Tensor) -> list[Tensor]:
     return list(groups.argsort(stable=True).split(groups.unique(return_counts=True)[1].tolist()))
 
@@ -84,7 +100,7 @@ def groups_exactly(model: FiniteGP, groups: Tensor) -> Errors:
     """Of each merged row, given all those that have another number among the `groups` (N,)."""
     factor = exact.factorise(model.tiles, model.points, model.noise)
     weights = dense.cholesky_solve(factor, model.targets[:, None])[:, 0]
-    inverse = dense.mirrored(dense.inverse_lower(factor, threaded=True))
+    inverse = dense.mirrored(dense.inverse_lower(factor))
     errors, deviations = torch.empty_like(weights), torch.empty_like(weights)
     for rows in _members(groups):
         covariance = torch.cholesky_inverse(dense.cholesky(inverse[rows[:, None], rows]))

@@ -50,7 +50,7 @@ def _solve(model: FiniteGP, targets: Tensor) -> tuple[float, Tensor, Tensor]:
     weights = dense.cholesky_solve(factor, targets)
     quadratic, logdet = float((weights * targets).sum()), dense.log_determinant(factor)
     value = _evidence(model, quadratic, logdet, targets.shape[1])
-    return value, weights, dense.inverse_lower(factor, threaded=True)
+    return value, weights, dense.inverse_lower(factor)
 
 
 def _information(model: FiniteGP, weights: Tensor, inverse: Tensor) -> Vector | None:

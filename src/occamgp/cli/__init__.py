@@ -24,6 +24,9 @@ app = typer.Typer(
 
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Details = Annotated[
+    bool, typer.Option("--details", help="Also print the kernel, the method and the bounds.")
+]
 Force = Annotated[
     bool, typer.Option("--force", help="Replace a file that is not an earlier output of its kind.")
 ]
@@ -204,6 +207,7 @@ def fit(
     ] = None,
     device: Device = "auto",
     seed: Seed = 0,
+    details: Details = False,
     json: Json = False,
     quiet: Quiet = False,
     sheet: Sheet = None,
@@ -215,7 +219,7 @@ def fit(
     not_missing: NotMissing = None,
     number_repeats: NumberRepeats = False,
 ) -> None:
-    """Fit a model, print its evidence and save it. Ctrl-C saves the best model so far."""
+    """Fit a model, print a summary and save it. Ctrl-C saves the best model so far."""
     from occamgp.cli.deep import deep_options
     from occamgp.cli.fit import Roles, fit_file
 
@@ -254,6 +258,7 @@ def fit(
         policy=context.obj,
         force=force,
         as_json=json,
+        details=details,
     )
 
 
@@ -443,6 +448,7 @@ def invariances(
     time_limit: TimeLimit = None,
     device: Device = "auto",
     seed: Seed = 0,
+    details: Details = False,
     json: Json = False,
     quiet: Quiet = False,
 ) -> None:
@@ -453,7 +459,17 @@ def invariances(
     options: dict[str, Any] = {"transforms": transforms or [], "symmetry": symmetry or []}
     options |= {"time_limit": time_limit, "device": device, "random_state": seed}
     options["verbose"] = not quiet
-    learn_from(path, (inputs, labels), task, output, report, options, force=force, as_json=json)
+    learn_from(
+        path,
+        (inputs, labels),
+        task,
+        output,
+        report,
+        options,
+        force=force,
+        as_json=json,
+        details=details,
+    )
 
 
 @app.command()

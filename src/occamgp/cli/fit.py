@@ -296,6 +296,7 @@ def fit_file(
     policy: Policy,
     force: bool,
     as_json: bool,
+    details: bool,
 ) -> None:
     """`deep` holds a deep GP's own options, and is otherwise empty."""
     rank, ranks = launched()
@@ -333,7 +334,7 @@ def fit_file(
                 "output": str(output),
             }
             if not as_json:
-                print(f"{gp.summary()}\n{'Saved':<14}{output}", flush=True)
+                print(f"{gp.summary(details=details)}\n{'Saved':<14}{output}", flush=True)
             try:
                 if certify and sys.exc_info()[0] is None:
                     facts |= _certified(gp, options["random_state"], silent=as_json)

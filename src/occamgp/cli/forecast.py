@@ -20,6 +20,7 @@ from occamgp.cli.columns import names_in, tell
 from occamgp.cli.fit import Roles, read_training
 from occamgp.cli.outputs import check_outputs, opened
 from occamgp.errors import InputError
+from occamgp.numerals import rounded
 from occamgp.policy import Policy
 from occamgp.runtime.machine import Memory
 from occamgp.tables.cells import Cells
@@ -144,7 +145,8 @@ def _backtest_note(frames: list[pl.DataFrame], level: float) -> str:
     )
     return (
         f"In {counted(len(scores), 'forecast')} from earlier origins, the mean error was "
-        f"{error:.4g}, against {naive:.4g} for the seasonal naive forecast. The {100 * level:.3g}% "
+        f"{rounded(error, 4)}, against {rounded(naive, 4)} for the seasonal naive forecast. "
+        f"The {100 * level:.3g}% "
         f"intervals held {held:.0%} of {counted(int(scores['rows'].sum()), 'row')}."
     )
 

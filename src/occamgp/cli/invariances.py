@@ -52,6 +52,7 @@ def learn_from(
     *,
     force: bool,
     as_json: bool,
+    details: bool,
 ) -> None:
     check_outputs([path], force=force, model=output, report=report)
     one_of("--task", task, ("auto", "regression", "classification"))
@@ -88,7 +89,7 @@ def learn_from(
         save_model(gp, output)
     facts = gp.model_.facts() | {"notes": notices, "output": output and str(output)}
     saved = f"\n{'Saved':<14}{output}" * (output is not None)
-    print(json.dumps(facts) if as_json else gp.summary() + saved, flush=True)
+    print(json.dumps(facts) if as_json else gp.summary(details=details) + saved, flush=True)
     if gp.stop_reason_ == INTERRUPTED:
         raise KeyboardInterrupt
     if report is not None:  # last, so that nothing here can cost the user the ranges

@@ -72,9 +72,13 @@ class Estimator(BaseEstimator, Generic[Model]):
         tags.input_tags.allow_nan = self._takes_gaps
         return tags
 
-    def summary(self) -> str:
-        """What was chosen, why the fit stopped, and what to worry about."""
-        return self.model_.summary()
+    def summary(self, *, details: bool = False) -> str:
+        """The typical error, whether the intervals hold, what was found, and any warnings.
+
+        Args:
+            details: Also give the kernel, the method, the bounds and why the fit stopped.
+        """
+        return self.model_.summary(details=details)
 
     def report(self, path: str | os.PathLike[str] | None = None) -> str:
         """One self-contained HTML page about the fit, which is also written to `path` if given."""

@@ -40,7 +40,7 @@ from occamgp.tiles import tiles_for
 
 _UNRELATED = 0.3  # a correlation, at which the nearest row explains under a tenth of the variance
 _FEW_ROWS = 5  # of a class
-_CONSTANT = "The target is constant, so the standard deviations mean little."
+_CONSTANT = "The target is constant, so the standard deviations mean little; check that column."
 _POOR_FIT = "The targets may vary more, or less, than this likelihood allows; try another."
 _OTHER_NOISE = (
     "The errors may be far from normal, or vary in a way that this model lacks; look at the "
@@ -48,20 +48,15 @@ _OTHER_NOISE = (
 )
 
 
-_INTERVALS = {0.95: (0.92, 0.98), 0.5: (0.35, 0.65)}  # the coverages that pass without a warning
-
-
 def _calibration(
     coverage: dict[float, float], rows: int, remedy: str, *, noise_free: bool = False
 ) -> Iterator[str]:
     for level, share in coverage.items():
-        least, most = _INTERVALS[level]
-        chance = math.sqrt(level * (1 - level) / rows)
-        narrow = share < min(least, level - 3 * chance)
-        if narrow or (share > max(most, level + 3 * chance) and not noise_free):
+        verdict = scores.verdict_on(level, share, rows)
+        if verdict == "narrow" or (verdict and not noise_free):
             yield (
                 f"Leave-one-out calibration is poor: {share:.1%} of rows lie in their {level:.0%} "
-                f"interval, so it is too {'narrow' if narrow else 'wide'}. {remedy}"
+                f"interval, so it is too {verdict}. {remedy}"
             )
             return
 
@@ -116,12 +111,15 @@ def _noise(best: Trained, model: FiniteGP, floor: float, floored: int) -> Iterat
     ):
         if repeats and float(data.scatter.sum()) <= floor * repeats:
             yield (
-                f"The {at_floor}: {counted(repeats, 'row')} repeat another exactly, target "
+                f"The {at_floor}: in {counted(repeats, 'case')} a row repeats another, target "
                 "included, which inflates the evidence. If they are copies and not new "
                 "measurements, remove the repeated rows."
             )
         else:
-            yield f"The {at_floor}: the model takes the targets to be free of noise."
+            yield (
+                f"The {at_floor}: the model takes the targets to be free of noise. That is right "
+                "for a simulation; for measurements, check that no input gives the target away."
+            )
 
 
 def _explanation(selection: Selection, model: FiniteGP) -> Iterator[str]:
@@ -129,17 +127,19 @@ def _explanation(selection: Selection, model: FiniteGP) -> Iterator[str]:
     best, noise, rows = selection.best, model.noise, model.data.rows
     if isinstance(model.gp.mean, FunctionMean):  # which may itself explain the target
         return
-    only_noise = model.evidence(float((model.targets**2 / noise).sum()), float(noise.log().sum()))
+    quadratic = float((model.targets**2 / noise).sum())
+    only_noise = model.evidence(quadratic, float(noise.log().sum()))
     if not model.gp.noise.known:
-        common = -0.5 * rows * (math.log(2 * math.pi * selection.task.scales.target) + 1)
-        only_noise = max(only_noise, common)
+        # At its best level, with any outliers and curves as they are.
+        size = (quadratic + float((model.data.scatter / model.levels).sum())) / rows
+        only_noise += 0.5 * rows * (size - 1 - math.log(max(size, 1e-300)))
     if (
         not best.cut_short
         and best.inferred.evidence.estimate + selection.average.gain < only_noise - math.log(rows)
     ):
         yield (
             "The model does little or no better than one that explains everything as noise: these "
-            "inputs may say nothing of the target."
+            "inputs may say nothing of the target. Look for others, or add rows."
         )
 
 
@@ -150,7 +150,7 @@ def _mixture_coverage(selection: Selection) -> tuple[dict[float, float], int]:
     ]
     found = scores.without_each_row([each.weight for each in components], errors)
     needed = np.abs(2 * found.cdf(np.zeros(len(task.data))) - 1)
-    return {level: float(np.mean(needed <= level)) for level in _INTERVALS}, len(needed)
+    return {level: float(np.mean(needed <= level)) for level in scores.INTERVALS}, len(needed)
 
 
 def _unresolved(model: FiniteGP, policy: Policy) -> float:
@@ -228,7 +228,7 @@ def class_warnings(found: Classes) -> Iterator[str]:
     if gains.sum() < 2 + 2 * gains.std() * len(gains) ** 0.5:
         yield (
             "The model does little or no better than the classes' frequencies: these inputs "
-            "may say nothing of the class."
+            "may say nothing of the class. Look for others, or add rows."
         )
 
 

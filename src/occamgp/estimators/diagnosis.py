@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from occamgp.algebra.projection import JITTERS
 from occamgp.estimators.checking import Checked
 from occamgp.fitted.target import Diagnostics
 from occamgp.inference.state_space import StateSpace
 from occamgp.kernels.base import parts_of
 from occamgp.kernels.text import unparse
 from occamgp.likelihoods.gaussian import NOISE_FLOOR, Gaussian
+from occamgp.numerals import rounded
 from occamgp.parameters import LENGTHSCALE, NOISE, VARIANCE
 from occamgp.runtime.budget import TOLERANCE
 from occamgp.runtime.run import Run
@@ -26,16 +26,17 @@ _FILTER = "a compiled Kalman filter"
 def _limits(selection: Selection, names: list[str]) -> Iterator[str]:
     best, flags = selection.best, selection.task.flags
     meanings = {
-        (LENGTHSCALE, False): "the model relates only equal values",
-        (LENGTHSCALE, True): "the model sees no effect",
-        (VARIANCE, False): "the kernel explains nothing",
-        (VARIANCE, True): "the target is close to a trend or a sum of separate effects; "
-        "far from the data, the standard deviations mean little",
-        (NOISE, True): "the kernel may be fixed at values that do not suit the data",
+        (LENGTHSCALE, False): "the model relates only equal values. If those are codes, name the "
+        "column in categorical",
+        (LENGTHSCALE, True): "the model sees no effect. You can leave that out",
+        (VARIANCE, False): "the kernel explains nothing. Try another, or other inputs",
+        (VARIANCE, True): "the target is close to a trend or a sum of separate effects. Far from "
+        "the data the standard deviations mean little, so stay near it or try mean='linear'",
+        (NOISE, True): "the kernel may be fixed at values that do not suit the data. Free them",
     }
     if len(list(parts_of(best.inferred.gp.kernel, list(range(len(names)))))) > 1:
         del meanings[LENGTHSCALE, True]  # another part may well see that input
-        meanings[VARIANCE, False] = "one of the kernel's parts explains nothing"
+        meanings[VARIANCE, False] = "one of the kernel's parts explains nothing. You can drop it"
     if selection.task.data.classes:  # those that do not overlap take it as high as it may go
         del meanings[VARIANCE, True]
     for (role, upper), meaning in meanings.items():
@@ -51,18 +52,21 @@ def _limits(selection: Selection, names: list[str]) -> Iterator[str]:
 def _shortfalls(best: Trained, run: Run) -> Iterator[str]:
     if best.noise_raised:
         yield (
-            f"The noise variance was held above {best.inferred.gp.noise.variance:.3g} or so, "
-            "because the covariance matrix could not be factorised with less."
+            f"The noise variance was held above {rounded(best.inferred.gp.noise.variance)} or so, "
+            "because the covariance matrix could not be factorised with less. For closer fits, "
+            "try a rougher kernel such as matern52."
         )
-    if best.inferred.jitter > JITTERS[0]:
-        yield "The inducing points needed extra jitter; the bounds still hold."
     if not best.within:
         yield (
             f"The tolerance of {run.tolerance:g} nats per row was not reached, so the model "
-            "may be further from the exact GP than you asked; the bounds still hold."
+            "may be further from the exact GP than you asked; the bounds still hold. If the "
+            "errors and intervals serve you, go on; otherwise allow more time or give fewer rows."
         )
     if best.cut_short:
-        yield "Training ended before it converged; better hyperparameters may exist."
+        yield (
+            "Training ended before it converged, so a better model may exist; raise or remove "
+            "any time_limit."
+        )
 
 
 def _thinned(record: list[Any]) -> list[Any]:

@@ -16,6 +16,7 @@ from occamgp.fitted.summary import (
     in_lines,
     printable,
 )
+from occamgp.numerals import rounded
 from occamgp.runtime import budget
 from occamgp.tables.layout import UNUSED
 from occamgp.tables.table import counted
@@ -81,9 +82,10 @@ def _lines(model: DeepModel) -> Lines:
         yield f"Layer {number + 1}", _layer_words(model, number)
     if model.classes is None:
         variance = model.noise_variance
-        yield "Noise", f"variance {variance:.4g} (standard deviation {variance**0.5:.4g})"
-    else:
-        yield from class_lines(model.classes, model.counts)
+        yield (
+            "Noise",
+            f"variance {rounded(variance, 4)} (standard deviation {rounded(variance**0.5, 4)})",
+        )
     yield "Method", f"{model.evidence.method}, {counted(model.course.steps, 'step')}"
     yield "Evidence", f"ELBO {_bound_in_words(model.evidence)} nats; the evidence lies above that"
     if len(model.depths) > 1:
@@ -93,6 +95,18 @@ def _lines(model: DeepModel) -> Lines:
     yield "Stopped", f"{model.course.stop_reason}: {_STOPS[model.course.stop_reason]}"
 
 
+def _overview(model: DeepModel, kind: str) -> Lines:
+    yield "Error", "not measured, as these models cannot leave rows out; test it on new ones"
+    layers = counted(model.architecture.layers, "layer")
+    yield "Model", f"a {kind}GP of {layers}" + ", chosen by its evidence" * (len(model.depths) > 1)
+    if model.classes is None:
+        yield "Found", f"noise of about {rounded(model.noise_variance**0.5)}"
+    else:
+        yield from class_lines(model.classes, model.counts)
+    if (reason := model.course.stop_reason) in (budget.INTERRUPTED, budget.TIME_LIMIT):
+        yield "Cut short", STOPS[reason]
+
+
 def section(model: DeepModel, data_lines: Lines) -> Section:
     layers, images = model.architecture.layers, len(model.architecture.shape) > 1
     kind = "convolutional " if images else "deep " * (layers > 1)
@@ -100,7 +114,8 @@ def section(model: DeepModel, data_lines: Lines) -> Section:
     return Section(
         title=printable(model.name),
         model=f"A {kind}Gaussian process of {counted(layers, 'layer')}, fitted to {rows}.",
-        evidence=f"The bound on its evidence is {_bound_in_words(model.evidence)} nats.",
-        lines=[*data_lines, *_lines(model)],
+        lines=[*_overview(model, kind), *data_lines],
+        evidence=f"at least about {model.evidence.elbo:,.1f} nats; higher is better",
+        details=list(_lines(model)),
         warnings=model.warnings,
     )

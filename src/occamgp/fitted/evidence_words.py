@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from occamgp.evidence import Evidence
+from occamgp.evidence import Evidence, best_known
 from occamgp.fitted.target import TargetModel
 from occamgp.inference import methods
 from occamgp.likelihoods.one_hot import OneHot
@@ -59,6 +59,21 @@ def proven_in_words(evidence: Evidence, digits: int) -> str:
 def certificate_in_words(evidence: Evidence) -> str:
     ends = f"{evidence.probable_lower:,.2f} and {evidence.probable_upper:,.2f}"
     return f"between {ends} nats, except with probability {evidence.risk:g}"
+
+
+def evidence_in_a_line(evidence: Evidence) -> str:
+    bounded = is_useful(evidence, evidence.lower) and evidence.lower > -math.inf
+    if evidence.stderr == 0:
+        words = f"{evidence.estimate:,.1f}"
+    elif is_from_below(evidence) or math.isnan(evidence.estimate):
+        proven = bounded and not evidence.elbo > evidence.lower + 0.05
+        words = (
+            f"at least {evidence.lower:,.1f}" if proven else f"about {best_known(evidence):,.1f}"
+        )
+    else:
+        words = f"about {evidence.estimate:,.1f}"
+        words += f" and at least {evidence.lower:,.1f}" * bounded
+    return f"{words} nats; for one target, higher is better"
 
 
 def evidence_lines(evidence: Evidence) -> Iterator[tuple[str, str]]:

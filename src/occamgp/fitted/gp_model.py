@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from occamgp import checks
 from occamgp.errors import InputError
 from occamgp.evidence import Evidence, total
-from occamgp.fitted import gp_words
+from occamgp.fitted import gp_words, overview
 from occamgp.fitted.averaged import MixturePredictive, MixturePredictor
 from occamgp.fitted.jointly import across_targets
 from occamgp.fitted.model import Spread, TableModel, one_or_all
@@ -76,7 +76,9 @@ class GPModel(TableModel):
         return total(found) if found else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "predictors"}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("predictors", "_said")
+        }
 
     def predictives(
         self, encoded: Floats, spread: Spread, *, latent: bool, known: Floats | None = None
@@ -117,8 +119,12 @@ class GPModel(TableModel):
                 constant[column] = np.isnan(low) or is_constant(low, high)
         return constant
 
+    @cached_property
+    def _said(self) -> list[Section]:
+        return [overview.section(self, index) for index in range(len(self.targets))]
+
     def sections(self) -> list[Section]:
-        return [gp_words.section(self, target) for target in self.targets]
+        return self._said
 
     def facts(self) -> dict[str, Any]:
         each = [gp_words.facts(self.layout, target) for target in self.targets]

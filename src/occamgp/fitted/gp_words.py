@@ -1,4 +1,4 @@
-"""A table's GP in plain words: what was chosen, and why the fit stopped."""
+"""The details of a table's GP: its kernel, noise and method, and why the fit stopped."""
 
 from __future__ import annotations
 
@@ -9,22 +9,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from occamgp.algebra.posterior import LocalPosterior
-from occamgp.conditions import CENSORED
 from occamgp.evidence import best_known
 from occamgp.fitted.evidence_words import (
     OF_CODES,
-    STOPS,
-    evidence_from_below,
     evidence_lines,
     is_from_below,
-    proven_in_words,
     stop_in_words,
 )
 from occamgp.fitted.summary import (
     Lines,
-    Section,
-    class_lines,
-    column_lines,
     in_lines,
     length_in_words,
     printable,
@@ -32,9 +25,9 @@ from occamgp.fitted.summary import (
 )
 from occamgp.fitted.target import Classes, TargetModel
 from occamgp.kernels import text
-from occamgp.kernels.base import Kernel, Sum, terms_of
+from occamgp.kernels.base import Kernel
 from occamgp.kernels.loadings import Loadings
-from occamgp.kernels.parametrised import Parametrised, written
+from occamgp.kernels.parametrised import Parametrised
 from occamgp.kernels.ranked import Ranked, has_ranks
 from occamgp.kernels.stationary import BY_NAME, Stationary
 from occamgp.kernels.temporal import Season, Temporal
@@ -43,51 +36,18 @@ from occamgp.likelihoods.classes import Softmax
 from occamgp.likelihoods.named import name_of
 from occamgp.likelihoods.one_hot import OneHot
 from occamgp.model.means import Mean
+from occamgp.numerals import rounded
 from occamgp.parameters import Vector
-from occamgp.runtime import budget
-from occamgp.runtime.budget import INTERRUPTED
-from occamgp.tables.layout import UNUSED, Layout
+from occamgp.tables.layout import Layout
 from occamgp.tables.table import counted
 
 if TYPE_CHECKING:
     from occamgp.fitted.gp_model import GPModel
 
 
-def _data_lines(model: GPModel, target: TargetModel) -> Lines:
-    rows, distinct, features = (
-        target.evidence.rows,
-        target.diagnostics.distinct_rows,
-        target.features,
-    )
-    data = counted(rows, "row") + (f" ({distinct:,} distinct)" if 0 < distinct < rows else "")
-    used = np.array([column.kind != UNUSED for column in model.layout.columns])
-    yield "Data", f"{data}, {counted(int(used.sum()), 'input')}, target {printable(target.name)}"
-    if sampled := target.diagnostics.sampled_rows:
-        yield (
-            "",
-            f"streamed; the kernel, the gaps and the calibration are from {sampled:,} random rows",
-        )
-    if copies := len(target.copies):
-        yield "", f"{counted(copies, 'row')} left out as copies of others, target included"
-    rows += copies
-    if rows < model.rows and not (sampled and target.diagnostics.stop_reason == INTERRUPTED):
-        yield "", f"{counted(model.rows - rows, 'row')} with a missing target left out"
-    if model.training is not None and (given := model.training.conditions.columns):
-        sides = given.get(CENSORED, np.empty(0))
-        words = [
-            f"{name} ({np.count_nonzero(sides):,} rows)" if name == CENSORED else name
-            for name in given
-        ]
-        yield from in_lines("Rows have", words)
-    if added := target.diagnostics.added_rows:
-        stale = "; the calibration is from before" * target.is_gaussian
-        yield "", f"{counted(added, 'row')} added without training{stale}"
-    names = np.array([printable(name) for name in model.layout.names], dtype=object)
-    yield from in_lines("Constant", names[used & model.constant_columns(target)].tolist())
-    gaps = [
-        f"{name} ({count:,})" for name, count in zip(names, features.gaps, strict=True) if count
-    ]
-    yield from in_lines("Missing", gaps)
+def _listed(values: Vector) -> str:
+    words = ", ".join(rounded(value, 4) for value in values.ravel())
+    return f"[{words}]" if values.ndim else words
 
 
 def _per_input(
@@ -108,7 +68,7 @@ def _part_values(
 ) -> Iterator[str]:
     if not isinstance(part, Parametrised) or isinstance(part, Loadings):
         for name, parameter in part.named_parameters():
-            yield f"{name} {written(parameter.detach().cpu().numpy())}"
+            yield f"{name} {_listed(parameter.detach().cpu().numpy())}"
         return
     if isinstance(part, Season):
         yield f"period {length_in_words(part.period, units_of(model.layout, columns[0]))}"
@@ -123,7 +83,7 @@ def _part_values(
             pairs = _per_input(model, target, values, columns, lengths=lengths)
             yield from (pair if i else f"{name}: {pair}" for i, pair in enumerate(pairs))
         elif values != 1 or name not in part.fixed_names():  # a factor's variance of 1 says nothing
-            yield f"{name} {written(values)}"
+            yield f"{name} {_listed(values)}"
 
 
 def _direction(kernel: Stationary, names: list[str]) -> list[str]:
@@ -134,21 +94,23 @@ def _direction(kernel: Stationary, names: list[str]) -> list[str]:
     axes, sizes, _ = np.linalg.svd(lengths[:, None] * [[1, 0], [kernel.log_of("skew").item(), 1]])
     angle = (math.degrees(math.atan2(axes[1, 0], axes[0, 0])) + 90) % 180 - 90
     turn = f"{angle:.0f} degrees from {printable(names[plane[0]])} to {printable(names[plane[1]])}"
-    return [f"turned: {sizes[0]:.4g} at {turn}", f"{sizes[1]:.4g} across that"]
+    return [f"turned: {rounded(sizes[0], 4)} at {turn}", f"{rounded(sizes[1], 4)} across that"]
 
 
 def _kernel_lines(model: GPModel, target: TargetModel) -> Lines:
     kernel, names = target.gp.kernel, target.features.input_names(model.layout)
     parts, name = text.labelled_parts(kernel, len(names)), text.unparse(kernel, names)
     if isinstance(kernel, Stationary) and name in BY_NAME:
-        yield "Kernel", f"{name}, variance {kernel.variance:.4g}"
+        yield "Kernel", f"{name}, variance {rounded(kernel.variance, 4)}"
         pairs = _per_input(model, target, kernel.lengthscale, parts[0][2], lengths=True)
         if tied := len(target.diagnostics.tied):
             shared = kernel.lengthscale[target.diagnostics.tied]
             words = f"shared by {counted(tied, 'input')}"
             alike = np.ptp(shared) < 1e-6 * shared[0]
             pairs.append(
-                f"{shared[0]:.4g} {words}" if alike else f"one {words}, each in units of its spread"
+                f"{rounded(shared[0], 4)} {words}"
+                if alike
+                else f"one {words}, each in units of its spread"
             )
         yield from in_lines("Lengthscales", [*pairs, *_direction(kernel, names)])
     else:
@@ -180,49 +142,33 @@ def _kernel_lines(model: GPModel, target: TargetModel) -> Lines:
         )
 
 
-def _related_lines(model: GPModel, target: TargetModel) -> Lines:
-    """The prior correlations of the functions at one input, without their unknown levels."""
-    if (code := target.features.code) is None:
-        return
-    same = target.posterior.centre.repeat(len(model.targets), 1)
-    same[:, -1] = same.new_tensor(range(len(same)))
-    covariance = Sum(terms_of(target.gp.kernel)[:-1])(same).detach().cpu().numpy()
-    found = covariance[code] / np.sqrt(covariance.diagonal() * covariance[code, code] + 1e-300)
-    pairs = zip(model.target_names, found, strict=True)
-    words = [
-        f"{value:.2f} with {printable(name)}" for i, (name, value) in enumerate(pairs) if i != code
-    ]
-    yield from in_lines("Correlation", words)
-
-
 def _noise(target: TargetModel) -> str:
     noise = target.gp.noise
-    words = f"variance {noise.variance:.4g}"
+    words = f"variance {rounded(noise.variance, 4)}"
     if noise.per_row is not None:
-        words = f"variance from {np.nanmin(noise.per_row):.4g} to {np.nanmax(noise.per_row):.4g}"
+        least, most = (rounded(end(noise.per_row), 4) for end in (np.nanmin, np.nanmax))
+        words = f"variance from {least} to {most}"
     words += ", as given" if noise.known else ", varying with the inputs" * any(noise.form.curves)
     words += ", and more where an input is missing" * bool(noise.form.gaps)
     floor = max(target.diagnostics.noise_floor, noise.resolution**2 / 12)
     rounding = f", from rounding to {noise.resolution:g}" * (floor > target.diagnostics.noise_floor)
-    return f"{words} (floor {floor:.2g}{rounding})"
+    return f"{words} (floor {rounded(floor, 2)}{rounding})"
 
 
 def _likelihood_lines(likelihood: Likelihood) -> Lines:
-    values = [f"{name} {written(value)}" for name, value in likelihood.learned_values().items()]
+    values = [f"{name} {_listed(value)}" for name, value in likelihood.learned_values().items()]
     yield from in_lines("Likelihood", [name_of(likelihood), *values])
 
 
 def _class_lines(classes: Classes, likelihood: Likelihood) -> Lines:
-    yield from class_lines(classes.labels, classes.counts)
     if isinstance(likelihood, OneHot):
-        noise = f"noise variance {likelihood.variance:.4g}"
+        noise = f"noise variance {rounded(likelihood.variance, 4)}"
         yield "Likelihood", f"{name_of(likelihood)}: regression on the classes' codes, {noise}"
     else:
         yield from _likelihood_lines(likelihood)
     if isinstance(likelihood, Softmax):
         yield "", f"calibrated by raising its probabilities to the power {likelihood.power:.2f}"
-    (accuracy, loss), rows = classes.left_out_scores, counted(len(classes.left_out), "row")
-    yield "Check", f"accuracy {accuracy:.1%} and log loss {loss:.3g}, on {rows} each left out"
+    yield "Log loss", f"{rounded(classes.left_out_scores[1])} on the left-out rows"
 
 
 def _slopes(layout: Layout, target: TargetModel) -> dict[str, float]:
@@ -233,18 +179,9 @@ def _slopes(layout: Layout, target: TargetModel) -> dict[str, float]:
     return {names[column]: slope for column, slope in found.items()}
 
 
-def _outlier_lines(model: GPModel, target: TargetModel) -> Lines:
-    if not (sizes := target.outliers) or model.training is None:
-        return
-    values = model.training.targets[:, model.targets.index(target)]
-    count, rows = counted(len(sizes), "row"), sorted(sizes, key=lambda row: -sizes[row])
-    yield "Outliers", f"{count} set apart, the farthest first; rows are counted from 0"
-    yield from in_lines("", [f"row {row} ({values[row]:.6g})" for row in rows])
-
-
 def _regression_lines(layout: Layout, target: TargetModel) -> Lines:
     mean = target.gp.mean
-    words = f"{mean.constant[0]:.6g}" if type(mean) is Mean else mean.name
+    words = f"{rounded(mean.constant[0], 6)}" if type(mean) is Mean else mean.name
     yield (
         "Mean",
         words
@@ -255,12 +192,12 @@ def _regression_lines(layout: Layout, target: TargetModel) -> Lines:
     per = {name: units_of(layout, i).removesuffix("s") for i, name in enumerate(layout.names)}
     units = {name: f" per{unit}" for name, unit in per.items() if unit}
     yield from in_lines(
-        "  slopes", [f"{printable(n)} {v:.4g}{units.get(n, '')}" for n, v in slopes]
+        "  slopes", [f"{printable(n)} {rounded(v, 4)}{units.get(n, '')}" for n, v in slopes]
     )
     if target.is_gaussian:
         yield "Noise", _noise(target)
         if short := target.diagnostics.unresolved:
-            total = f"{short + target.noise_variance:.4g}"
+            total = f"{rounded(short + target.noise_variance, 4)}"
             yield "", f"{total} with the kernel's terms that are shorter than the rows' spacing"
     else:
         yield from _likelihood_lines(target.gp.likelihood)
@@ -301,73 +238,18 @@ def _inference_lines(target: TargetModel) -> Lines:
     ):
         best.setdefault(name, score)
     yield from in_lines("Runners-up", [f"{name} {score:,.1f}" for name, score in best.items()][1:])
-    if diagnostics.coverage is not None:
-        yield (
-            "Calibration",
-            f"{diagnostics.coverage:.1%} of left-out rows lie in their 95% interval",
-        )
-    if diagnostics.blocks is not None:
-        count, error, inside, single = diagnostics.blocks
-        yield "Gaps", f"RMSE {error:.3g} with each of {count:.0f} blocks of the map left out, and"
-        yield (
-            "",
-            f"{inside:.1%} in their 95% interval; with single rows left out, RMSE {single:.3g}",
-        )
     yield "Stopped", f"{diagnostics.stop_reason}: {stop_in_words(target)}"
 
 
-def _lines(model: GPModel, target: TargetModel) -> Lines:
-    yield from _data_lines(model, target)
-    if target is model.targets[0]:
-        yield from column_lines(model.layout)
+def details(model: GPModel, target: TargetModel) -> Lines:
     if target.warp is not None:
         yield "Warp", str(target.warp)
-    if target.never_negative:
-        yield "Range", "no target is negative, so predictions stop at zero"
-    yield from _related_lines(model, target)
     yield from _kernel_lines(model, target)
     if target.classes is None:
         yield from _regression_lines(model.layout, target)
-        yield from _outlier_lines(model, target)
     else:
         yield from _class_lines(target.classes, target.gp.likelihood)
     yield from _inference_lines(target)
-
-
-def _evidence_in_words(target: TargetModel) -> str:
-    evidence, reason = target.evidence, target.diagnostics.stop_reason
-    words = f"The evidence is {proven_in_words(evidence, 1)}"
-    if is_from_below(evidence):
-        words = f"Its evidence: {evidence_from_below(evidence)}"
-    elif evidence.stderr == 0:
-        words = f"The evidence is {evidence.estimate:,.1f} nats, computed exactly"
-    elif not math.isnan(evidence.estimate):
-        words += f". It is estimated at {evidence.estimate:,.1f}"
-        words += "" if math.isnan(evidence.stderr) else f" ± {evidence.stderr:,.2f}"
-    words += f"; it is {OF_CODES}" * evidence.method.startswith(OneHot.builtin_name)
-    return words + "." + f" The fit stopped early: {STOPS[reason]}." * (reason != budget.TOLERANCE)
-
-
-def _model_in_words(model: GPModel, target: TargetModel) -> str:
-    kernel = text.unparse(target.gp.kernel, target.features.input_names(model.layout))
-    words = f"A Gaussian process for {printable(target.name)}, "
-    words += f"fitted to {counted(target.evidence.rows, 'row')} with the kernel {kernel}."
-    if not target.is_gaussian:
-        words += f" Its likelihood is {name_of(target.gp.likelihood)}."
-    elif target.classes is None and target.warp is None and target.row_noises is None:
-        deviation = np.sqrt(target.noise_variance + target.diagnostics.unresolved)
-        words += f" The noise has a standard deviation of {deviation:.3g}."
-    return words
-
-
-def section(model: GPModel, target: TargetModel) -> Section:
-    return Section(
-        title=printable(target.name),
-        model=_model_in_words(model, target),
-        evidence=_evidence_in_words(target),
-        lines=list(_lines(model, target)),
-        warnings=target.diagnostics.warnings,
-    )
 
 
 def facts(layout: Layout, target: TargetModel) -> dict[str, Any]:

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from occamgp.fitted.evidence_words import OF_CODES, STOPS, evidence_from_below
+from occamgp.fitted.evidence_words import OF_CODES, STOPS, evidence_from_below, evidence_in_a_line
 from occamgp.fitted.summary import Section, printable
 from occamgp.invariance.model import Invariances, InvariantPredictor
+from occamgp.numerals import rounded
 from occamgp.runtime import budget
 from occamgp.tables.table import counted
 from occamgp.transforms.base import BuiltIn
@@ -134,14 +135,22 @@ def _model_lines(model: InvariantPredictor, noun: str) -> Iterator[tuple[str, st
     if model.calibration is not None:
         yield "", OF_CODES
     if model.classes is None:
-        yield "Noise", f"standard deviation {solved.noise_variance**0.5:.3g}"
-        scores = f"RMSE {model.checks['rmse']:.3g}"
+        yield "Noise", f"standard deviation {rounded(solved.noise_variance**0.5)}"
     else:
-        scores = f"accuracy {model.checks['accuracy']:.1%}, log loss {model.checks['log_loss']:.3g}"
-    yield "Check", f"{scores}, on {model.checked:,} that are each predicted from the others"
+        yield "Log loss", f"{rounded(model.checks['log_loss'])} on the left-out {noun}s"
+
+
+def _error_lines(model: InvariantPredictor, noun: str) -> Iterator[tuple[str, str]]:
+    rows = counted(model.checked, f"left-out {noun}")
+    if model.classes is None:
+        yield "Error", f"typically {rounded(model.checks['rmse'])} on {rows}"
+    else:
+        yield "Accuracy", f"{model.checks['accuracy']:.1%} of {rows} get the right class"
 
 
 def _lines(invariances: Invariances, model: InvariantPredictor | None) -> Iterator[tuple[str, str]]:
+    if model is not None:
+        yield from _error_lines(model, invariances.form.noun)
     yield "Inputs", inputs_in_words(invariances)
     if invariances.symmetry or invariances.found.symmetries:
         yield "Symmetry", invariances.symmetry or "none"
@@ -158,19 +167,16 @@ def _lines(invariances: Invariances, model: InvariantPredictor | None) -> Iterat
         calls.append(f"no call matches {names}; use augmenter(), which has all the ranges")
     for number, call in enumerate(calls):
         yield "" if number else "torchvision", call
-    if model is not None:
-        yield from _model_lines(model, invariances.form.noun)
     if invariances.stop_reason != budget.TOLERANCE:
         yield "Stopped", STOPS[invariances.stop_reason]
 
 
 def section(invariances: Invariances, predictor: InvariantPredictor | None) -> Section:
-    in_use = any(invariances.ranges.values()) or invariances.symmetry
-    gain = f"The invariances gain {gain_in_words(invariances)}."
     return Section(
         title="Invariances",
         model=f"{inputs_in_words(invariances)}.",
-        evidence=gain if in_use else "None is in use.",
         lines=list(_lines(invariances, predictor)),
+        evidence=evidence_in_a_line(predictor.solved.evidence) if predictor else None,
+        details=list(_model_lines(predictor, invariances.form.noun)) if predictor else [],
         warnings=invariances.warnings,
     )

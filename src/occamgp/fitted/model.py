@@ -92,8 +92,8 @@ class FittedModel(ABC):
     def sections(self) -> list[Section]:
         """What the summary, the report and a notebook all say."""
 
-    def summary(self) -> str:
-        return "\n\n".join(map(str, self.sections()))
+    def summary(self, *, details: bool = False) -> str:
+        return "\n\n".join(each.text(details=details) for each in self.sections())
 
     def facts(self) -> dict[str, Any]:
         """What a command prints as JSON. Each kind of model adds its own."""

@@ -106,7 +106,7 @@ def region_of(layout: Layout, seen: Floats, bounds: Any, *, as_seen: bool) -> Re
             if column.kind == CATEGORY and (found < 0).any():
                 raise InputError(
                     f"The model knows only these categories of {quoted(column.name)}: "
-                    f"{listed(column.categories)}; choose among them."
+                    f"{listed(column.spellings or column.categories)}; choose among them."
                 )
         values.append(found)
         continuous.append(ordered)

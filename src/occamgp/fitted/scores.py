@@ -17,7 +17,7 @@ from occamgp.algebra import chain, leave_one_out
 from occamgp.algebra.finite import FiniteGP, widened
 from occamgp.algebra.leave_one_out import cavities
 from occamgp.algebra.observed import LatentRows
-from occamgp.algebra.posterior import Posterior
+from occamgp.algebra.posterior import InducingPosterior, Posterior
 from occamgp.conditions import CENSORED
 from occamgp.errors import InputError
 from occamgp.evidence import Evidence
@@ -42,6 +42,8 @@ from occamgp.selection.resumption import weights_for
 from occamgp.selection.solvers import is_dense
 from occamgp.tables.table import Floats
 
+INTERVALS = {0.95: (0.92, 0.98), 0.5: (0.35, 0.65)}  # the coverages that are near enough
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RowScores:
@@ -60,6 +62,14 @@ class RowScores:
     residual: Floats
     log_density: Floats
     exact: bool
+
+
+def verdict_on(level: float, share: float, rows: int) -> str | None:
+    """Narrow or wide, if intervals of this level held too few or too many of the rows."""
+    (least, most), chance = INTERVALS[level], math.sqrt(level * (1 - level) / rows)
+    if share < min(least, level - 3 * chance):
+        return "narrow"
+    return "wide" if share > max(most, level + 3 * chance) else None
 
 
 def _scores(rows: TrainingRows, errors: leave_one_out.Errors, *, exact: bool) -> RowScores:
@@ -168,16 +178,32 @@ def _left_out_of_mixture(rows: TrainingRows) -> RowScores:
     )
 
 
-def left_out(rows: TrainingRows) -> RowScores:
+def _of_some_merged(rows: TrainingRows, sample: int) -> leave_one_out.Errors:
+    """NaN past the `sample`. So few rows can afford as many neighbours as a prediction has."""
+    model, posterior = rows.model, rows.target.function
+    if isinstance(posterior, InducingPosterior):
+        found = leave_one_out.by_leverage(model, posterior, sample)
+    else:
+        found = leave_one_out.locally(model, sample, rows.policy.prediction_neighbours)
+    absent = model.targets.new_full((len(model) - len(found.residuals),), torch.nan)
+    return leave_one_out.Errors(*(torch.cat([each, absent]) for each in found))
+
+
+def left_out(rows: TrainingRows, sample: int | None = None) -> RowScores:
+    """Where all the rows would be dear, a `sample` of them is scored and the others are NaN."""
     if not rows.target.is_gaussian:
+        rows = rows if sample is None else rows.some(sample)
         moments = cavities_of(rows.target.gp, rows.target.posterior, _one_by_one(rows))
         return _through_likelihood(rows, *moments)
     if rows.target.components:
         return _left_out_of_mixture(rows)
-    _check_searchable(model := rows.model, rows.policy)
+    model = rows.model
     if exact := model.system is not None or is_dense(model, rows.target.function, rows.policy):
         merged = leave_one_out.exactly(model)
+    elif sample is not None:
+        merged = _of_some_merged(rows, sample)
     else:
+        _check_searchable(model, rows.policy)
         merged = leave_one_out.locally(model, len(model), rows.policy.cheap_neighbours)
     return _scores(rows, leave_one_out.of_single_rows(model, merged, *rows.unmerged()), exact=exact)
 

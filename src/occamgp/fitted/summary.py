@@ -1,8 +1,11 @@
 """The frame of every summary, and the words that several kinds of model share."""
 
+import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
 
+from occamgp.numerals import rounded
 from occamgp.tables import layout as kinds
 from occamgp.tables.layout import Layout
 
@@ -23,7 +26,7 @@ def length_in_words(value: float, units: str) -> str:
         value, units = 24 * value, " hours"
     if units == " hours" and value < 0.1:
         value, units = 3600 * value, " seconds"
-    return f"{value:.4g}{units}"
+    return rounded(value, 4) + units
 
 
 def printable(name: str) -> str:
@@ -61,20 +64,39 @@ def aligned(lines: Iterable[tuple[str, str]]) -> str:
     return "\n".join(f"{label:<{_LABEL - 1}} {words}" for label, words in lines)
 
 
+def wrapped(lines: Iterable[tuple[str, str]]) -> Lines:
+    for label, words in lines:
+        parts = textwrap.wrap(
+            words, _WIDTH - _LABEL, break_long_words=False, break_on_hyphens=False
+        )
+        yield from zip_longest([label], parts, fillvalue="")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Section:
-    """All that is said of one target. As a `str` it is the summary for a terminal.
+    """All that is said of one target. A line is a label, or nothing to go on, and its words.
 
     Attributes:
-        model, evidence: Sentences on each, with which a report opens.
-        lines: Labels and their words. An empty label continues the one above.
+        model: A sentence, with which a report opens.
+        lines: What the person with the table needs, in its own units.
+        evidence: The words of one more such line, which the `details` give in full.
+        details: The model, the method and the numerics.
     """
 
     title: str
     model: str
-    evidence: str
     lines: list[tuple[str, str]]
+    evidence: str | None
+    details: list[tuple[str, str]]
     warnings: list[str]
 
-    def __str__(self) -> str:
-        return aligned([*self.lines, *(("Warning", each) for each in self.warnings)])
+    @property
+    def overview(self) -> list[tuple[str, str]]:
+        return self.lines + ([] if self.evidence is None else [("Evidence", self.evidence)])
+
+    def text(self, *, details: bool) -> str:
+        """For a terminal. The full form is for searching too, so it breaks no sentence."""
+        warnings = [("Warning", each) for each in self.warnings]
+        if details:
+            return aligned([*self.lines, *self.details, *warnings])
+        return aligned(wrapped([*self.overview, *warnings]))

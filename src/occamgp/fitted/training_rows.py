@@ -1,8 +1,11 @@
 """One target's training rows, made ready for algebra again from what the model keeps."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,7 +17,6 @@ from occamgp.algebra.posterior import ExactPosterior
 from occamgp.conditions import WEIGHT
 from occamgp.errors import InputError
 from occamgp.evidence import added_error, best_known
-from occamgp.fitted.gp_model import GPModel
 from occamgp.fitted.model import KeptRows
 from occamgp.fitted.target import TargetModel
 from occamgp.likelihoods.gaussian import NOISE_FLOOR
@@ -26,6 +28,9 @@ from occamgp.selection.resumption import Earlier, places
 from occamgp.selection.tasks import relative_noise_of
 from occamgp.tables.table import Floats
 from occamgp.tiles import tiles_for
+
+if TYPE_CHECKING:
+    from occamgp.fitted.gp_model import GPModel
 
 
 def training_of(model: GPModel) -> KeptRows:
@@ -82,7 +87,7 @@ class TrainingRows:
         if target.row_noises is not None and target.gp.noise.known:
             self.relative_noise = target.row_noises[self.present] / target.noise_variance
 
-    def parts(self) -> Iterator[tuple[float, "TrainingRows"]]:
+    def parts(self) -> Iterator[tuple[float, TrainingRows]]:
         """Under each component of the mixture, with its weight."""
         for weight, each in self.target.parts():
             same = each is self.target
@@ -90,6 +95,16 @@ class TrainingRows:
                 weight,
                 self if same else TrainingRows(self._training, self._index, each, self.policy),
             )
+
+    def some(self, count: int) -> TrainingRows:
+        """As if all but so many random rows lacked the target."""
+        if len(self.values) <= count:
+            return self
+        targets = self._training.targets.copy()
+        others = np.random.default_rng(0).permutation(np.flatnonzero(self.present))[count:]
+        targets[others, self._index] = np.nan
+        kept = replace(self._training, targets=targets)
+        return TrainingRows(kept, self._index, self.target, self.policy)
 
     @property
     def known_noise(self) -> Floats | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from occamgp.numerics import dense
 from occamgp.numerics.pivoted import greedy_pivots
-from occamgp.runtime.threads import threaded_blas
+from occamgp.runtime.threads import run
 from occamgp.tiles import orbits as tiles
 
 ROWS_PER_POINT = 4  # in a batch
@@ -47,11 +47,11 @@ def quadratic(
     """The least |y - Kfu w|^2 + noise w'Kuu w, and on call half its gradient by `inducing`."""
     precise = inducing.double()
     cross, own = tiles.cross(points, inducing).double(), tiles.cross(precise, precise)
-    with threaded_blas():
-        system = dense.gram_lower(cross, torch.empty_like(own)).add_(own, alpha=noise)
+    halves = run(lambda rows: dense.gram_lower(rows, torch.zeros_like(own)), cross.chunk(2))
+    system = sum(halves, noise * own)
     system.diagonal().mul_(1 + 1e-10)  # these are normal equations, which is enough for a step
     projected = dense.matmul(cross.T, targets)
-    weights = dense.cholesky_solve(dense.cholesky(system, threaded=True), projected)
+    weights = dense.cholesky_solve(dense.cholesky(system), projected)
     errors = dense.matmul(cross, weights) - targets
 
     def gradient() -> Tensor:

@@ -76,7 +76,7 @@ class Subset:
         """Also the Cholesky factor of the covariance over v, and the targets (R, n) it whitens."""
         covariance = tiles.cross(points, points, lower=True).double()
         covariance.diagonal().add_(noise := ratio * float(covariance.diagonal().mean()))
-        factor = dense.cholesky(covariance, threaded=True)
+        factor = dense.cholesky(covariance)
         whitened = dense.solve_rows(factor, dense.transposed(self.targets))
         variance = max(float(whitened.square().mean()), 1e-300)
         logarithms = math.log(2 * math.pi * variance) + 2 * factor.diagonal().log()
@@ -92,7 +92,7 @@ class Subset:
         score, factor, whitened = self._solve(points := traced.points, setting.ratio)
         weights = dense.solve_rows(factor, whitened, transpose=True)
         # By each entry of the lower triangle, which off the diagonal stands for two.
-        slopes = dense.inverse_lower(factor, threaded=True).mul_(-len(weights))
+        slopes = dense.inverse_lower(factor).mul_(-len(weights))
         slopes.addmm_(weights.T, weights, alpha=1 / score.variance).tril_().diagonal().mul_(0.5)
         by_noise = float(slopes.trace())
         slopes.diagonal().add_(by_noise * setting.ratio / len(self))

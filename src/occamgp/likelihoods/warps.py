@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from scipy.special import expit, factorial, logit, wrightomega
 
 from occamgp.likelihoods.quadrature import hermite
+from occamgp.numerals import rounded
 from occamgp.parameters import Vector
 from occamgp.runtime.threads import chunks
 
@@ -95,8 +96,10 @@ class PositiveWarp(Warp):
         return slope
 
     def __str__(self) -> str:
-        words = f"logarithmic below {self.knee:.4g}, and like the power {self.power:.2f} above"
-        return words + f", after adding {self.shift:.4g}" * (self.shift > 0)
+        words = (
+            f"logarithmic below {rounded(self.knee, 4)}, and like the power {self.power:.2f} above"
+        )
+        return words + f", after adding {rounded(self.shift, 4)}" * (self.shift > 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,7 +119,8 @@ class AsinhWarp(Warp):
         return -np.log(np.hypot(y - self.anchor, self.width))
 
     def __str__(self) -> str:
-        return f"straight within {self.width:.4g} of {self.anchor:.6g}, and logarithmic beyond"
+        width, anchor = rounded(self.width, 4), rounded(self.anchor, 6)
+        return f"straight within {width} of {anchor}, and logarithmic beyond"
 
 
 @dataclass(frozen=True, kw_only=True)

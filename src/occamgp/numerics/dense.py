@@ -1,60 +1,24 @@
 """Dense factorisations and products on C-ordered tensors.
 
 On the CPU they go to SciPy's and NumPy's BLAS, which has the symmetric and in-place routines that
-torch lacks. SciPy's own wrappers hold the GIL, so its Cython entry points are called directly.
-A C-ordered lower triangle is the upper triangle of the transpose that Fortran sees.
+torch lacks.
 """
-
-import ctypes
-from contextlib import nullcontext
-from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
-from numba.extending import get_cython_function_address
 from torch import Tensor
 
 from occamgp.errors import NumericalError
+from occamgp.numerics import lapack
+from occamgp.numerics.lapack import fortran
 from occamgp.numerics.triangular import substitute
-from occamgp.runtime.threads import chunks, run, threaded_blas
+from occamgp.runtime.threads import chunks, run
 
-# BLAS's threads spin after a call, at the team's expense. They pay only where the factorisation is
-# most of the work, which callers say with `threaded`, and the matrix has more rows than this.
-_THREADED_ABOVE = 400
 _STRIDED_UP_TO = 1400  # rows of a factor whose columns can be read from the cache
 
 
 def _on_cpu(tensor: Tensor) -> bool:
     return tensor.device.type == "cpu"
-
-
-@cache
-def _routine(library: str, name: str, arguments: int) -> Any:
-    address = get_cython_function_address(f"scipy.linalg.cython_{library}", name)
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)(address)
-
-
-def _fortran(library: str, name: str, *arguments: Any) -> None:
-    def by_reference(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            if value.dtype != torch.float64 or not value.is_contiguous():
-                raise TypeError("BLAS needs contiguous float64 tensors")
-            return value.data_ptr()
-        if isinstance(value, int):
-            value = ctypes.c_int(value)
-        if isinstance(value, float):
-            value = ctypes.c_double(value)
-        return value if isinstance(value, bytes) else ctypes.byref(value)
-
-    _routine(library, name, len(arguments))(*map(by_reference, arguments))
-
-
-def _lapack_in_place(name: str, matrix: Tensor, *, threaded: bool) -> int:
-    status = ctypes.c_int(0)
-    with threaded_blas() if threaded and len(matrix) > _THREADED_ABOVE else nullcontext():
-        _fortran("lapack", name, b"U", len(matrix), matrix, len(matrix), status)
-    return status.value
 
 
 def empty(like: Tensor, *shape: int) -> Tensor:
@@ -81,10 +45,10 @@ class Spares:
         self._free.append(matrix)
 
 
-def cholesky(matrix: Tensor, *, threaded: bool = False) -> Tensor:
+def cholesky(matrix: Tensor) -> Tensor:
     """The lower factor of a symmetric matrix given by its lower triangle, which is overwritten."""
     if _on_cpu(matrix):
-        factor, status = matrix, _lapack_in_place("dpotrf", matrix, threaded=threaded)
+        factor, status = matrix, int(not lapack.factorise(matrix))
     else:
         factor, info = torch.linalg.cholesky_ex(matrix)
         factor, status = factor.contiguous(), int(info)
@@ -107,11 +71,11 @@ def log_determinant(factor: Tensor) -> float:
     return 2 * float(factor.diagonal().log().sum())
 
 
-def inverse_lower(factor: Tensor, *, threaded: bool = False) -> Tensor:
+def inverse_lower(factor: Tensor) -> Tensor:
     """The lower triangle of (factor factor')^-1. Overwrites `factor`."""
     if not _on_cpu(factor):
         return torch.cholesky_inverse(factor).contiguous().tril_()
-    _lapack_in_place("dpotri", factor, threaded=threaded)
+    lapack.invert(factor)
     return factor
 
 
@@ -129,7 +93,7 @@ def solve_rows(factor: Tensor, rows: Tensor, *, transpose: bool = False) -> Tens
         some = rows[span]
         if transpose and size > _STRIDED_UP_TO:
             shape = b"L", b"U", b"N", b"N", size, len(some)
-            _fortran("blas", "dtrsm", *shape, 1.0, factor, size, some, size)
+            fortran("blas", "dtrsm", *shape, 1.0, factor, size, some, size)
         else:
             substitute(factor.numpy(), some.numpy(), transpose)
 
@@ -138,7 +102,7 @@ def solve_rows(factor: Tensor, rows: Tensor, *, transpose: bool = False) -> Tens
             pass
         return rows
     for row in rows:  # too few to fill the lanes
-        _fortran(
+        fortran(
             "blas", "dtrsv", b"U", b"N" if transpose else b"T", b"N", size, factor, size, row, 1
         )
     return rows
@@ -165,7 +129,7 @@ def inverse_factor(factor: Tensor) -> Tensor:
         identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
         return solve_rows(factor, identity, transpose=True)
     inverse, size = empty(factor, *factor.shape).copy_(factor), len(factor)
-    _fortran("lapack", "dtrtri", b"U", b"N", size, inverse, size, 0)
+    fortran("lapack", "dtrtri", b"U", b"N", size, inverse, size, 0)
     return inverse
 
 
@@ -174,7 +138,7 @@ def times_lower(rows: Tensor, lower: Tensor) -> Tensor:
     if not _on_cpu(rows):
         return rows @ lower
     count, size = rows.shape
-    _fortran("blas", "dtrmm", b"L", b"U", b"N", b"N", size, count, 1.0, lower, size, rows, size)
+    fortran("blas", "dtrmm", b"L", b"U", b"N", b"N", size, count, 1.0, lower, size, rows, size)
     return rows
 
 
@@ -184,7 +148,7 @@ def symmetric_product(lower: Tensor, right: Tensor) -> Tensor:
         return lower @ right + lower.T @ right - lower.diagonal()[:, None] * right
     (size, width), out = right.shape, empty(right, *right.shape)
     given = 1.0, lower, size, right.contiguous(), width
-    _fortran("blas", "dsymm", b"R", b"U", width, size, *given, 0.0, out, width)
+    fortran("blas", "dsymm", b"R", b"U", width, size, *given, 0.0, out, width)
     return out
 
 
@@ -206,7 +170,7 @@ def gram_lower(rows: Tensor, out: Tensor) -> Tensor:
     if not _on_cpu(rows):
         return torch.mm(rows.T, rows, out=out)
     count, size = rows.shape
-    _fortran("blas", "dsyrk", b"U", b"N", size, count, 1.0, rows, size, 0.0, out, size)
+    fortran("blas", "dsyrk", b"U", b"N", size, count, 1.0, rows, size, 0.0, out, size)
     return out
 
 

@@ -1,7 +1,5 @@
-"""A classifier's findings, and the pictures of them."""
+"""A classifier's pictures."""
 
-from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,77 +8,27 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
-from numpy.typing import NDArray
 
-from occamgp.fitted.gp_model import GPModel
+from occamgp.fitted.class_findings import OfClasses
 from occamgp.report.drawing import (
     BLUE,
     GREY,
     ORANGE,
     as_percentages,
+    inches_across,
     input_label,
     label_axes,
     positions,
     rug,
     short,
 )
-from occamgp.report.inputs import InputFindings, KernelFindings
-from occamgp.tables.layout import NUMBER
-from occamgp.tables.table import Floats
 
-MOST_SHOWN = 10  # classes
 _RINGED: dict[str, Any] = {"edgecolors": "white", "linewidths": 0.4, "rasterized": True}
 _MAP_SIDE, _ROWS_PER_BIN, _MOST_BINS = 120, 30, 10
 
 
-class OfClasses(InputFindings):
-    """Attributes:
-    labels: Of the `encoded` rows.
-    checked: Some rows' probabilities and labels, and what rows those are.
-    """
-
-    response = "the classes of {}"
-    classes: NDArray[Any]
-    counts: NDArray[np.intp]
-    labels: Floats
-    probabilities: Callable[[Floats], Floats]
-    checked: tuple[Floats, NDArray[np.intp], str]
-
-    @cached_property
-    def shown(self) -> list[int]:
-        """The commonest classes' numbers, in their own order."""
-        return sorted(np.argsort(-self.counts, kind="stable")[:MOST_SHOWN].tolist())
-
-    def _response(self, encoded: Floats) -> Floats:
-        shares = self.counts / self.counts.sum()
-        return np.asarray(self.probabilities(encoded) / np.sqrt(1 - shares @ shares))
-
-    def name(self, number: int) -> str:
-        return short(str(self.classes[number]))
-
-    @cached_property
-    def confusion(self) -> np.ndarray:
-        """(C, C) how many checked rows of each class are taken for each."""
-        (said, labels, _), count = self.checked, len(self.classes)
-        pairs = labels * count + said.argmax(axis=1)
-        return np.bincount(pairs, minlength=count**2).reshape(count, count)
-
-    @property
-    def is_planar(self) -> bool:
-        """Whether one map shows the whole model."""
-        kinds = [self.layout.columns[column].kind for column in self.varying]
-        return kinds == [NUMBER] * 2 and len(self.shown) == len(self.classes)
-
-
-class ClassFindings(KernelFindings, OfClasses):
-    def __init__(self, model: GPModel) -> None:
-        (target,) = model.targets
-        assert model.training is not None and target.classes is not None
-        super().__init__(model, target, model.training.encoded)
-        self.fitted = fitted = target.classes
-        self.classes, self.counts = fitted.labels, fitted.counts
-        self.labels, self.probabilities = model.training.targets[:, 0], model.probabilities
-        self.checked = fitted.left_out, fitted.left_out_labels, "left-out rows"
+def name_of_class(found: OfClasses, number: int) -> str:
+    return short(str(found.classes[number]))
 
 
 def _colours(found: OfClasses) -> dict[int, tuple[float, float, float]]:
@@ -94,7 +42,7 @@ def _legend(found: OfClasses, ax: Axes) -> None:
     handles = [
         Line2D([], [], color=colour, marker="s", linestyle="") for colour in colours.values()
     ]
-    names, inches = [found.name(number) for number in colours], ax.bbox.width / ax.figure.dpi
+    names, inches = [name_of_class(found, number) for number in colours], inches_across(ax)
     columns = max(1, int(inches / (0.4 + 0.07 * max(map(len, names)))))
     style = {"frameon": False, "fontsize": "small", "handletextpad": 0, "columnspacing": 0.6}
     legend = ax.legend(
@@ -167,5 +115,5 @@ def calibration(found: OfClasses, ax: Axes) -> None:
     ax.plot(x, y, "o", color=BLUE, clip_on=False, label=label)
     as_percentages(ax)
     ax.legend(frameon=False, fontsize="small", loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
-    what = found.name(1) if two else "the likeliest class"
+    what = name_of_class(found, 1) if two else "the likeliest class"
     label_axes(ax, f"probability given to {what}", "share of rows that are so")

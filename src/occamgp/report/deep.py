@@ -5,20 +5,20 @@ from functools import partial
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator
 
 from occamgp.deep.convolutional import EQUAL, PatchSum
+from occamgp.fitted.class_findings import OfClasses
 from occamgp.fitted.deep_model import DeepModel, DeepTableModel
+from occamgp.fitted.findings import ENDS, FORECAST, Effect
+from occamgp.fitted.relevance import InputFindings
 from occamgp.report import classes, classification, pictures, sections
 from occamgp.report.display import Html
 from occamgp.report.drawing import BLUE, GREY, label_axes
-from occamgp.report.findings import ENDS, FORECAST, Effect
-from occamgp.report.inputs import InputFindings
-from occamgp.report.sections import HALF, WIDE, Drawn, picture, section
+from occamgp.report.sections import HALF, WIDE, picture, section
 from occamgp.tables.table import Floats
 
 _TRAINING = "training rows"
-_FLATTERS = "These rows were trained on, which flatters the model; check it on new ones too."
 _PATCHES_ACROSS = 8
 
 
@@ -28,13 +28,14 @@ class _DeepFindings(InputFindings):
     def __init__(self, model: DeepTableModel) -> None:
         varying, encoded = np.flatnonzero(~model.features.constant).tolist(), model.training.encoded
         super().__init__(model.layout, model.name, model.features, encoded, varying)
+        self.trained_on = model.evidence.rows
         self.model, self.values = model, model.training.targets[:, 0]
 
     def _response(self, encoded: Floats) -> Floats:
         return self.model.mixture(encoded).moments()[:, :1] / self.model.scale
 
 
-class _DeepClassFindings(classes.OfClasses, _DeepFindings):
+class _DeepClassFindings(OfClasses, _DeepFindings):
     def __init__(self, model: DeepTableModel) -> None:
         super().__init__(model)
         assert model.classes is not None
@@ -53,16 +54,21 @@ def _effect(found: _DeepFindings, column: int, ax: Axes) -> None:
     pictures.curve_along(found, column, curve, found.values, ax)
 
 
+def _flatters(found: InputFindings) -> str:
+    rows = sections.rows_in_words(found, len(found.encoded))
+    return f"These are {rows}, which flatters the model; check it on new ones too."
+
+
 def _of_numbers(found: _DeepFindings) -> Iterator[Html]:
     yield from sections.effects(found, partial(_effect, found))
     below = found.model.mixture(found.encoded).cdf(found.values)
-    note = f"A curve below the diagonal means intervals that are too narrow. {_FLATTERS}"
+    note = f"A curve below the diagonal means intervals that are too narrow. {_flatters(found)}"
     yield section("Calibration", note, picture(partial(pictures.coverage, below, _TRAINING), HALF))
 
 
 def _of_classes(found: _DeepClassFindings) -> Iterator[Html]:
     yield from classification.effects(found)
-    note = f"The dots should lie on the diagonal, within the grey bars. {_FLATTERS}"
+    note = f"The dots should lie on the diagonal, within the grey bars. {_flatters(found)}"
     yield section("Calibration", note, picture(partial(classes.calibration, found), HALF, 3.6))
 
 
@@ -107,7 +113,6 @@ def _bound_by_step(model: DeepModel, ax: Axes) -> None:
     span = max(final - np.quantile(values, 0.08), np.ptp(values[len(values) // 2 :]), 1.0)
     ax.set(xlim=(0, None), ylim=(final - 1.2 * span, max(values.max(), final) + 0.1 * span))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.yaxis.set_major_formatter(StrMethodFormatter("{x:,.7g}"))
     ax.legend(frameon=False, fontsize="small", loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
     label_axes(ax, "step", "nats")
 
@@ -124,5 +129,5 @@ def _own_sections(model: DeepModel) -> Iterator[Html]:
         yield section("The bound over time", note, picture(partial(_bound_by_step, model), WIDE))
 
 
-def drawn(model: DeepModel) -> Drawn:
-    return Drawn(list(_own_sections(model)))
+def drawn(model: DeepModel) -> list[Html]:
+    return list(_own_sections(model))

@@ -19,7 +19,7 @@ def tag(name: str, *content: str, **attributes: str) -> Html:
 
 
 def table(rows: Iterable[Iterable[str]], header: Iterable[str] = ()) -> Html:
-    style = "text-align:left;vertical-align:top;padding:2px 14px 2px 0"
+    style = "text-align:left;vertical-align:top;padding:2px .9em 2px 0"
     lines = [[tag("th", cell, style=style) for cell in header]]
     lines += [[tag("td", cell, style=style) for cell in row] for row in rows]
     return tag("table", *(tag("tr", *cells) for cells in lines if cells))
@@ -30,25 +30,31 @@ def warnings(texts: list[str]) -> list[Html]:
     return [tag("p", warning, style=style) for warning in texts]
 
 
+def scrolled_table(rows: Iterable[Iterable[str]], header: Iterable[str]) -> Html:
+    """One of many columns, which on a narrow screen moves sideways within the page."""
+    return tag("div", table(rows, header), class_="scrolled")
+
+
 def summary_table(lines: Iterable[tuple[str, str]]) -> Html:
-    """A summary's lines, with those that were wrapped for a terminal joined again."""
+    """A summary's lines, with the lists that were broken for a terminal joined again."""
     rows: list[list[str]] = []
     for label, words in lines:
-        if label:
-            rows.append([label.replace("  ", "\u2003"), words])
+        if not label and rows[-1][1].endswith(","):
+            rows[-1][1] += " " + words
         else:
-            rows[-1][1] += (" " if rows[-1][1].endswith(",") else "; ") + words
+            rows.append([label.replace("  ", "\u2003"), words])
     return table(rows)
 
 
 def card(model: FittedModel) -> str:
-    """For a notebook: only what the fit has already computed."""
+    """The summary, for a notebook."""
     blocks = [
         tag(
             "div",
-            tag("p", each.model, " ", each.evidence),
+            tag("p", each.model),
+            summary_table(each.overview),
             *warnings(each.warnings),
-            summary_table(each.lines),
+            tag("details", tag("summary", "Method and numerics"), summary_table(each.details)),
         )
         for each in model.sections()
     ]

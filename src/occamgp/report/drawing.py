@@ -1,5 +1,7 @@
 """What the pictures share: colours, labels and axes for inputs."""
 
+import textwrap
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,29 +9,37 @@ from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.ticker import PercentFormatter
 
+from occamgp.fitted.relevance import MOST_LEVELS, InputFindings
 from occamgp.fitted.summary import printable
-from occamgp.report.inputs import MOST_LEVELS, InputFindings
+from occamgp.numerals import rounded
+from occamgp.report.ticks import write_numbers_plainly
 from occamgp.tables.layout import DATE, TIME, ZONED_DATE
 from occamgp.tables.table import Floats
 
 BLUE, ORANGE, GREY = "#1f63a8", "#d9730d", "#6b7280"
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # a name may hold $ or \
-_MOST_POINTS, MOST_BARS, _LONGEST_LABEL = 3000, 15, 36
+_SLANTED = {"rotation": 50, "ha": "right", "rotation_mode": "anchor", "fontsize": "small"}
+MOST_DOTS, MOST_BARS, _LONGEST_LABEL = 3000, 15, 36
 
 
-def short(name: str) -> str:
+def short(name: str, longest: int = _LONGEST_LABEL) -> str:
     name = printable(name)
-    return name if len(name) <= _LONGEST_LABEL else name[: _LONGEST_LABEL - 1] + "…"
+    return name if len(name) <= longest else name[: longest - 1] + "…"
 
 
 def label_axes(ax: Axes, x: str, y: str) -> None:
-    ax.set_xlabel(x, **AS_TEXT)
+    ax.set_xlabel(textwrap.fill(x, int(10 * inches_across(ax)) + 4), **AS_TEXT)
     ax.set_ylabel(y, **AS_TEXT)
     ax.spines[["top", "right"]].set_visible(False)
+    write_numbers_plainly(ax)
+
+
+def inches_across(ax: Axes) -> float:
+    return float(ax.bbox.width / ax.figure.dpi)
 
 
 def _some(count: int) -> Any:
-    return np.random.default_rng(0).permutation(count)[:_MOST_POINTS]
+    return np.random.default_rng(0).permutation(count)[:MOST_DOTS]
 
 
 def dots(ax: Axes, x: Any, y: Floats, colour: str, **style: Any) -> None:
@@ -40,9 +50,11 @@ def dots(ax: Axes, x: Any, y: Floats, colour: str, **style: Any) -> None:
     )
 
 
-def bars(ax: Axes, names: list[str], lengths: list[float], colours: Any, form: str) -> None:
+def bars(
+    ax: Axes, names: list[str], lengths: list[float], colours: Any, form: Callable[[float], str]
+) -> None:
     drawn = ax.barh(range(len(names)), lengths, color=colours, height=0.65)
-    ax.bar_label(drawn, [form.format(length) for length in lengths], padding=3, fontsize="small")
+    ax.bar_label(drawn, list(map(form, lengths)), padding=3, fontsize="small")
     ax.set_yticks(range(len(names)), list(map(short, names)), **AS_TEXT)
     ax.set_ylim(max(len(names), 1) - 0.4, -0.6)
     ax.margins(x=0.15)
@@ -54,20 +66,31 @@ def response_label(found: InputFindings) -> str:
 
 def positions(found: InputFindings, column: int, grid: Floats, ax: Axes) -> Any:
     """Lays out the axis for an input, and returns the function that places its values."""
-    kind, levels = found.layout.columns[column].kind, found.layout.columns[column].categories
+    own = found.layout.columns[column]
     if found.features.categorical[column]:
-        names = [short(levels[int(code)]) for code in grid]
-        slant: dict[str, Any] = {"rotation": 35, "ha": "right"} if len("".join(names)) > 30 else {}
+        names = [value_in_words(found, column, code) for code in grid]
+        fits = (1 + max(map(len, names), default=0)) * len(names) < 10 * inches_across(ax)
+        slant: dict[str, Any] = {} if fits else _SLANTED
         ax.set_xticks(range(len(grid)), names, **slant, **AS_TEXT)
         ax.set_xlim(-0.5, len(grid) - 0.5)
         return lambda codes: np.where(np.isin(codes, grid), np.searchsorted(grid, codes), np.nan)
-    if kind in (DATE, ZONED_DATE) and grid[0] > -7e5 and grid[-1] < 2.8e6:  # the years 1 to 9999
-        most = max(4, int(1.4 * ax.bbox.width / ax.figure.dpi))  # by the axis's inches
+    if (
+        own.kind in (DATE, ZONED_DATE) and grid[0] > -7e5 and grid[-1] < 2.8e6
+    ):  # the years 1 to 9999
+        most = max(4, int(1.2 * inches_across(ax)))
         ax.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=most))
         ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))
         return lambda days: (days * 8.64e10).astype("datetime64[us]")
-    ax.locator_params(axis="x", nbins=6)
     return lambda values: values
+
+
+def value_in_words(found: InputFindings, column: int, value: float) -> str:
+    own = found.layout.columns[column]
+    if found.features.categorical[column]:
+        return short(own.label(value) or "missing")
+    if own.kind in (DATE, ZONED_DATE):
+        return str(np.datetime64(int(value // 1), "D"))
+    return rounded(value, 6)
 
 
 def input_label(found: InputFindings, column: int) -> str:

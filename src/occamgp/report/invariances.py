@@ -13,9 +13,9 @@ from occamgp.errors import NumericalError
 from occamgp.fitted import invariance_words as words
 from occamgp.invariance.model import Invariances
 from occamgp.invariance.search import Found
-from occamgp.report.display import Html, table
+from occamgp.report.display import Html
 from occamgp.report.drawing import BLUE, GREY, ORANGE, bars, label_axes, short
-from occamgp.report.sections import WIDE, Drawn, picture, section, width_for
+from occamgp.report.sections import WIDE, picture, section, width_for
 from occamgp.transforms.draws import even_draws
 
 _SHOWN, _COPIES, _SIGNALS = 6, 8, 3
@@ -98,7 +98,7 @@ def _symmetries(found: Found, ax: Axes) -> None:
     taken = found.subset.orbits.group.name
     gains = [value - found.symmetries.get("none", value) for value in found.symmetries.values()]
     colours = [ORANGE if name == taken else BLUE for name in found.symmetries]
-    bars(ax, list(found.symmetries), gains, colours, "{:+,.0f}")
+    bars(ax, list(found.symmetries), gains, colours, "{:+,.0f}".format)
     label_axes(ax, "nats over the plain GP", "")
 
 
@@ -126,15 +126,5 @@ def _sections(invariances: Invariances) -> Iterator[Html]:
         yield section("The evidence along each range", note, *curves)
 
 
-def drawn(invariances: Invariances) -> Drawn:
-    ranges = list(words.range_lines(invariances))
-    listed = (
-        [
-            section(
-                "The ranges", "How much of each transformation the targets ignore.", table(ranges)
-            )
-        ]
-        if ranges
-        else []
-    )
-    return Drawn([*listed, *_sections(invariances)])
+def drawn(invariances: Invariances) -> list[Html]:
+    return list(_sections(invariances))

@@ -7,14 +7,15 @@ from typing import Self
 import numpy as np
 from matplotlib.axes import Axes
 
+from occamgp.fitted.findings import Findings
 from occamgp.fitted.gp_model import GPModel
 from occamgp.fitted.grids import Grid
 from occamgp.report.drawing import AS_TEXT, dots, input_label, label_axes, positions, short
-from occamgp.report.findings import Findings
+from occamgp.report.ticks import PlainNumbers
 from occamgp.tables.places import is_in_degrees, place_of
 from occamgp.tables.table import Floats
 
-_MOST_MARKED = 1000  # rows; more would hide the map
+MOST_MARKED = 1000  # rows; more would hide the map
 _MOST_STRETCH = 4.0  # of a map that is drawn to scale
 
 
@@ -61,13 +62,13 @@ class Map:
             place(grid.across), grid.up, values, cmap=colours, vmax=top, rasterized=True
         )
         limits = {"xlim": ax.get_xlim(), "ylim": ax.get_ylim()}
-        if std and len(found.encoded) <= _MOST_MARKED:
+        if std and len(found.encoded) <= MOST_MARKED:
             rows = found.encoded[~np.isnan(found.encoded[:, [first, second]]).any(axis=1)]
             dots(ax, place(rows[:, first]), rows[:, second], "white")
         ax.set(**limits, aspect=self._aspect() or "auto")
-        ax.locator_params(axis="x", nbins=4)
         beyond = "max" if top < values.max() else "neither"
-        ax.figure.colorbar(mesh, cax=ax.inset_axes((1.03, 0, 0.04, 1)), extend=beyond)
+        bar = ax.inset_axes((1.03, 0, 0.04, 1))
+        ax.figure.colorbar(mesh, cax=bar, extend=beyond, format=PlainNumbers())
         title = f"{'standard deviation' if std else 'mean'} of {short(found.target.name)}"
         ax.set_title(title, loc="left", fontsize="medium", **AS_TEXT)
         label_axes(ax, input_label(found, first), input_label(found, second))

@@ -10,9 +10,6 @@ from occamgp.fitted.summary import Section
 from occamgp.policy import Policy
 from occamgp.report import classification, deep, display, invariances, regression
 from occamgp.report.display import Html, tag
-from occamgp.report.sections import (
-    Drawn,
-)
 from occamgp.runtime import threads
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -22,9 +19,15 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: white; 
 h1 { font-size: 1.7em } h2 { font-size: 1.2em; margin: 1.8em 0 .3em; border-bottom: 1px solid #ddd }
 svg { max-width: 100%; height: auto; vertical-align: top }
 table { border-collapse: collapse; font-size: 14px } tr + tr { border-top: 1px solid #eee }
-td:nth-child(2):last-child, td:nth-child(3) { overflow-wrap: anywhere }
+td:nth-child(2):last-child { overflow-wrap: anywhere }
 td:first-child { white-space: nowrap } .note, footer { color: #57606a; font-size: 14px }
-footer { margin-top: 3em }
+footer { margin-top: 3em } .wide { display: contents } .narrow { display: none }
+.scrolled { overflow-x: auto }
+@media (max-width: 600px) {
+  .wide { display: none } .narrow { display: contents } svg { width: 100% }
+  td:first-child { white-space: normal } table { font-size: 13px }
+  .scrolled table { font-size: 12px } .scrolled td:nth-child(2) { overflow-wrap: anywhere }
+}
 """
 
 
@@ -38,28 +41,27 @@ class Page(str):
         printer.text("occamgp report")  # type: ignore[attr-defined]
 
 
-def _drawn(model: FittedModel, index: int, policy: Policy) -> Drawn:
+def _drawn(model: FittedModel, index: int, policy: Policy) -> list[Html]:
     if isinstance(model, InvariantModel):
         return invariances.drawn(model.invariances)
     if isinstance(model, DeepModel):
         return deep.drawn(model)
     assert isinstance(model, GPModel)
-    return (
-        regression.drawn(model, index, policy)
-        if model.labels is None
-        else classification.drawn(model)
-    )
+    if model.labels is None:
+        return regression.drawn(model, index, policy)
+    return classification.drawn(model)
 
 
-def _article(said: Section, drawn: Drawn) -> Html:
+def _article(said: Section, drawn: list[Html]) -> Html:
+    details = tag("section", tag("h2", "Method and numerics"), display.summary_table(said.details))
     return tag(
         "article",
         tag("h1", said.title),
-        tag("p", said.model, " ", *drawn.sentences),
-        tag("p", said.evidence, " The fit gave no warnings." * (not said.warnings)),
+        tag("p", said.model, " The fit gave no warnings." * (not said.warnings)),
+        display.summary_table(said.overview),
         *display.warnings(said.warnings),
-        *drawn.sections,
-        tag("section", tag("h2", "Summary"), display.summary_table(said.lines)),
+        *drawn,
+        *[details] * bool(said.details),
     )
 
 

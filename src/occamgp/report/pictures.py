@@ -6,6 +6,9 @@ from matplotlib.ticker import PercentFormatter, StrMethodFormatter, SymmetricalL
 from scipy.special import ndtr
 
 from occamgp.fitted.evidence_words import is_from_below
+from occamgp.fitted.findings import Effect, Findings
+from occamgp.fitted.relevance import InputFindings, KernelFindings
+from occamgp.numerals import rounded
 from occamgp.report.drawing import (
     AS_TEXT,
     BLUE,
@@ -15,6 +18,7 @@ from occamgp.report.drawing import (
     as_percentages,
     bars,
     dots,
+    inches_across,
     input_label,
     label_axes,
     positions,
@@ -22,8 +26,6 @@ from occamgp.report.drawing import (
     rug,
     short,
 )
-from occamgp.report.findings import Effect, Findings
-from occamgp.report.inputs import InputFindings, KernelFindings
 from occamgp.tables.table import Floats
 
 _CYCLES_SHOWN = 5
@@ -62,7 +64,8 @@ def bracket(found: KernelFindings, ax: Axes) -> None:
     ax.autoscale_view()
     ax.set_ylim(min(ax.get_ylim()[0], -2), max(ax.get_ylim()[1], 2))
     ax.set_xlim(left=0)
-    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, fontsize="small")
+    ncols = 3 if inches_across(ax) > 4.5 else 2
+    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=ncols, frameon=False, fontsize="small")
     ax.xaxis.set_major_formatter(PercentFormatter(1.0))
     label_axes(ax, "progress of the fit, by counted work", f"nats from the final {name}")
 
@@ -70,7 +73,7 @@ def bracket(found: KernelFindings, ax: Axes) -> None:
 def relevance(found: InputFindings, ax: Axes) -> None:
     ranked = list(found.relevance.items())[:MOST_BARS]
     names = [found.layout.names[column] for column, _ in ranked]
-    bars(ax, names, [share for _, share in ranked], BLUE, "{:.0%}")
+    bars(ax, names, [share for _, share in ranked], BLUE, "{:.0%}".format)
     ax.xaxis.set_major_formatter(PercentFormatter(1.0, decimals=0))
     ax.set_xlim(0, max(ax.get_xlim()[1], 0.1))
     label_axes(ax, f"share of the spread of {response_label(found)}", "")
@@ -115,15 +118,15 @@ def curve_along(
 
 
 def components(found: Findings, ax: Axes) -> None:
-    sizes = sorted(zip(found.term_sizes(), (name for _, name in found.terms), strict=True))
+    sizes = sorted(zip(found.term_sizes, (name for _, name in found.terms), strict=True))
     sizes = sizes[::-1][:MOST_BARS]
     noise = found.target.noise_variance
     if found.target.is_gaussian:
         noise = float(found.rows.unmerged()[2].mean())
     shown = sizes if np.isnan(noise) else [*sizes, (noise**0.5, "noise")]
     names, lengths = [name for _, name in shown], [size for size, _ in shown]
-    bars(ax, names, lengths, [BLUE] * len(sizes) + [GREY], "{:.3g}")
-    label_axes(ax, f"standard deviation, in units of {response_label(found)}", "")
+    bars(ax, names, lengths, [BLUE] * len(sizes) + [GREY], rounded)
+    label_axes(ax, f"spread, in units of {response_label(found)}", "")
 
 
 def term(found: Findings, number: int, column: int, ax: Axes) -> None:
@@ -134,12 +137,12 @@ def term(found: Findings, number: int, column: int, ax: Axes) -> None:
     x, categorical = positions(found, column, grid, ax)(grid), found.features.categorical
     values = found.mean_of(kernel, found.along(column, grid))
     ax.plot(x, values, "o" if categorical[column] else "-", color=BLUE, linewidth=1.2)
-    ax.set_title(short(name), loc="left", fontsize="medium", **AS_TEXT)
+    ax.set_title(short(name, int(10 * inches_across(ax))), loc="left", fontsize="medium", **AS_TEXT)
     label_axes(ax, input_label(found, column), f"part of {response_label(found)}")
 
 
 def calibration(found: Findings, ax: Axes) -> None:
-    coverage(ndtr(found.left_out.residual[found.rows.present]), "left-out rows", ax)
+    coverage(ndtr(found.left_out.residual[found.rows.present][found.scored]), "left-out rows", ax)
 
 
 def coverage(below: Floats, label: str, ax: Axes) -> None:
@@ -157,10 +160,11 @@ def coverage(below: Floats, label: str, ax: Axes) -> None:
 
 
 def residuals(found: Findings, ax: Axes) -> None:
-    mean, residual = (x[found.rows.present] for x in (found.left_out.mean, found.left_out.residual))
+    mean, residual = (
+        x[found.rows.present][found.scored] for x in (found.left_out.mean, found.left_out.residual)
+    )
     ax.axhspan(-1.96, 1.96, color=GREY, alpha=0.15, linewidth=0)
     dots(ax, mean, residual, BLUE)
-    ax.locator_params(axis="x", nbins=6)
     label_axes(
         ax,
         f"{short(found.target.name)}, predicted from the other rows",

@@ -4,37 +4,25 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-import torch
 
-from occamgp.algebra.leave_one_out import coverage
 from occamgp.algebra.posterior import NeighbourPosterior
 from occamgp.errors import InputError
 from occamgp.fitted.effects import average_effects
 from occamgp.fitted.error_bars import error_bars
+from occamgp.fitted.findings import ENDS, Findings
 from occamgp.fitted.gp_model import GPModel
 from occamgp.fitted.grids import Grid, map_columns
-from occamgp.fitted.summary import length_in_words, printable, units_of
+from occamgp.fitted.relevance import SHUFFLED
+from occamgp.fitted.summary import printable, units_of
+from occamgp.numerals import rounded
 from occamgp.policy import Policy
 from occamgp.report import maps, pictures, sections
-from occamgp.report.display import Html, table
-from occamgp.report.drawing import MOST_BARS
-from occamgp.report.findings import ENDS, Findings
-from occamgp.report.sections import HALF, THIRD, WIDE, Drawn, names_of, picture, section
+from occamgp.report.display import Html, scrolled_table
+from occamgp.report.drawing import MOST_BARS, MOST_DOTS
+from occamgp.report.sections import HALF, THIRD, WIDE, picture, section
 from occamgp.tables.table import counted
 
 _MOST_TERMS, _MOST_LISTED, _MOST_AVERAGED = 9, 60, 30
-
-
-def _sentences(found: Findings) -> Iterator[str]:
-    present, values = found.rows.present, found.rows.values
-    for column, period in found.periods(found.target.gp.kernel)[:3]:
-        length = length_in_words(period, units_of(found.layout, column))
-        yield f"It has a cycle of {length} in {names_of(found, [column])}. "
-    error = np.sqrt(np.mean((found.left_out.mean[present] - values) ** 2))
-    inside = coverage(torch.from_numpy(found.left_out.residual[present]))[0.95]
-    yield f"Predicting each row from the others gives a typical error of {error:.3g}, where "
-    yield f"{printable(found.target.name)} itself has a standard deviation of {values.std():.3g}; "
-    yield f"{inside:.1%} of rows then lie inside their 95% interval."
 
 
 def _effects(found: Findings) -> Iterator[Html]:
@@ -48,8 +36,8 @@ def _map(model: GPModel, found: Findings) -> Iterator[Html]:
         return
     drawn = maps.Map.of(model, found, Grid.over(model, columns, maps.shape_for(found)))
     note = "What a new observation would be, and how uncertain that is."
-    if len(found.varying) > 2:
-        note += " The other inputs are at their medians or commonest categories."
+    note += " The white dots are the training rows." * (len(found.encoded) <= maps.MOST_MARKED)
+    note += sections.held_inputs(found, columns)
     both = (picture(partial(drawn.draw, std=std), HALF, 3.4) for std in (False, True))
     yield section("The map", note, *both)
 
@@ -90,14 +78,16 @@ def _average_effects(model: GPModel, found: Findings) -> Iterator[Html]:
     )
     if lines:
         yield section(
-            "Average effects", note, table(lines, ["input", "change", "effect", "interval"])
+            "Average effects",
+            note,
+            scrolled_table(lines, ["input", "change", "effect", "interval"]),
         )
 
 
 def _components(found: Findings) -> Html:
     bars = 1 + min(len(found.terms), MOST_BARS)
     shown = [picture(partial(pictures.components, found), WIDE, 0.7 + 0.28 * bars)]
-    note = "How much each term of the kernel varies over the training rows"
+    note = f"How much each term of the kernel varies over {sections.rows_in_words(found, SHUFFLED)}"
     note += "." if np.isnan(found.target.noise_variance) else ", beside the noise."
     if len(found.terms) > 1:
         note += " The terms' curves add up to the most probable model's, less its mean."
@@ -109,13 +99,16 @@ def _components(found: Findings) -> Html:
 
 
 def _checks(found: Findings) -> Html:
+    scored = int(found.scored.sum())
     others = "all the others" if found.left_out.exact else "its nearest others"
-    if not found.target.is_gaussian or found.target.components:
+    if found.target.components or found.target.diagnostics.inducing or not found.target.is_gaussian:
         others = "the others, approximately"
     note = (
-        f"Each row is predicted from {others}. A curve below the diagonal means intervals that are "
-        "too narrow. The errors should show no pattern, and 95% should lie in the grey band."
+        f"For {sections.rows_in_words(found, scored)}, each is predicted from {others}. "
+        "A curve below the diagonal means intervals that are too narrow. The errors should show "
+        "no pattern, and 95% should lie in the grey band."
     )
+    note += f" A random {MOST_DOTS:,} are drawn." * (scored > MOST_DOTS)
     both = (
         picture(partial(draw, found), HALF) for draw in (pictures.calibration, pictures.residuals)
     )
@@ -124,9 +117,8 @@ def _checks(found: Findings) -> Html:
 
 def _number(value: float, stderr: float) -> str:
     """Three digits, or as many as its standard error needs."""
-    digits = 2 + int(np.log10(abs(value) / stderr)) if 0 < stderr < 0.02 * abs(value) else 3
-    rounded = f"{value:.{digits}g}"
-    return f"{float(rounded):,.10g}" if 1e-4 < abs(value) < 1e9 else rounded
+    precise = 0 < stderr < 0.02 * abs(value)
+    return rounded(value, 2 + int(np.log10(abs(value) / stderr)) if precise else 3)
 
 
 def _hyperparameters(found: Findings) -> Html:
@@ -150,26 +142,17 @@ def _hyperparameters(found: Findings) -> Html:
         for bar in own
     ]
     return section(
-        "Hyperparameters", note, table(lines, ["part", "name", "input", "value", "interval"])
+        "Hyperparameters",
+        note,
+        scrolled_table(lines, ["part", "name", "input", "value", "interval"]),
     )
 
 
-def drawn(model: GPModel, index: int, policy: Policy) -> Drawn:
+def drawn(model: GPModel, index: int, policy: Policy) -> list[Html]:
     found = Findings(model, index, policy)
-    # Unless a user's own log_prob sums to 1, only the function is known.
-    observable = not np.isnan(found.left_out.residual[found.rows.present]).any()
-    own = (
-        [
-            *_map(model, found),
-            *_effects(found),
-            *_average_effects(model, found),
-            _components(found),
-            _checks(found),
-        ]
-        if observable
-        else [_components(found)]
-    )
+    own = [_components(found)]
+    if found.scored.any():  # unless a user's own log_prob sums to 1, only the function is known
+        shapes = *_map(model, found), *_effects(found), *_average_effects(model, found)
+        own = [*shapes, _checks(found), *own]
     own.append(sections.bracket(found))
-    if found.target.is_gaussian:
-        own.append(_hyperparameters(found))
-    return Drawn(own, [*sections.dependence(found), *(_sentences(found) if observable else ())])
+    return [*own, _hyperparameters(found)] if found.target.is_gaussian else own

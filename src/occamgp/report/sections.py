@@ -4,7 +4,6 @@ import io
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import matplotlib
@@ -12,17 +11,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from occamgp.fitted.evidence_words import is_from_below
+from occamgp.fitted.relevance import LEAST_RELEVANCE, SHUFFLED, InputFindings, KernelFindings
 from occamgp.fitted.summary import printable
 from occamgp.report import pictures
 from occamgp.report.display import Html, tag
-from occamgp.report.drawing import MOST_BARS
-from occamgp.report.inputs import InputFindings, KernelFindings
+from occamgp.report.drawing import MOST_BARS, MOST_DOTS, value_in_words
+from occamgp.tables.table import counted
 
-_MAIN_INPUTS, _LEAST_RELEVANCE = 6, 0.03
-WIDE, HALF, THIRD = 9.2, 4.5, 3.0  # inches
+_MAIN_INPUTS, _MOST_HELD = 6, 12
+WIDE, HALF, THIRD, _PHONE = 9.2, 4.5, 3.0, 4.2  # inches
 
 
-def picture(draw: Callable[[Axes], None], width: float, height: float = 3.0) -> Html:
+def _svg(draw: Callable[[Axes], None], width: float, height: float) -> Html:
     """As SVG whose text stays text, so the reader's own fonts serve for any script."""
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()
@@ -36,24 +36,46 @@ def picture(draw: Callable[[Axes], None], width: float, height: float = 3.0) -> 
     return Html("<svg" + re.sub(r' xmlns\S*="[^"]*"', "", opening) + ">" + rest)
 
 
+def picture(draw: Callable[[Axes], None], width: float, height: float = 3.0) -> Html:
+    """A wide one is drawn again for a phone, on which its text would shrink past reading."""
+    if width < WIDE:
+        return _svg(draw, width, height)
+    wide, narrow = _svg(draw, width, height), _svg(draw, _PHONE, min(height, _PHONE))
+    return Html(tag("div", wide, class_="wide") + tag("div", narrow, class_="narrow"))
+
+
 def section(title: str, note: str, *content: Html) -> Html:
     return tag("section", tag("h2", title), tag("p", note, class_="note"), *content)
 
 
-def names_of(found: InputFindings, columns: list[int]) -> str:
-    *others, last = (printable(found.layout.names[column]) for column in columns)
-    return f"{', '.join(others)} and {last}" if others else last
+def rows_in_words(found: InputFindings, shown: int) -> str:
+    rows = counted(found.trained_on, "training row")
+    return f"all {rows}" if shown >= found.trained_on else f"a random {shown:,} of the {rows}"
+
+
+def held_inputs(found: InputFindings, drawn: Sequence[int] = ()) -> str:
+    """A sentence on the row through which a curve or a map passes."""
+    if len(found.varying) <= max(1, len(drawn)):
+        return ""
+    words = " The inputs that are not drawn stand at their medians or commonest categories"
+    columns = [column for column in found.relevance if column not in drawn]
+    pairs = [
+        f"{printable(found.layout.names[c])} {value_in_words(found, c, found.features.typical[c])}"
+        for c in columns[:_MOST_HELD]
+    ]
+    return f"{words}: {'; '.join(pairs)}{'; and so on' * (len(columns) > _MOST_HELD)}."
 
 
 def main_inputs(found: InputFindings) -> list[int]:
     ranked = list(found.relevance.items())[:_MAIN_INPUTS]
-    return [column for i, (column, share) in enumerate(ranked) if not i or share > _LEAST_RELEVANCE]
+    return [column for i, (column, share) in enumerate(ranked) if not i or share > LEAST_RELEVANCE]
 
 
 def relevance(found: InputFindings, whole: str) -> Html:
     note = (
-        "How far predictions move when one input is shuffled among the rows, as a share of "
-        f"{whole}. Correlated inputs can stand in for each other, or cancel."
+        "How far predictions move when one input is shuffled among "
+        f"{rows_in_words(found, SHUFFLED)}, as a share of {whole}. Correlated inputs can stand in "
+        "for each other, or cancel."
     )
     shown = min(len(found.relevance), MOST_BARS)
     note += f" These are the first {shown} of {len(found.varying):,}." * (
@@ -73,13 +95,16 @@ def effects(
     """On a number. `draw` shows one input's."""
     main = main_inputs(found)
     if len(found.varying) == 1:
-        note = "The data, and the model across their range and a little beyond."
+        note = (
+            f"The dots are {rows_in_words(found, min(len(found.encoded), MOST_DOTS))}. The model "
+        )
+        note += "is drawn across their range and a little beyond."
         yield section("The fit", note, picture(partial(draw, main[0]), WIDE, 3.8))
     elif main:
         yield relevance(found, whole)
         note = (
-            f"The {curve} and its 95% band, with the other inputs at their medians or commonest "
-            "categories. The marks below show where the data lie. Each picture has its own scale."
+            f"The {curve} and its 95% band. The marks below show where the training rows lie, and "
+            f"each picture has its own scale.{held_inputs(found)}"
         )
         curves = [picture(partial(draw, column), width_for(len(main)), 2.6) for column in main]
         yield section("The effect of each main input", note, *curves)
@@ -102,20 +127,6 @@ def bracket(found: KernelFindings) -> Html:
     return section("The evidence over time", note, picture(partial(pictures.bracket, found), WIDE))
 
 
-def dependence(found: InputFindings) -> Iterator[str]:
-    main = [column for column in main_inputs(found) if found.relevance[column] > _LEAST_RELEVANCE]
-    if main and len(found.varying) > 1:
-        yield f"It depends most on {names_of(found, main[:3])}. "
-
-
 def width_for(count: int) -> float:
     """Of each of so many small pictures."""
     return HALF if count in (1, 2, 4) else THIRD
-
-
-@dataclass(frozen=True)
-class Drawn:
-    """What a kind of model adds to the frame of a report: some `sentences`, and its `sections`."""
-
-    sections: list[Html]
-    sentences: Sequence[str] = ()

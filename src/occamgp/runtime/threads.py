@@ -104,17 +104,6 @@ def team() -> Iterator[_Team]:
             _library_threads.release()
 
 
-@contextmanager
-def threaded_blas() -> Iterator[None]:
-    """Give the team's cores to BLAS, for one large factorisation."""
-    with team() as workers:
-        if workers.size == 1:
-            yield
-        else:
-            with _blas().limit(limits=workers.size):
-                yield
-
-
 def run(
     work: Callable[[Job], Result], jobs: Sequence[Job], *, parallel: bool = True
 ) -> Iterable[Result]:

@@ -1,22 +1,29 @@
-"""The numbers behind one target's pictures, each computed when it is first wanted."""
+"""The numbers behind one target's summary and pictures, each computed when it is first wanted."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from occamgp.fitted import scores
-from occamgp.fitted.gp_model import GPModel
+from occamgp.fitted.relevance import KernelFindings
 from occamgp.fitted.target import TargetModel
 from occamgp.fitted.training_rows import TrainingRows, training_of
 from occamgp.kernels import Kernel, text
 from occamgp.kernels.base import terms_of
 from occamgp.policy import Policy
-from occamgp.report.inputs import KernelFindings
 from occamgp.runtime import threads
 from occamgp.tables.table import Floats
 from occamgp.tiles import tiles_for
 
+if TYPE_CHECKING:
+    from occamgp.fitted.gp_model import GPModel
+
+_LEAST_TERM = 0.02  # of the target's spread
 FORECAST = 0.15  # of a lone input's range
 ENDS = np.array([0.025, 0.5, 0.975])
 
@@ -57,8 +64,14 @@ class Findings(KernelFindings):
 
     @cached_property
     def left_out(self) -> scores.RowScores:
+        """Of all the rows, or on a long table of some."""
         with threads.team():
-            return scores.left_out(self.rows)
+            return scores.left_out(self.rows, self.rows.policy.left_out_rows)
+
+    @property
+    def scored(self) -> NDArray[np.bool_]:
+        """(n,) which of the `rows` were left out. None were if only the function is known."""
+        return np.asarray(~np.isnan(self.left_out.residual[self.rows.present]))
 
     @cached_property
     def spread(self) -> float:
@@ -81,9 +94,16 @@ class Findings(KernelFindings):
                     mean[some] += (tiles.block(x[some], points) * added).sum(dim=1)
         return mean.cpu().numpy()
 
+    @cached_property
     def term_sizes(self) -> list[float]:
         """The standard deviation of each term's share of the mean, over some training rows."""
         return [float(self.mean_of(term, self._sample).std()) for term, _ in self.terms]
+
+    @property
+    def main_terms(self) -> list[Kernel]:
+        """Those that move the predictions appreciably."""
+        pairs = zip(self.terms, self.term_sizes, strict=True)
+        return [term for (term, _), size in pairs if size > _LEAST_TERM * self.spread]
 
     def main_input(self, kernel: Kernel) -> int | None:
         """Of a term: the one that has a season, or else the one that moves it most."""

@@ -1,12 +1,14 @@
 """Which inputs matter to a target's model, and the rows along each at which to show it."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from occamgp.fitted.gp_model import GPModel
 from occamgp.fitted.target import TargetModel
 from occamgp.kernels import Kernel, Periodic, Season, Stationary
 from occamgp.kernels.base import parts_of
@@ -17,24 +19,30 @@ from occamgp.tables.features import Features
 from occamgp.tables.layout import UNUSED, Layout
 from occamgp.tables.table import Floats
 
-_SAMPLE, _MOST_RANKED, MOST_LEVELS = 400, 40, 12
+if TYPE_CHECKING:
+    from occamgp.fitted.gp_model import GPModel
+
+SHUFFLED, _MOST_RANKED, MOST_LEVELS = 400, 40, 12
+LEAST_RELEVANCE = 0.03  # below which an input is said to have little effect
 
 
 class InputFindings(ABC):
     """Attributes:
     encoded: (n, D) training rows.
     varying: The columns that the model can use.
+    trained_on: How many rows the fit had, of which `encoded` may be a sample.
     response: What `relevance` is of, with {} for the target's name.
     """
 
     response: str
+    trained_on: int
 
     def __init__(
         self, layout: Layout, name: str, features: Features, encoded: Floats, varying: list[int]
     ) -> None:
         self.layout, self.target_name, self.features, self.encoded = layout, name, features, encoded
         self.varying = [column for column in varying if layout.columns[column].kind != UNUSED]
-        self._sample = encoded[np.random.default_rng(0).permutation(len(encoded))[:_SAMPLE]]
+        self._sample = encoded[np.random.default_rng(0).permutation(len(encoded))[:SHUFFLED]]
 
     @abstractmethod
     def _response(self, encoded: Floats) -> Floats:
@@ -96,6 +104,7 @@ class KernelFindings(InputFindings):
 
     def __init__(self, model: GPModel, target: TargetModel, encoded: Floats) -> None:
         self.layout, self.target, constant = model.layout, target, model.constant_columns(target)
+        self.trained_on = target.evidence.rows
         self._names = target.features.input_names(model.layout)
         seen: Iterable[int] = self._columns_of(target.gp.covariance)
         if isinstance(target.gp.mean, FunctionMean):  # which may use any input
