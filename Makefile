@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DATA ?= ../shared/data
 
-.PHONY: demo test test-all lint bench clean-cache
+.PHONY: demo test test-all lint docs bench clean-cache
 
 demo: $(VENV)/.has-test
 	$(BIN)/occamgp demo
@@ -22,6 +22,12 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The site, in build/docs. It runs the gallery, and any warning or broken link fails it.
+docs: $(VENV)/.has-docs
+	mkdir -p docs/generated
+	$(BIN)/python -m typer occamgp.cli utils docs --name occamgp --output docs/generated/commands.md
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --fresh-env docs build/docs
 
 # PARTS names some of the benchmarks; see docs/benchmarks.md.
 bench: $(VENV)/.has-bench

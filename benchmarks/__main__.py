@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import re
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -103,6 +104,12 @@ PARTS = {
 }
 
 
+def with_table(page: str, part: str, table: str) -> str:
+    """The page with this table between the part's marks, if it has them."""
+    marked = f"(?s)(?<=<!-- {part} -->).*?(?=<!-- end -->)"
+    return re.sub(marked, lambda _: f"\n\n{table.strip()}\n\n", page)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that docs/benchmarks.md describes")
@@ -110,9 +117,7 @@ def main() -> None:
     parser.add_argument("--reuse", action="store_true", help="keep measurements already made")
     parser.add_argument("--results", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--figures", type=Path, default=Path("docs/images"))
-    parser.add_argument(
-        "--tables", type=Path, default=Path("docs/results"), help="its PART.md files are rewritten"
-    )
+    parser.add_argument("--page", type=Path, default=Path("docs/benchmarks.md"), help="to rewrite")
     parser.add_argument("--device", default="cpu", help="for the parts about invariances")
     arguments = parser.parse_args()
     if not (arguments.data / "regression").is_dir():
@@ -131,8 +136,7 @@ def main() -> None:
         with redirect_stdout(io.StringIO()) as printed:
             PARTS[part](bench)
         print(printed.getvalue(), flush=True)
-        if (published := arguments.tables / f"{part}.md").exists():
-            published.write_text(printed.getvalue().rstrip() + "\n")
+        arguments.page.write_text(with_table(arguments.page.read_text(), part, printed.getvalue()))
 
 
 if __name__ == "__main__":

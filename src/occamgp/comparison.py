@@ -75,10 +75,12 @@ class Comparison:
     Attributes:
         names, evidences: Of each model.
         verdicts: For each but the last, how sure it is to beat all those below it: "proven" by
-            the bounds, which needs evidences with nothing fitted; "likely"; or "open".
+            the bounds, which needs evidences with nothing fitted; "likely" by three standard
+            errors, and for integrated evidences also by odds of 19 to 1; or "open".
         probabilities: Each model's, if one of them is right and all were equally likely before.
         left_out: If networks are ranked, each one's log likelihood of a left-out row, which then
             gives the order. That is only a guess, so the table goes by name.
+        maximised: The names of the GPs that have no priors, whose evidence flatters them.
     """
 
     names: tuple[str, ...]
@@ -224,7 +226,21 @@ def _by_left_out(named: list[tuple[str, Evidence]], models: list[Any]) -> Compar
 
 
 def compare(models: Mapping[str, Any] | Iterable[Any]) -> Comparison:
-    """Rank fitted models, or `Evidence`s, of the same targets. A dict gives them names."""
+    """Rank fitted models, or `Evidence` objects, of the same targets.
+
+    A model stands by its `integrated_evidence_` if it has one, and otherwise by `evidence_`. The
+    order is by `estimate` or, where there is none, by `elbo` or `lower`. The inputs may differ, but
+    the target values and the `measure` may not.
+
+    If a network's posterior is among the models and all have `leave_one_out`, they go by that
+    instead, and no order is claimed. Networks' bare evidences must share `curvature` and `layers`.
+
+    Args:
+        models: A dict that names them, or a list, whose models are "model 0" and so on.
+
+    Returns:
+        A `Comparison`, which prints as a table.
+    """
     if not isinstance(models, Iterable) or isinstance(models, str):
         raise InputError("compare takes a list or a dict of fitted models.")
     given = with_names(models)

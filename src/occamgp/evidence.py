@@ -24,7 +24,7 @@ class Evidence:
 
     Attributes:
         lower, upper: Proven bounds on the exact log marginal likelihood, up to rounding of
-            1e-6 (|evidence| + rows). Infinite where the method proves none.
+            `1e-6 (|evidence| + rows)`. Infinite where the method proves none.
         probable_lower, probable_upper, risk: From `certify`, ends that both hold except with
             probability `risk`, and are never looser than the proven ones. Otherwise NaN.
         estimate, stderr: The best guess at that number, and its standard error. `stderr` is 0

@@ -124,7 +124,7 @@ class ConvGPLayer(StochasticLayer):
 
 
 class PatchSum(StochasticLayer):
-    """Images (n, *shape) to (n, outputs): each is the weighted mean of a GP over the patches.
+    """Images `(n, *shape)` to (n, outputs): each is the weighted mean of a GP over the patches.
 
     Args:
         shape: Channels, height and width.

@@ -66,6 +66,7 @@ class Stack(StackElbo):
 
     Attributes:
         evidence_, stop_reason_: After `fit`. The bound is `evidence_.elbo`.
+        layers: Its modules, in order. A `GPLayer` or `GlobalGPLayer` has its learned `kernel`.
     """
 
     def __init__(self, *layers: nn.Module, likelihood: str = "gaussian") -> None:

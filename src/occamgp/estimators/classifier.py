@@ -73,11 +73,12 @@ class GPClassifier(Classifying[GPModel]):
         method: "auto", "svgp", "inverse_free" or, for one function, "neighbours".
         tolerance: The nats per row that more inducing points or neighbours may still offer.
 
-    The other options are those of `GPRegressor`.
+    The other options are those of `GPRegressor`, except that `kernel="auto"` seeks no seasons.
 
     Attributes:
         classes_: The labels, sorted.
         evidence_: The `Evidence` of the labels; for "one_hot", of their codes.
+        integrated_evidence_: That with the hyperparameters integrated out, or None.
         kernel_, likelihood_: As fitted. The second is None for "one_hot".
         stop_reason_: "tolerance", "effort", "time_limit" or "interrupted".
     """
@@ -121,6 +122,9 @@ class GPClassifier(Classifying[GPModel]):
 
         Ctrl-C leaves the estimator fitted with the best state so far, and is then raised again.
         `checkpoint` and `distributed` are as in `GPRegressor.fit`.
+
+        There may be 2 to 1,000 classes. A model can be saved if its labels are text, bytes,
+        numbers, dates, times or the intervals of `pandas.cut`.
         """
         device, shown = options.device_for(self.device, X), progress.Display(self.verbose)
         table = X if isinstance(X, TrainingTable) else self._table(X, y)

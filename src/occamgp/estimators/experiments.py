@@ -24,9 +24,17 @@ class Experimenting(Estimator[GPModel]):
         target: str | int | None = None,
         random_state: int | np.random.RandomState | None = 0,
     ) -> pl.DataFrame:
-        """Each input's first-order and total Sobol index, with intervals, the largest total first.
+        """How much of the function's variance each input explains, as Sobol indices.
 
-        Inputs vary independently: evenly within their `bounds`, or else as in the training rows.
+        Args:
+            bounds: As for `suggest`. Inputs vary independently: evenly within these, or else as in
+                the training rows.
+            level: The probability inside the intervals.
+            target: Its name or position, if there are several.
+
+        Returns:
+            A Polars frame of `input`, `first_order` and `total`, the largest total first. The last
+            two each have columns for an interval, such as `total_lower` and `total_upper`.
         """
         model, ends = self.model_, checks.interval_ends(level)
         region = region_of(model.layout, training_of(model).encoded, bounds, as_seen=True)
@@ -50,10 +58,19 @@ class Experimenting(Estimator[GPModel]):
         target: str | int | None = None,
         random_state: int | np.random.RandomState | None = 0,
     ) -> Any:
-        """The next `n` runs, to "explore" the function, or to "minimise" or "maximise" it.
+        """The next runs of an experiment.
 
-        They are some of the `candidates`, or else lie within the `bounds`: a dict that gives an
-        input a range (low, high), a list of choices or one value. Others keep the training range.
+        Args:
+            bounds: A dict that gives an input a range (low, high), a list of choices or one value;
+                others keep their training range. Or else a (low, high) for each input in turn.
+            n: How many runs, up to 256.
+            candidates: A table of the only runs that are possible.
+            goal: "explore" to learn the whole function, or "minimise" or "maximise".
+            target: Its name or position, if there are several.
+
+        Returns:
+            Some rows of the `candidates`. Without those, an array (n, D) for a model of unnamed
+            numbers, and a Polars frame for any other.
         """
         model = self.model_
         if bounds is not None and candidates is not None:

@@ -62,7 +62,12 @@ class Explaining(Estimator[GPModel]):
     verbose: bool | str
 
     def hyperparameters(self, *, level: float = 0.95) -> pl.DataFrame:
-        """Each learned value, with its prior's interval and Laplace's for its posterior."""
+        """Each learned value of the kernel and the noise, with intervals that hold this `level`.
+
+        Returns:
+            A Polars frame of `part`, `name`, `input`, `value`, `stderr`, `lower`, `upper`,
+            `prior_lower`, `prior_upper` and `note`, with `target` if there are several.
+        """
         model, level = self.model_, checks.share("level", level)
         with threads.team():
             found = [
@@ -96,7 +101,12 @@ class Explaining(Estimator[GPModel]):
     def effects(
         self, *, level: float = 0.95, random_state: int | np.random.RandomState | None = 0
     ) -> pl.DataFrame:
-        """Each number's average slope, and each category's contrasts, in the target's units."""
+        """Each number's average slope, and each category's contrasts, in the target's units.
+
+        Returns:
+            A Polars frame of `input`, `level`, `baseline`, `effect`, `stderr`, `lower` and `upper`,
+            with `target` if there are several.
+        """
         model, ends = self.model_, checks.interval_ends(level)
         generator = np.random.default_rng(checks.seed_from(random_state))
         found = [
@@ -116,6 +126,10 @@ class Explaining(Estimator[GPModel]):
         """Each training row predicted from all the others, or from those of other `groups`.
 
         Those are an input's name, or a label for each training row.
+
+        Returns:
+            An object with each row's `mean`, `std`, `residual` in standard deviations and
+            `log_density`, each (N,), and whether they are `exact`.
         """
         each = training_rows(model := self.model_, self.policy)
         with threads.team():
@@ -125,7 +139,10 @@ class Explaining(Estimator[GPModel]):
             return _joined([scores.groups_left_out(rows, numbers) for rows in each])
 
     def evidence_chain(self) -> RowScores:
-        """Each training row predicted from those before it. Log densities sum to the evidence."""
+        """Each training row predicted from those before it. Log densities sum to the evidence.
+
+        It returns the same kind of object as `leave_one_out`.
+        """
         with threads.team():
             return _joined(
                 [scores.in_turn(each) for each in training_rows(self.model_, self.policy)]

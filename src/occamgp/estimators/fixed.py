@@ -43,6 +43,9 @@ def log_evidence(
     Nothing is fitted, centred or scaled. `noise_variance`, one or one per row, is in y's units
     squared. With `certify` it also has probable ends, which hold except with probability `risk`.
     The other options are those of `GPRegressor`.
+
+    X and y are numbers without gaps. At a fit's own values it repeats an exact `evidence_` to
+    rounding, and any other within the standard errors and the tolerance.
     """
     if not isinstance(kernel, Kernel):
         raise InputError(

@@ -49,9 +49,19 @@ class Forecasting(Estimator[GPModel]):
         level: float = 0.95,
         target: str | int | None = None,
     ) -> Forecast:
-        """Carry each series on for a number of steps, or a length of time such as "8w" or "6mo".
+        """Carry each series on in time.
 
-        If the model has other inputs, `X` gives their future values, in rows like those of the fit.
+        Args:
+            horizon: A number of steps, up to 10,000, or a length of time such as "8w" or "6mo".
+            X: The future values of any other inputs, in rows like those of the fit.
+            level: The probability inside the intervals.
+            target: Its name or position, if there are several.
+
+        Returns:
+            An object with three Polars frames, which `plots.forecast` draws. `steps` has each
+            step's mean, std and interval, in columns such as `sales_mean` and `sales_lower`.
+            `totals` has the same for the horizon's sum, and `parts` has the trend, each season
+            and the inputs' effect.
         """
         number, ends = self.model_.target_number(target), checks.interval_ends(level)
         history, horizon = history_of(self.model_, number), checked_horizon(horizon)
@@ -72,7 +82,13 @@ class Forecasting(Estimator[GPModel]):
     ) -> pl.DataFrame:
         """Fit afresh up to each of the last few origins, a horizon apart, and score the forecasts.
 
-        Each row has the mean absolute error, that of the seasonal naive forecast, and the coverage.
+        Args:
+            horizon, level, target: As for `forecast`.
+            folds: How many origins.
+
+        Returns:
+            A Polars frame of each `origin`, its number of `rows`, their mean absolute `error`, the
+            `naive_error` of repeating the last season, and the intervals' `coverage`.
         """
         number, horizon = self.model_.target_number(target), checked_horizon(horizon)
         history, own = history_of(self.model_, number), self.model_.targets[number]

@@ -113,7 +113,10 @@ class OfFunctions(Regressing[GPModel]):
         exposure: ArrayLike | None = None,
         trials: ArrayLike | None = None,
     ) -> Floats:
-        """Joint draws (n, n_samples), or (n, T, n_samples), of new observations or the function."""
+        """Joint draws (n, n_samples), or (n, T, n_samples), of new observations or the function.
+
+        It takes at most 20,000 rows. The other arguments are those of `predict`.
+        """
         n_samples = checks.count("n_samples", n_samples, least=1)
         generator = np.random.default_rng(checks.seed_from(random_state))
         if (model := self.model_).is_related and exposure is trials is None:
@@ -129,7 +132,13 @@ class OfFunctions(Regressing[GPModel]):
     def sample_functions(
         self, n_samples: int = 1, *, random_state: int | np.random.RandomState | None = 0
     ) -> SampledFunctions:
-        """Draws of the function itself, which can be evaluated anywhere and differentiated."""
+        """Draws of the function itself, which can be evaluated anywhere and differentiated.
+
+        Returns:
+            A function from X to (n, n_samples). Given a tensor, it returns a differentiable one. A
+            tensor's columns go by position, with dates as days since 1970, and its categories must
+            be numbers.
+        """
         layout, n_samples = self.model_.layout, checks.count("n_samples", n_samples, least=1)
         generator = np.random.default_rng(checks.seed_from(random_state))
         # Related targets are one function, so each takes the same random numbers.
@@ -180,6 +189,9 @@ class OfFunctions(Regressing[GPModel]):
         """The function's mean and variance, each within a proven limit of the exact GP's.
 
         It solves until the limits are `tolerance` times the std, and times the variance.
+
+        Returns:
+            An object with `mean`, `variance`, `mean_error` and `variance_error`, each (n,).
         """
         model, tolerance = self.model_, checks.share("tolerance", tolerance)
         encoded = self._encoded(X)

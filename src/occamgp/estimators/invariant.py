@@ -80,7 +80,8 @@ class InvariantGP(Estimator[InvariantModel]):
         """Fit to images (N, H, W) or (N, H, W, C), or to signals or rows (N, L), and targets (N,).
 
         Ctrl-C leaves the estimator fitted with the best state so far, and is then raised again.
-        With `ranges_only` it stops before solving on all the inputs, and so cannot predict.
+        With `ranges_only` it stops before solving on all the inputs, and so cannot predict
+        or be saved.
         """
         device = options.device_for(self.device, X)
         given = X if isinstance(X, TrainingImages) else self._images(X, y)
@@ -127,13 +128,14 @@ class InvariantGPClassifier(Classifying[InvariantModel], InvariantGP):
             list, or "auto", ranks candidates by their evidence and takes the best.
         method: "auto" for the exact evidence of a subset, or "stochastic" for minibatches.
         likelihood: "one_hot" or, for two classes and always on minibatches, "polya_gamma".
-        inducing_points: How many; "auto" solves exactly where the inputs are few.
+        inducing_points: At most so many, up to 8,192; "auto" solves a few inputs exactly.
 
     The other options are those of `GPRegressor`.
 
     Attributes:
         invariances_: The half-ranges by name, with angles in radians.
-        symmetry_, symmetries_: The group's name or None, and each candidate's evidence.
+        symmetry_, symmetries_: The group's name or None, and a dict of each candidate's evidence
+            on a subset, the best first.
         evidence_gain_: Nats over the plain GP, on the subset that set the ranges.
         classes_, evidence_, stop_reason_: As for `GPClassifier`.
     """

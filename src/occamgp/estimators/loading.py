@@ -42,7 +42,7 @@ def load(
     """The estimator that `save` wrote, on the CPU. No code in the file is run.
 
     If its `kernel`, `mean`, `likelihood` or `transforms` are code of your own, pass them as you did
-    for the fit.
+    for the fit. They are checked to compute the same values as they did then.
     """
     templates = Templates(kernel, mean, likelihood, as_list(transforms))
     saved = files.load(Path(path), templates)

@@ -62,11 +62,16 @@ class Regressing(RegressorMixin, Estimator[Model]):
         exposure: ArrayLike | None = None,
         trials: ArrayLike | None = None,
     ) -> Any:
-        """The mean (n,) at X (n, D), and if asked its std (n,) or covariance (n, n).
+        """The predicted mean (n,) at the inputs X (n, D).
 
-        These are of new observations, whose `noise_variance` may be given, or with `latent` of
-        the function itself. Counts are of one unit of `exposure`, or one of the `trials`, unless
-        those are given.
+        Args:
+            return_std: Also return the standard deviations (n,).
+            return_cov: Also return the covariance (n, n), for at most 20,000 rows.
+            latent: Describe the function itself, and not a new observation with its noise.
+            noise_variance: That of the new observations, if it is known: one number, or (n,).
+            exposure, trials: What the counts are out of. Otherwise they are of one unit or trial.
+
+        Of the estimators for numbers, only `GPRegressor` takes `return_cov` and the last three.
         """
         if return_std and return_cov:
             raise InputError("Ask for return_std or return_cov, not both.")
@@ -94,7 +99,10 @@ class Regressing(RegressorMixin, Estimator[Model]):
         exposure: ArrayLike | None = None,
         trials: ArrayLike | None = None,
     ) -> Any:
-        """(n, Q) values below which each of Q probabilities lies; (n,) for a single number."""
+        """For Q `quantiles`, the values (n, Q) below which they lie; (n,) for a single number.
+
+        The other arguments are those of `predict`.
+        """
         wanted = checks.probabilities("quantiles", quantiles)
         found = self._predictives(X, "variance", latent, noise_variance, exposure, trials)
         return by_target(
@@ -111,7 +119,10 @@ class Regressing(RegressorMixin, Estimator[Model]):
         exposure: ArrayLike | None = None,
         trials: ArrayLike | None = None,
     ) -> tuple[Floats, Floats]:
-        """The central interval (low, high), each (n,), that holds `level` of the probability."""
+        """The central interval (low, high), each (n,), that holds `level` of the probability.
+
+        The other arguments are those of `predict`.
+        """
         wanted = checks.interval_ends(level)
         found = self._predictives(X, "variance", latent, noise_variance, exposure, trials)
         ends = by_target([each.quantiles(wanted) for each in found])

@@ -55,6 +55,7 @@ from occamgp.tables.training import TrainingTable
 class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Forecasting):
     """A Gaussian process whose kernel, hyperparameters and inference follow from the evidence.
 
+    Results are float64 NumPy arrays. A frame's columns are matched by name, and others are ignored.
     With several targets, results gain a last axis, and the fitted attributes are lists or arrays.
     The evidence says whether each has a GP of its own, or all share some latent functions.
 
@@ -76,21 +77,30 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
             kernel, a method or the noise, or `average=False`, turns these three "auto"s off.
         average: Whether the hyperparameters have priors, and predictions average over them and
             over kernels. Without, the fit is the plain maximum of the evidence.
-        tolerance: The nats per row by which the proven lower bound may sit below the estimate.
+        tolerance: The nats per row by which the proven lower bound may sit below the estimate; for
+            "svgp" and "inverse_free", those that more inducing points may still offer.
         time_limit: Seconds after which the fit ends with the best state so far.
         memory_limit: The most that the fit's process may hold, in bytes or as "4GB".
-        device: "cpu", "cuda", or "auto": the CPU unless X is a tensor on a GPU.
-        random_state: Seeds the order of the rows, the starts and the estimate.
+        device: "cpu", "cuda" (untested), or "auto": the CPU unless X is a tensor on a GPU.
+        random_state: Seeds the order of the rows, the starts and the estimate. It is a whole
+            number, a NumPy generator, or None for a fresh seed.
         verbose: Whether to show progress on standard error; "auto" does so on a terminal.
 
     Attributes:
         evidence_, evidences_: The `Evidence` for y in its own units, and a list of each target's.
         integrated_evidence_: That with the hyperparameters integrated out, which `compare` uses.
-        kernel_, noise_variance_, mean_: The likeliest prior, in the data's own units. The last is
-            the constant, or your own function as it was fitted.
-        likelihood_: The fitted likelihood; None for Gaussian noise.
-        warp_: The learned warp, whose output those three then describe; or None.
+            It is an estimate with no bounds, and None if they have no priors.
+        kernel_, mean_: The most probable prior, in the data's own units. The mean is the constant,
+            or your own function as it was fitted.
+        noise_variance_: That of a row with no missing input, or its average if the fit let it vary.
+            With known noise per row or `heteroscedastic=True`, there is one for each training row.
+            It is NaN for a likelihood other than Gaussian or Student-t.
+        likelihood_: The fitted likelihood; None for Gaussian noise. The Student-t has a `scale` and
+            `degrees_of_freedom`, and the negative binomial a `dispersion`.
+        warp_: The learned warp, or None. Call it on targets; `warp_.inverse(z)` undoes it. The
+            kernel, the mean and the noise then describe its output.
         stop_reason_: "tolerance", "effort", "time_limit" or "interrupted".
+        n_features_in_, feature_names_in_: As in scikit-learn.
     """
 
     # These are wanted whenever they are offered, so routing needs no set_fit_request.
@@ -149,12 +159,14 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
 
         Args:
             noise_variance: A known one, or one per row, in y's units squared. It is not learned.
+                With several targets it may also be (N, T) or (1, T).
             exposure, trials: (N,) what each count is out of: a time or a size, or so many trials.
             sample_weight: (N,) how much each row counts.
             censored: (N,) 1 where the truth is above the target, -1 where below, and else 0.
             checkpoint: A file that records the work, and from which the same call resumes.
             distributed: Whether to share the work among the ranks of torch.distributed. Each must
-                make this same call, and each gets the model.
+                make this same call, and each gets the model. Like `checkpoint` and `memory_limit`,
+                it does not go with the method "inverse_free".
         """
         device, shown = options.device_for(self.device, X), progress.Display(self.verbose)
         given = {EXPOSURE: exposure, TRIALS: trials, WEIGHT: sample_weight, CENSORED: censored}
@@ -351,7 +363,8 @@ class GPRegressor(MultiOutputMixin, OfFunctions, Explaining, Experimenting, Fore
     ) -> Self:
         """Add rows, keeping the hyperparameters or, with `refit`, training on from them.
 
-        After an error or Ctrl-C the estimator is as it was.
+        The other arguments are those of `fit`; `noise_variance` is needed if each training row had
+        its own. After an error or Ctrl-C the estimator is as it was.
         """
         model = self.model_
         encoded, names = self._encoded(X), model.target_names

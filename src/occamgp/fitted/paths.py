@@ -68,7 +68,9 @@ class Paths:
 
     def __call__(self, x: Tensor) -> Tensor:
         spans = x.to(self._weights.device).split(_CHUNK)
-        found = torch.cat([self._at(self._smooth.inputs(span)) for span in spans])
+        with threads.team():
+            inputs = [self._smooth.inputs(span) for span in spans]
+            found = torch.cat(list(threads.run(self._at, inputs, parallel=not x.requires_grad)))
         return self._smooth.unwarped(found).to(x.device)
 
 

@@ -63,7 +63,7 @@ class BoTorchModel(Model):
     """The posterior of `gp` as it is now, with one output for each target.
 
     Inputs are in the data's own units, and go by position. A mixture becomes the Gaussian
-    with the same mean and covariance.
+    with the same mean and covariance. The noise must be Gaussian or Student-t.
     """
 
     def __init__(self, gp: GPRegressor) -> None:

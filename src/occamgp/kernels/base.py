@@ -15,9 +15,14 @@ from occamgp.runtime.threads import chunks
 
 
 class Kernel(nn.Module):
-    """A covariance function. Subclasses define `forward`; fitting learns their `nn.Parameter`s.
+    """The base of all covariance functions, and a torch module.
 
-    Calling a kernel with arrays returns an array, and with tensors a differentiable tensor.
+    Calling `k(a, b)` or `k(a)` gives the covariance matrix: an array from arrays, and a
+    differentiable tensor from tensors. `k1 + k2` and `k1 * k2` are kernels too; index one for its
+    parts. A built-in kernel gives its values back as attributes.
+
+    A subclass defines `forward(a, b)` from (A, D) and (B, D) to (A, B), and may define `diag(a)`.
+    Fitting learns each `nn.Parameter`, except those with `requires_grad=False`.
     """
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:

@@ -91,9 +91,10 @@ def has_ranks(kernel: Kernel) -> bool:
 
 
 class Trees(Ranked):
-    """variance * exp(-sum_d |rank(a_d) - rank(b_d)| / lengthscale_d): steps and interactions.
+    """`variance * exp(-sum_d |rank(a_d) - rank(b_d)| / lengthscale_d)`: steps and interactions.
 
-    It is the chance that two rows share a leaf of a random tree (Balog et al. 2016).
+    It is the chance that two rows share a leaf of a random tree (Balog et al. 2016). Ranks run
+    from 0 to 1 among the rows of its first fit, and two categories are 1/2 apart.
 
     Args:
         lengthscale: As a share of the rows, one per input or one for all.
@@ -126,7 +127,7 @@ class Trees(Ranked):
 
 
 class Effects(Ranked):
-    """sum_d variance_d (1 - |rank(a_d) - rank(b_d)|): a rough effect of each input by itself.
+    """`sum_d variance_d (1 - |rank(a_d) - rank(b_d)|)`: a rough effect of each input by itself.
 
     For a number that is a random walk along its ranks, and for a category a random intercept.
 

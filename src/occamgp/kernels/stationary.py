@@ -19,7 +19,9 @@ from occamgp.kernels.parametrised import Parametrised
 
 
 class Stationary(Parametrised):
-    """variance * profile(|(a - b) / lengthscale|). Subclasses define `profile`.
+    """variance * profile(r), where r is the distance with each input over its lengthscale.
+
+    A subclass defines `profile(distance)`, from a tensor of r.
 
     Args:
         lengthscale: In the inputs' units: one per input, or one number that all inputs share.
@@ -29,6 +31,7 @@ class Stationary(Parametrised):
 
     Outside a fit, a value that was left out is 1. A fitted kernel also knows which columns are
     categories, which it compresses and which are a place on the globe; and it may have a `skew`.
+    With u and v its two inputs' scaled differences, r^2 then holds u^2 + (v - u log skew)^2.
     """
 
     log_lengthscale: nn.Parameter

@@ -77,7 +77,8 @@ class RandomWalk(Accumulating):
 
     Args:
         variance: That it gains in one unit of time.
-        origin: When it began. It is never learned.
+        origin: When it began. It is never learned; left out, a fit puts it as long before the rows
+            as they last.
         fixed: "variance", if fitting must not change it.
     """
 
@@ -127,7 +128,7 @@ class DampedSlope(Accumulating):
 
 
 class Season(Temporal):
-    """variance * exp(-|a - b| / lengthscale) * sum_k w_k cos(2 pi k (a - b) / period).
+    """`variance * exp(-|a - b| / lengthscale) * sum_k w_k cos(2 pi k (a - b) / period)`.
 
     It has any shape, which drifts. The weights w_k sum to 1, and fall as k^-smoothness.
 

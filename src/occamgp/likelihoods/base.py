@@ -42,7 +42,7 @@ def _arguments_of(log_prob: Any) -> list[str]:
 
 
 class Likelihood(nn.Module):
-    """Subclasses define `log_prob`; fitting learns their `nn.Parameter`s.
+    """Subclasses define `log_prob`; fitting learns each `nn.Parameter`.
 
     Set `discrete` to True if the targets are whole numbers, so that `log_prob` is of a probability.
     If `log_prob` has arguments named `exposure`, `trials` or `censored`, it is given those columns.

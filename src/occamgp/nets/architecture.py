@@ -36,6 +36,7 @@ def learn_architecture(
         model: An `nn.Sequential` of linear layers, convolutions and modules without weights.
         heads: By task, the last layer, which follows `model`. The loader's targets are then a dict
             by task, with NaN or -100 where one is missing.
+        epochs: By default enough for 4,000 steps.
         learning_rate: Adam's at the start, in units of the prior's standard deviations.
 
     The other arguments are those of `train`.

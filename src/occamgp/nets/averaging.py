@@ -113,6 +113,7 @@ class InvariantNet(nn.Module):
         return self._views
 
     def forward(self, inputs: Tensor) -> Any:
+        """The mean of the model's outputs over 32 fixed copies of each input."""
         copies = self._views(placed(inputs, next(self.model.parameters())))
         each = [called(self.model, copy) for copy in copies]
         found = like(

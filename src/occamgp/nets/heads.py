@@ -127,7 +127,7 @@ class FeatureGP:
         return found.double()
 
     def features(self, inputs: Any) -> Floats:
-        """(n, F)."""
+        """(n, F) what the GP sees of these inputs."""
         return self._of(as_inputs(inputs).split(_ROWS)).numpy()
 
     def predict(self, inputs: Any, **option: Any) -> Any:

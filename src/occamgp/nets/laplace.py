@@ -170,7 +170,11 @@ class Laplace:
         return Functions(self._predictor, self._noise**0.5 * moves)
 
     def leave_one_out(self) -> RowScores:
-        """About how well each row would be predicted without it, in the loader's first order."""
+        """About how well each row would be predicted without it, in the loader's first order.
+
+        It returns what `GPRegressor.leave_one_out` does. Labels have only a `log_density`, and of a
+        row with more than 16 targets, a random 16 are scored.
+        """
         return self._left_out[0]
 
     def conditional_evidence(

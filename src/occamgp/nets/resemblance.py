@@ -67,6 +67,8 @@ def diagnose_weights(model: nn.Module) -> pl.DataFrame:
     A row says which the `parameter` `resembles`, with that one's `std`. The columns named after
     the priors are their gains over the Gaussian, in nats per weight. Biases are left out, as are
     tensors that are all zero or have under 16 weights.
+
+    It also gives the number of `weights`, and the fitted `degrees_of_freedom` and `lengthscale`.
     """
     model, rows = checked(model), []
     for name, parameter in model.named_parameters():

@@ -138,11 +138,16 @@ def sample_posterior(
         likelihood, layers, noise_variance: As for `Laplace`, but regression needs its noise.
         method: "ggmc" or "sghmc".
         cycles: In each, the steps shorten and then give `draws`. The first quarter keep none.
-        epochs: Of one cycle; by default enough for 1,000 steps.
+        epochs: Of one cycle; by default enough for 1,000 steps, and at least 4.
+        chains: How many run, one after another.
+        momentum: The share of it that each step keeps.
         learning_rate: As for SGD on the mean loss, at a cycle's start; it falls to a hundredth.
             Left out, the curvature sets the start, and the batches' noise the end.
         precondition: Give each tensor a mass by the size of its gradient.
         fresh_starts: Chains after the first start from the model's weights, shuffled.
+
+    Returns:
+        The `Samples`.
     """
     shown = Display(verbose, compiles=False)
     temperature = checks.positive("temperature", temperature, "1 for the posterior itself")

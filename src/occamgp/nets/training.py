@@ -40,9 +40,15 @@ def train(
     """Train `model` in place, while the evidence sets each layer's weight decay and the noise.
 
     The model ends with the weights of the best evidence, as it does after Ctrl-C, which is raised
-    again. `epochs` is by default enough for 5,000 steps, and at least 30. Without a
-    `random_state`, torch's own generator shuffles the rows. The other arguments are
-    those of the `Laplace` that is returned.
+    again.
+
+    Args:
+        epochs: By default enough for 5,000 steps, and at least 30.
+        learning_rate: Adam's at the start; it falls along half a cosine.
+        random_state: Seeds the shuffling and any dropout. Without it, torch's own generator does.
+        verbose: Whether to show progress on standard error; "auto" does so on a terminal.
+
+    The other arguments are those of the `Laplace` that is returned.
     """
     shown = progress.Display(verbose, compiles=False)
     with seeded(random_state):

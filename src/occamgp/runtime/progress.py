@@ -10,7 +10,7 @@ from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 from occamgp.errors import InputError
 from occamgp.runtime.budget import Progress
 
-_STARTING = "starting (the first fit on a machine compiles for about 20 seconds)"
+_STARTING = "starting (the first fit on a machine compiles for 10 to 20 seconds)"
 
 
 def _words(progress: Progress) -> str:
