@@ -59,6 +59,7 @@ PARTS = {
     "commands": default_speed.report_commands,
     "forecast": working.report_forecast,
     "competitions": forecasts.report_competitions,
+    "arima": forecasts.report_arima,
     "long_series": forecasts.report_long,
     "working": working.report,
     "designs": designs.report,

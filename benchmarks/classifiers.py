@@ -98,7 +98,7 @@ def ours_on_mnist(data: str) -> Result:
     fitted = time.perf_counter()
     found = _scores(model.predict_proba(new_X), new_y)
     times = {"fit": fitted - start, "predict": time.perf_counter() - fitted}
-    return found | times | {"summary": model.summary()}
+    return found | times | {"summary": model.summary(details=True)}
 
 
 def _splits(bench: Bench, table: str, name: str) -> list[Result]:

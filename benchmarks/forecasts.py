@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -51,7 +52,7 @@ def competition(name: str, model: str, every: int = 1) -> Result:
     return {"series": found}
 
 
-def report_competitions(bench: Bench) -> None:
+def report_competitions(bench: Bench, models: Sequence[str] = ("occamgp", "ETS", "Theta")) -> None:
     def row(name: str, model: str) -> list[str]:
         frame = pd.DataFrame(
             bench.measure("forecasts.competition", name=name, model=model)["series"]
@@ -68,8 +69,13 @@ def report_competitions(bench: Bench) -> None:
     header = ["", "MASE", "CRPS", "95% coverage", " / ".join(KINDS), "CPU seconds a series"]
     print_table(
         header,
-        (row(name, model) for name in ("M3", "M1", "Tourism") for model in ("occamgp", *PEERS)),
+        (row(name, model) for name in ("M3", "M1", "Tourism") for model in models),
     )
+
+
+def report_arima(bench: Bench) -> None:
+    """A part of its own, as it takes several times as long as all the others."""
+    report_competitions(bench, ["ARIMA"])
 
 
 def long_series(rows: int, minutes: int) -> Result:

@@ -37,7 +37,7 @@ def fit_and_test(images: Images, **options: Any) -> Result:
         "symmetry": gp.symmetry_,
         "gain": gp.evidence_gain_,
         "inducing": len(gp.model_.complete.solved.weights),
-        "summary": gp.summary(),
+        "summary": gp.summary(details=True),
     }
 
 

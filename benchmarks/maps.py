@@ -49,7 +49,7 @@ def ours(data: str) -> Result:
         return *gp.predict(test[_PLACE], return_std=True), gp
 
     result, gp = _timed(run, data)
-    return result | {"evidence": dataclasses.asdict(gp.evidence_), "summary": gp.summary()}
+    return result | {"evidence": dataclasses.asdict(gp.evidence_)}
 
 
 def gpboost(data: str) -> Result:
@@ -85,4 +85,3 @@ def report(bench: Bench) -> None:
             for name, run in runs.items()
         ),
     )
-    print(runs["occamgp"]["summary"])

@@ -62,7 +62,7 @@ def ours(kind: str, rows: int = _ROWS) -> Result:
             low, high = np.log(gp.predict_interval(new, latent=True, level=2 * ndtr(1) - 1))
             own = partial(_of_counts, dispersion=getattr(gp.likelihood_, "dispersion", 0.0))
             loss = _log_loss(truth, (low + high) / 2, ((high - low) / 2) ** 2, own)
-        return {"log loss": float(loss), "summary": gp.summary()}
+        return {"log loss": float(loss), "summary": gp.summary(details=True)}
 
     return _timed(run, kind, rows)
 

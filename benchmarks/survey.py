@@ -46,7 +46,7 @@ def ours(data: str, table: str, **options: Any) -> Result:
         "distinct": diagnostics.distinct_rows,
         "model": f"{unparse(gp.kernel_, X.columns)}, {gp.evidence_.method}",
         "stop_reason": gp.stop_reason_,
-        "summary": gp.summary(),
+        "summary": gp.summary(details=True),
     }
 
 

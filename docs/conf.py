@@ -10,7 +10,7 @@ extensions = [
     "sphinx_gallery.gen_gallery",
 ]
 exclude_patterns = ["examples", "generated"]
-default_role = "code"
+default_role, smartquotes = "code", False
 
 html_theme, html_title, html_show_copyright = "furo", f"occamgp {release}", False
 
@@ -21,7 +21,8 @@ autodoc_typehints = "none"  # the docstrings give shapes, which say more
 autodoc_member_order = "bysource"
 autodoc_inherit_docstrings = False
 autodoc_mock_imports = ["botorch", "gpytorch", "linear_operator", "optuna"]
-napoleon_use_ivar = True
+napoleon_custom_sections = [("Attributes", "params_style")]
+strip_signature_backslash = True  # without which the underscore of kernel_ is lost
 napoleon_use_param = False
 
 sphinx_gallery_conf = {

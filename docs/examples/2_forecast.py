@@ -42,8 +42,9 @@ print("The real total was", future["passengers"].sum())
 # %%
 # How far can it be trusted?
 # --------------------------
-# The summary's error is that of filling in a missing month, which is easier than looking ahead. A
-# backtest fits again up to some earlier dates, and scores each forecast beside repeating last year.
+# The summary is about filling in a missing month, which is easier than looking ahead. A backtest
+# fits again up to some earlier dates. It gives each forecast's mean absolute ``error``, beside the
+# ``naive_error`` of repeating the year before.
 
 print(gp.backtest("1y", folds=3))
 

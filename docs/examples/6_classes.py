@@ -29,7 +29,8 @@ answers = X_new.assign(guess=gp.predict(X_new), probability=sure.round(2), truth
 print(answers.nsmallest(4, "probability").to_string())
 
 # %%
-# The left picture shows how the probabilities change with the bill. The right one checks them: of
+# The left picture shows how the probabilities change with the bill, for a bird that is otherwise
+# typical: of the median depth, and the commoner sex. The right one checks the probabilities: of
 # the birds that get 90%, nine in ten should be right.
 
 _, (left, right) = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")

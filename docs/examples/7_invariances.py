@@ -16,7 +16,7 @@ from sklearn.datasets import load_digits
 from occamgp import InvariantGPClassifier
 
 digits, generator = load_digits(), np.random.default_rng(0)
-larger = zoom(digits.images, (1, 2, 2), order=1)
+larger = np.pad(zoom(digits.images, (1, 2, 2), order=1), [(0, 0), (3, 3), (3, 3)])
 images = np.stack([rotate(x, generator.uniform(-60, 60), reshape=False, order=1) for x in larger])
 X, y, X_new, y_new = images[:300], digits.target[:300], images[300:], digits.target[300:]
 
@@ -34,6 +34,9 @@ print(f"\nOn new images it gets {gp.score(X_new, y_new):.1%} right.")
 print(f"Without invariances it gets {plain.score(X_new, y_new):.1%}.")
 
 # %%
+# It has found that rotation is what matters. A range says how far the labels allow an image to be
+# changed, so it can be wider than the turns that we made.
+#
 # Use them as an augmentation
 # ---------------------------
 # ``augmenter()`` is a PyTorch module, which you can put in front of any network. Each row below is

@@ -36,6 +36,9 @@ fitted = nets.train(model, loader)
 print(fitted.summary())
 
 # %%
+# A layer's "prior precision" is the weight decay that it was given. The line also says how many of
+# its weights the data could pin down, which shows how much smaller the network might be.
+#
 # For comparison, we train the same network for as many steps with no weight decay.
 
 optimiser = torch.optim.Adam(twin.parameters(), 0.01)

@@ -89,7 +89,7 @@ def test_exploring_takes_more_variance_than_runs_at_random():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"goal": "minimize"}, "Did you mean 'minimise'"),
+        ({"goal": "minimse"}, "Did you mean 'minimise'"),
         ({"bounds": {"sped": (1, 2)}}, "speed"),
         ({"bounds": {"speed": (3, 1)}}, r"must be \(low, high\)"),
         ({"bounds": {"catalyst": "z"}}, "knows only these categories"),

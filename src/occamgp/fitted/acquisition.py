@@ -46,10 +46,8 @@ class Planner:
     """For one of a model's targets, and a `goal` among `GOALS`."""
 
     def __init__(self, model: GPModel, target: int, goal: str, seed: int) -> None:
-        if (
-            GOALS[goal := checks.one_of("goal", goal, GOALS)]
-            and model.targets[target].has_own_likelihood
-        ):
+        goal = checks.one_of("goal", str(goal).replace("mize", "mise"), GOALS)
+        if GOALS[goal] and model.targets[target].has_own_likelihood:
             raise InputError("Under a likelihood of your own, the only goal is 'explore'.")
         predictor, kept = model.predictors[target], training_of(model)
         seen, targets, self._generator = (

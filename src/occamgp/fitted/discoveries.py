@@ -11,7 +11,6 @@ from occamgp.fitted.summary import length_in_words, printable, units_of
 from occamgp.fitted.target import TargetModel
 from occamgp.kernels import DampedSlope, Intercepts, Kernel, Periodic, RandomWalk, Season
 from occamgp.kernels.base import Sum, parts_of, terms_of
-from occamgp.kernels.temporal import has_time
 from occamgp.likelihoods.named import name_of
 from occamgp.numerals import rounded
 from occamgp.tables.layout import Layout
@@ -71,9 +70,6 @@ def _noise(layout: Layout, target: TargetModel) -> Iterator[str]:
         yield f"{printable(target.name)} is skewed, so it is fitted on a scale that evens it out"
     if len(varying := np.flatnonzero(target.features.curves)):
         yield f"the noise varies with {', '.join(printable(layout.names[c]) for c in varying)}"
-    elif not (target.warp or target.gp.noise.known or has_time(target.gp.kernel)):
-        deviation = np.sqrt(target.noise_variance + target.diagnostics.unresolved)
-        yield f"noise of about {rounded(deviation)}, which the inputs do not explain"
     if target.never_negative:
         yield "no target is negative, so predictions stop at zero"
 

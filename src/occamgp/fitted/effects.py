@@ -15,6 +15,9 @@ from occamgp.tables.layout import UNUSED, Layout
 from occamgp.tables.table import Floats
 
 _ROWS, _DRAWS, MOST_LEVELS = 200, 400, 12
+# Of a mixture, the settings that are drawn from, and the rows at which. Each setting costs as much
+# as all the draws of a single one, and fewer rows err on the wide side.
+_SETTINGS, _MIXTURE_ROWS = 8, 64
 
 
 @dataclass(frozen=True)
@@ -69,22 +72,25 @@ def average_effects(
     rows = training[generator.permutation(len(training))[:_ROWS]]
     groups = [each for each in group_columns(target) if each < rows.shape[1]]
     rows[:, groups] = np.nanmax(training[:, groups], axis=0) + 1
-    paths = MixturePaths(predictor, _DRAWS, generator, groups)
+    paths = MixturePaths(predictor, _DRAWS, generator, groups, _SETTINGS)
 
     def averages(column: int, values: Floats) -> Floats:
         """The function's posterior mean, and then each draw."""
         changed = rows.copy()
         changed[:, column] = values
         mean = predictor.predictive(changed, None, latent=True).moments()[0].mean()
-        return np.append(mean, paths(torch.from_numpy(changed)).mean(dim=0).numpy())
+        some = changed[: _MIXTURE_ROWS if target.components else None]
+        return np.append(mean, paths(torch.from_numpy(some)).mean(dim=0).numpy())
 
     for column, own in enumerate(layout.columns):
         if own.kind == UNUSED or target.features.constant[column] or column in groups:
             continue
+        base = None  # a category's levels all have the same
         for level, baseline, after, before, step in _changes(
             layout, target, training, rows, column
         ):
-            effect, *draws = (averages(column, after) - averages(column, before)) / step
+            base = averages(column, before) if base is None else base
+            effect, *draws = (averages(column, after) - base) / step
             lower, upper = np.quantile(draws, ends) + effect - np.mean(draws)
             numbers = map(float, (effect, np.std(draws), lower, upper))
             yield AverageEffect(own.name, level, baseline, *numbers)

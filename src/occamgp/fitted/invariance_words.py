@@ -164,7 +164,9 @@ def _lines(invariances: Invariances, model: InvariantPredictor | None) -> Iterat
     calls, unmatched = torchvision_calls(invariances)
     if unmatched:
         names = ", ".join(map(printable, unmatched))
-        calls.append(f"no call matches {names}; use augmenter(), which has all the ranges")
+        calls.append(
+            f"no call matches {names}; use augmenter(), as torchvision draws these otherwise"
+        )
     for number, call in enumerate(calls):
         yield "" if number else "torchvision", call
     if invariances.stop_reason != budget.TOLERANCE:

@@ -103,7 +103,7 @@ def _input_lines(found: InputFindings) -> Lines:
     main = [name for name, share in shares.items() if share > LEAST_RELEVANCE]
     listed = ", ".join(f"{name} {shares[name]:.0%}" for name in main[:_MOST_NAMED])
     listed += f", and {len(main) - _MOST_NAMED} lesser" * (len(main) > _MOST_NAMED)
-    meaning = "(how far each moves the predictions, as a share of the target's spread)"
+    meaning = "(how far each moves the predictions, against the target's own spread)"
     yield "Inputs", f"{listed} {meaning}" if main else "none moves the predictions much"
     if main and shares[main[0]] > _CANCELLING:
         yield "", "shares so far over 100% mean inputs that move together and cancel each other"

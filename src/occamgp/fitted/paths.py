@@ -16,6 +16,7 @@ from occamgp.fitted.differentiable import Differentiable
 from occamgp.fitted.prediction import Predictor
 from occamgp.kernels import waves
 from occamgp.kernels.base import parts_of, terms_of
+from occamgp.numerics.importance import resampled
 from occamgp.runtime import threads
 
 _CHUNK = 256
@@ -75,7 +76,7 @@ class Paths:
 
 
 class MixturePaths:
-    """As `Paths`. Each draw is from a component of its own choosing."""
+    """As `Paths`. Each draw is from a component of its own choosing, or one of the `most`."""
 
     def __init__(
         self,
@@ -83,9 +84,12 @@ class MixturePaths:
         count: int,
         generator: np.random.Generator,
         groups: Sequence[int] = (),
+        most: int | None = None,
     ) -> None:
         chosen, several = np.zeros(count, np.intp), len(predictor.parts)
-        if several > 1:
+        if most is not None:
+            chosen = resampled(predictor.weights, most)[np.arange(count) % most]
+        elif several > 1:
             chosen = generator.choice(several, count, p=predictor.weights)
         used = zip(*np.unique(chosen, return_counts=True), strict=True)
         self._paths = [
@@ -94,4 +98,6 @@ class MixturePaths:
         self._order = np.argsort(np.argsort(chosen, kind="stable")).tolist()
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.cat([paths(x) for paths in self._paths], dim=1)[:, self._order]
+        with threads.team():
+            each = threads.run(lambda paths: paths(x), self._paths, parallel=not x.requires_grad)
+            return torch.cat(list(each), dim=1)[:, self._order]

@@ -82,6 +82,13 @@ def _by_position(layout: Layout, bounds: Any) -> dict[int, Any]:
     return dict(enumerate(map(tuple, pairs)))
 
 
+def _are_codes(values: Floats) -> bool:
+    """Whether they repeat, and are all the whole numbers from 0 or 1 up, as a switch's are."""
+    levels = np.unique(values)
+    in_turn = np.array_equal(levels, np.arange(len(levels)) + (levels[0] == 1))
+    return in_turn and len(values) >= 2 * len(levels)
+
+
 def region_of(layout: Layout, seen: Floats, bounds: Any, *, as_seen: bool) -> Region:
     """An input that has no `bounds` covers what was `seen` (N, D): evenly, or else `as_seen`.
 
@@ -94,6 +101,7 @@ def region_of(layout: Layout, seen: Floats, bounds: Any, *, as_seen: bool) -> Re
             found = np.sort(seen[~np.isnan(seen[:, i]), i])
             found = found[found >= 0] if column.kind == CATEGORY else found
             found = found if len(found) else np.zeros(1)
+            ordered &= as_seen or not _are_codes(found)
             found = found if as_seen else found[[0, -1]] if ordered else np.unique(found)
         else:
             several = isinstance(own, Iterable) and not isinstance(own, str)

@@ -35,15 +35,22 @@ def resolution_of(targets: Vector) -> float:
     return 0.0
 
 
-def _ties_by_chance(differences: Vector, step: float) -> float:
-    """How many pairs of replicates would tie, beside those that have these `differences`."""
+def _ties_by_chance(differences: Vector, groups: NDArray[np.intp], step: float) -> float:
+    """How many replicates would tie, beside those that differ so from their groups' first."""
     if not len(differences):
         return 0.0
-    spread = math.sqrt(np.mean(np.square(differences)))
-    if spread < 1.5 * step:  # the noise may be far below the step, and then nearly all would
+    pooled = math.sqrt(np.mean(np.square(differences)))
+    if pooled < 1.5 * step:  # the noise may be far below the step, and then nearly all would
         return math.inf
-    chance = float(erf(step / spread / 8**0.5))
-    return len(differences) * chance / (1 - chance)
+    _, firsts, which, counts = np.unique(
+        groups, return_index=True, return_inverse=True, return_counts=True
+    )
+    # Noise often grows with the target, so a group with a few values speaks for itself.
+    own = np.sqrt(np.bincount(which, np.square(differences)) / counts)
+    chance = erf(step / np.where(counts > 2, own, pooled) / 8**0.5)[which]
+    # The more values a group has, the more there are to tie with.
+    chance = (chance * (1 + np.arange(len(groups)) - firsts[which])).clip(max=0.9)
+    return float(np.sum(chance / (1 - chance)))
 
 
 def copies_in(encoded: Vector, targets: Vector) -> NDArray[np.intp]:
@@ -62,9 +69,10 @@ def copies_in(encoded: Vector, targets: Vector) -> NDArray[np.intp]:
     # Sorted neighbours are closer than pairs at random, so each is set against its group's first.
     starts = np.flatnonzero(np.append(True, (keys[1:, :-1] != keys[:-1, :-1]).any(axis=1)))
     others = 1 + np.flatnonzero(replicate)
-    differences = keys[others, -1] - keys[starts[np.searchsorted(starts, others) - 1], -1]
+    groups = starts[np.searchsorted(starts, others) - 1]
+    differences = keys[others, -1] - keys[groups, -1]
     step = float(np.diff(np.unique(keys[:, -1])).min(initial=np.inf))
-    expected = _ties_by_chance(differences, step)
+    expected = _ties_by_chance(differences, groups, step)
     if not len(copied) or math.isinf(step) or len(copied) <= 3 * (expected + math.sqrt(expected)):
         return none
     if len(rows) > 3 * is_first.sum():

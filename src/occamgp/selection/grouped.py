@@ -6,6 +6,7 @@ curve of its own, so a new group gets the population's spread.
 
 import math
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from occamgp.inference.candidate import Candidate
 from occamgp.inference.local import LocalVecchia
 from occamgp.inference.stand_ins import StandInVecchia
 from occamgp.kernels import Intercepts, Kernel, Linear, Matern32
-from occamgp.kernels.base import Sum
+from occamgp.kernels.base import Sum, parts_of
 from occamgp.parameters import Vector
 from occamgp.runtime.run import Run
 from occamgp.selection.automatic import system_of
@@ -175,6 +176,35 @@ class GroupSearch(StructureSearch):
                 if self._proceed():
                     yield self._from([*shared, *own])
 
+    def _add_treatments(self, group: int) -> None:
+        """Slopes for each category that whole groups share, such as a diet.
+
+        The groups' own slopes absorb those at little cost in evidence. The effect would then be
+        reported as surely nothing, so these terms need not repay their price.
+        """
+        inputs = self._data.sample(_SAMPLE).inputs.cpu().numpy()
+        treatments = [
+            column
+            for column in np.flatnonzero(self._scales.categorical).tolist()
+            if 1 < len(np.unique(inputs[:, column])) < len(np.unique(inputs[:, group]))
+            and np.abs(_within(inputs[:, column], inputs[:, group])).max() < 1e-6
+        ]
+        slopes = [
+            (part, columns)
+            for term in self._terms()
+            if any(type(part) is Intercepts for part, _ in parts_of(term, self._columns))
+            for part, columns in parts_of(term, self._columns)
+            if type(part) is Linear
+        ]
+        if not (treatments and slopes and self._proceed()):
+            return
+        (slope, columns), before = slopes[0], self._best
+        added = (deepcopy(slope).on(columns) * _of_each([c]) for c in treatments[:_MOST_GROUPINGS])
+        self._best = replace(before, penalty=math.inf)  # so that any result takes its place
+        self._try([*self._terms(), *added])
+        if not self._best.candidate.value > before.candidate.value:
+            self._best = before
+
     def propose(self, groups: list[int], lead: Callable[[Candidate], float]) -> Proposal | None:
         """If one has a `lead` over the best model so far."""
         self._budget.report("searching among groups")
@@ -190,6 +220,7 @@ class GroupSearch(StructureSearch):
                 [*self._terms(), Intercepts(variance=0.1 * self._scales.target).on(groups[:2])]
             )
         self._simplify(last=True)
+        self._add_treatments(groups[0])
         best = self._best
         return Proposal(best.candidate, best.starts) if lead(best.candidate) > 0 else None
 
