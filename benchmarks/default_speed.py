@@ -17,6 +17,7 @@ from benchmarks.tables import gpboost
 TABLES = "power", "pol", "elevators", "kin40k", "protein"
 _TREES = 100, 1000, 5000
 _CHECKPOINTS = [3, 10, 40]
+_ERRORS = [0.07, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.7, 1]
 _SCRIPT = """
 import pandas, catboost
 X = pandas.read_csv("table.csv")
@@ -93,9 +94,12 @@ def _draw(curves: dict[str, dict[str, list[Result]]], path: Path) -> None:
             look = (
                 {"linewidth": 1.0, "markersize": 4} if number else {"linewidth": 2.5, "zorder": 9}
             )
-            axes.semilogx(seconds, errors, marker="os^Dv"[number], label=name, **look)
+            axes.loglog(seconds, errors, marker="os^Dv"[number], label=name, **look)
         axes.set(title=table, xlabel="seconds to fit and predict", ylabel="test RMSE")
         axes.xaxis.set_major_formatter("{x:g}")
+        axes.set_yticks(_ERRORS, map(str, _ERRORS))
+        axes.set_ylim(0.85 * min(point["rmse"] for point in each["occamgp"]), 1.05)
+        axes.minorticks_off()
         axes.grid(alpha=0.3)
     spare.set_axis_off()
     spare.legend(*panels[0].get_legend_handles_labels(), loc="center", frameon=False)
