@@ -286,8 +286,9 @@ class Driver:
     def _plain(self, method: str, pilot: Pilot | None = None) -> list[Proposal]:
         task, run = self._task, self._run
         starts = [task.starts(kernel) for kernel in self._space.kernels]
-        long = len(task.data) > run.policy.infer_exactly_up_to and not is_variational(method)
-        if pilot is not None and long and self._space.adapt and pilot.candidate.ties is None:
+        raced = run.policy.infer_exactly_up_to < len(task.data) <= run.policy.long_table
+        raced &= not is_variational(method)
+        if pilot is not None and raced and self._space.adapt and pilot.candidate.ties is None:
             point = carried(pilot.candidate, task.starts(pilot.candidate.gp.kernel)).point
             if len(point) == len(starts[0].usual):  # it has come from the usual start already
                 starts[0].first = starts[0].near(point)

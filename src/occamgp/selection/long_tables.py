@@ -33,7 +33,9 @@ def search_any_length(
 ) -> list[tuple[float, Candidate]]:
     """As `multistart.search`."""
     subset = searched_rows(task.data, run.policy)
-    ranked = multistart.search(subset, task.scales, kernels, run, lead, adapt=adapt)
+    # A subset's search is a small part of a long fit, and all the rest builds on what it finds.
+    race = subset is task.data and len(subset) > run.policy.infer_exactly_up_to
+    ranked = multistart.search(subset, task.scales, kernels, run, lead, adapt=adapt, race=race)
     if subset is task.data:
         return ranked
     run.budget.trace.clear()  # those values were of the subset

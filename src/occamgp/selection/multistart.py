@@ -31,6 +31,7 @@ def search(
     on_leader: Callable[[Candidate], None],
     *,
     adapt: bool,
+    race: bool = False,
 ) -> list[tuple[float, Candidate]]:
     """Candidates worth training, most promising first, with a generous guess at their evidence.
 
@@ -38,7 +39,7 @@ def search(
     """
     if adapt and needs_ties(data, scales, kernels[0], run.policy):
         return WideSearch(data, scales, run, on_leader).search(kernels)
-    return MultiStart(data, run, on_leader).search(kernels, scales if adapt else None)
+    return MultiStart(data, run, on_leader).search(kernels, scales if adapt else None, race=race)
 
 
 def walk_kernels(kernels: list[Starts], value: Callable[[Starts], float], first: float) -> None:
@@ -60,12 +61,14 @@ class MultiStart:
         self._best, self._last_screening = -math.inf, run.budget.spent + run.policy.screening_work
         self._racing = False
 
-    def search(self, kernels: list[Starts], scales: Scales | None) -> list[tuple[float, Candidate]]:
+    def search(
+        self, kernels: list[Starts], scales: Scales | None, *, race: bool = False
+    ) -> list[tuple[float, Candidate]]:
         """The first kernel gets many starts, and its best optimum seeds the other kernels.
 
         With `scales`, it also chooses for them all which inputs to compress.
         """
-        self._racing = len(self._data) > self._policy.infer_exactly_up_to
+        self._racing = race
         found = self._screen_widely(kernels[0]) if scales is None else self._shape(kernels, scales)
         if self._racing:
             return self._race(found, kernels)
