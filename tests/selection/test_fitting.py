@@ -250,3 +250,17 @@ def test_with_the_whole_kernel_fixed_only_the_noise_is_learned():
     gp = GPRegressor(kernel=kernel).fit(*wavy(300))
     assert repr(gp.kernel_) == repr(kernel)
     assert gp.noise_variance_ < 0.02
+
+
+def test_a_race_ends_near_the_exact_optimum_when_the_metric_moves_far():
+    """One input has an effect at each of its many levels, so its lengthscale must shrink."""
+    generator, size = np.random.default_rng(2), 5000
+    X, levels = generator.normal(size=(size, 4)), np.sort(generator.normal(size=600))
+    level = generator.integers(600, size=size)
+    X[:, 1] = levels[level]
+    X[:, 0] = 0.5 * X[:, 0] + X[:, 1]
+    y = np.sin(0.5 * X[:, 0]) + 0.05 * (X[:, 2] + X[:, 3]) + 0.1 * np.sin(9 * X[:, 1])
+    y += 0.1 * generator.normal(size=600)[level] + 0.12 * generator.normal(size=size)
+    raced = GPRegressor(kernel="matern32").fit(X, y)
+    best = GPRegressor(kernel=raced.kernel_, method="exact").fit(X, y)
+    assert raced.evidence_.estimate > best.evidence_.estimate - 0.002 * size

@@ -98,7 +98,7 @@ class MultiStart:
         self._best = -math.inf  # refined values are on another footing
         leader = max(self._refined(found), key=lambda candidate: candidate.log_posterior)
         if len(kernels) == 1:
-            return [(math.inf, leader)]
+            return [(math.inf, self._settled(leader))]
         ranked = [(self._promise(leader), leader)]
 
         def promise(starts: Starts) -> float:
@@ -109,7 +109,20 @@ class MultiStart:
             return ranked[-1][0]
 
         walk_kernels(kernels, promise, ranked[0][0])
-        return sorted(ranked, key=lambda pair: -pair[0])
+        ranked.sort(key=lambda pair: -pair[0])
+        self._settled(ranked[0][1])
+        return ranked
+
+    def _settled(self, winner: Candidate) -> Candidate:
+        """Neighbours favour the metric that found them, so they are found again while it moves."""
+        self._racing = False
+        sample, count, rounds = self._policy.refining
+        for _ in range(2 * rounds):
+            before = winner.point
+            self._optimise(winner, "refining the starts", sample, count, 1)
+            if _separation(winner, before) < 0.001 * len(self._data):
+                break
+        return winner
 
     def glance(self, starts: Starts) -> Candidate:
         """The better of the usual start and a wigglier one, each roughly optimised."""
