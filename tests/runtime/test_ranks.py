@@ -14,12 +14,13 @@ from processes import SMALL_MEMORY, counting_steps, in_processes
 from torch import distributed
 
 from occamgp import GPClassifier, GPRegressor, kernels, load
-from occamgp.algebra import bounds, supernodes, vecchia
+from occamgp.algebra import bounds, leave_one_out, supernodes, vecchia
 from occamgp.algebra.finite import FiniteGP
 from occamgp.algebra.nystrom import Nystrom
 from occamgp.algebra.solve import Solve
 from occamgp.algebra.streamed import Streamed
 from occamgp.errors import InputError, NumericalError, RankError
+from occamgp.inference.blockwise import on_blocks
 from occamgp.model.dataset import unmerged
 from occamgp.runtime import ranks
 
@@ -58,6 +59,10 @@ def objectives():
                 curvature = each.curvature().ravel() if each.curvature else []
                 found[name, size] = np.concatenate([[each.value], each.gradient, curvature])
             found["local", size] = np.array(vecchia.terms_of_all(model, 7))
+            found["left out", size] = torch.cat(leave_one_out.locally(model, 900, 7)).numpy()
+            thirds = [slice(size * i // 3, size * (i + 1) // 3) for i in range(size == 2, 3)]
+            each = on_blocks(model.data, thirds, None)(model)
+            found["blocks", size] = np.r_[each.value, each.gradient, each.curvature().ravel()]
         return found, ranks.count()
 
 

@@ -16,6 +16,7 @@ from occamgp.algebra.posterior import InducingPosterior, Posterior
 from occamgp.algebra.systems import System
 from occamgp.algebra.vecchia import AT_ONCE, near_and_far, without_itself
 from occamgp.numerics import dense
+from occamgp.runtime import ranks
 from occamgp.runtime.threads import chunks
 from occamgp.tiles.base import Conditionals
 
@@ -68,12 +69,13 @@ def locally(model: FiniteGP, sample: int, neighbours: int) -> Errors:
     points, size = model.points, len(model)
     find, count = model.tiles.finder(points), min(neighbours + 1, size)
 
-    def some(span: slice) -> Errors:
-        rows = torch.arange(span.start, span.stop, device=points.device)
-        index = without_itself(find(points[rows], torch.full_like(rows, size), count), rows)
-        return Errors.of(model.tiles.condition(points, model.noise, model.targets, index))
-
-    return Errors.joined(map(some, chunks(min(sample, size), AT_ONCE // count)))
+    own = torch.arange(min(sample, size), device=points.device)
+    with ranks.divided(found := model.targets.new_zeros(2, len(own))) as mine:
+        for rows in own[mine].split(AT_ONCE // count):
+            index = without_itself(find(points[rows], torch.full_like(rows, size), count), rows)
+            given = model.tiles.condition(points, model.noise, model.targets, index)
+            found[:, rows] = torch.stack(Errors.of(given))
+    return Errors(*found)
 
 
 def by_leverage(model: FiniteGP, posterior: InducingPosterior, sample: int) -> Errors:

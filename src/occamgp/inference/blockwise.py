@@ -4,9 +4,11 @@ It is for kernels of ranks. Neighbours would hide from training what each input 
 so rough a function needs nearly as many inducing points as rows.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from occamgp.algebra import exact, shared_covariance
@@ -17,6 +19,7 @@ from occamgp.inference.exact import Exact
 from occamgp.model.dataset import Dataset
 from occamgp.numerics.optimise import Evaluation
 from occamgp.policy import Policy
+from occamgp.runtime import ranks
 from occamgp.runtime.run import Run
 
 Objective = Callable[[FiniteGP], Evaluation]
@@ -31,26 +34,27 @@ def blocks_of(rows: int, policy: Policy) -> list[slice]:
 def on_blocks(data: Dataset, blocks: list[slice], targets: Tensor | None) -> Objective:
     """The sum of their exact evidences: a composite likelihood (Varin, Reid and Firth 2011)."""
 
-    def one(model: FiniteGP, block: slice) -> Evaluation:
-        if targets is None:
-            found = exact.objective(model)
-        else:
-            found = shared_covariance.objective(model, targets[block], curvature=True)
-        matrix = None if found.curvature is None else found.curvature()  # and frees the inverse
-        return Evaluation(found.value, found.gradient, None if matrix is None else matrix.copy)
-
     def objective(model: FiniteGP) -> Evaluation:
-        # A thread to a block wastes less than sharing each one does, so only an odd one is shared.
-        def work(block: slice) -> Evaluation:
-            return one(model.of(data.take(block)), block)
+        def work(block: slice) -> list[Tensor]:
+            part = model.of(data.take(block))
+            if targets is None:
+                found = exact.objective(part)
+            else:
+                found = shared_covariance.objective(part, targets[block], curvature=True)
+            matrix = math.nan if found.curvature is None else found.curvature()
+            return [torch.as_tensor(np.array(x)) for x in (found.value, found.gradient, matrix)]
 
-        odd = len(blocks) % 2
-        found = [*map(work, blocks[:odd]), *model.tiles.run(work, blocks[odd:])]
-        curvatures = [each.curvature() for each in found if each.curvature is not None]
+        size = len(model.gp.theta)
+        sums = [torch.zeros(shape, dtype=torch.float64) for shape in ((), size, (size, size))]
+        with ranks.divided(*sums) as mine:
+            # A thread to a block wastes less than sharing each does, so only an odd one is shared.
+            odd = len(own := blocks[mine]) % 2
+            for parts in [*map(work, own[:odd]), *model.tiles.run(work, own[odd:])]:
+                for total, part in zip(sums, parts, strict=True):
+                    total += part
+        value, gradient, curvature = (each.numpy() for each in sums)
         return Evaluation(
-            sum(each.value for each in found),
-            np.sum([each.gradient for each in found], axis=0),
-            np.sum(curvatures, axis=0).copy if curvatures else None,
+            float(value), gradient, None if np.isnan(curvature).all() else curvature.copy
         )
 
     return objective

@@ -13,7 +13,7 @@ def of_dense(data: Dataset) -> float:
 def _threads() -> int:
     with threads.team() as workers:
         together = ranks.current()
-        return together.largest(workers.size)[0] if together else workers.size
+        return together.largest(workers.size) if together else workers.size
 
 
 def most_inducing(data: Dataset, copies: int = 1) -> float:

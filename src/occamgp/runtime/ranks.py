@@ -8,10 +8,11 @@ inside divided work, all of this does nothing.
 import os
 import threading
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from itertools import accumulate
 
 import torch
 from torch import Tensor, distributed
@@ -21,11 +22,12 @@ from occamgp.runtime.machine import launched
 
 _RESTART = "Start the job again; with a checkpoint it resumes."
 _LONGEST = 1000  # letters of an error's message
+_MESSAGE = 1024  # words of 8 bytes, which hold the curvature of 30 hyperparameters
 
 
 @dataclass
 class Ranks:
-    """`exchanged` counts the bytes that this rank has summed or broadcast."""
+    """`exchanged` counts the bytes that this rank has sent."""
 
     rank: int
     size: int
@@ -45,21 +47,40 @@ class Ranks:
             tensor.copy_(buffer)
         self.exchanged += tensor.nbytes
 
-    def largest(self, *numbers: int) -> list[int]:
-        found = torch.tensor(numbers)
-        self._exchange(partial(distributed.all_reduce, op=distributed.ReduceOp.MAX), found)
-        return found.tolist()
+    def meet(
+        self, step: str, tensors: Sequence[Tensor], *, failed: bool = False
+    ) -> tuple[int, list[Tensor] | None]:
+        """The last rank that `failed`, or -1; and each of the `tensors` as (ranks, ...), if small.
 
-    def meet(self, *step: object, failed: bool = False) -> int:
-        """The last rank that `failed`, or -1. Ranks at different steps would hang, or mix sums."""
-        label = zlib.crc32(repr(step).encode())
-        highest, lowest, culprit = self.largest(label, -label, self.rank if failed else -1)
-        if highest != -lowest:
+        Ranks at different steps would hang, or mix sums, so every message has one size and names
+        its step. It goes straight to each rank, as a small sum's cost is all in its rounds.
+        """
+        label = zlib.crc32(repr([step, *((t.shape, t.dtype) for t in tensors)]).encode())
+        words = [-(-each.nbytes // 8) for each in tensors]
+        places = list(accumulate(words, initial=2))
+        small = places[-1] <= _MESSAGE
+        messages = torch.zeros(self.size, _MESSAGE, dtype=torch.int64)
+        messages[:, 0], messages[:, 1] = label, failed
+        held = [
+            messages[:, start:].view(each.dtype)[:, : each.numel()].view(self.size, *each.shape)
+            for each, start in zip(tensors if small else (), places, strict=False)
+        ]
+        for place, each in zip(held, tensors, strict=False):
+            place.copy_(each)
+        self._exchange(lambda own: distributed.all_to_all_single(own, own.clone()), messages)
+        labels, failures = messages[:, :2].T.tolist()
+        if set(labels) != {label}:
             raise RankError(
                 "The ranks have fallen out of step; give them all the same versions of occamgp "
                 f"and its libraries. {_RESTART}"
             )
-        return culprit
+        culprit = max((rank for rank, each in enumerate(failures) if each), default=-1)
+        return culprit, held if small else None
+
+    def largest(self, number: int) -> int:
+        each = self.meet("largest", [torch.tensor(number)])[1]
+        assert each is not None
+        return int(each[0].max())
 
     def failure_of(self, culprit: int, own: Exception | None) -> Exception:
         """That rank's error, on every rank."""
@@ -162,18 +183,23 @@ def divided(*totals: Tensor) -> Iterator[slice]:
             yield slice(ranks.rank, None, ranks.size)
         except (InputError, NumericalError) as error:
             failure = error
-    culprit = ranks.meet("sum", [each.shape for each in totals], failed=failure is not None)
+    culprit, parts = ranks.meet("sum", totals, failed=failure is not None)
     if culprit >= 0:
         raise ranks.failure_of(culprit, failure)
-    for total in totals:
-        ranks.add_up(total)
+    for number, total in enumerate(totals):
+        if parts is None:
+            ranks.add_up(total)
+        else:
+            total.copy_(reduce(torch.add, parts[number]))  # in one order, so alike on all
 
 
 def agreed(tensor: Tensor) -> Tensor:
     """Overwritten by rank 0's."""
     if (ranks := current()) is not None:
-        ranks.meet("broadcast", tensor.shape, tensor.dtype)
-        ranks.broadcast(tensor)
+        if (each := ranks.meet("broadcast", [tensor])[1]) is None:
+            ranks.broadcast(tensor)
+        else:
+            tensor.copy_(each[0][0])
     return tensor
 
 
@@ -203,4 +229,4 @@ def all_say(text: str) -> bool:
     """Whether every rank has this same text."""
     if (ranks := current()) is None:
         return True
-    return not ranks.largest(agreed_bytes(text.encode()) != text.encode())[0]
+    return not ranks.largest(int(agreed_bytes(text.encode()) != text.encode()))
