@@ -24,7 +24,7 @@ from occamgp.model.gp import GP
 from occamgp.parameters import Vector, places_of, trainable
 from occamgp.policy import Policy
 from occamgp.runtime import ranks
-from occamgp.runtime.threads import chunks
+from occamgp.runtime.threads import chunks, run
 
 _ENTRIES = 2**19  # of the matrices in one batch, which then stay in the cache
 
@@ -152,5 +152,8 @@ class Evidences:
         """(3, B) the evidence, and the posterior mean and deviation of the constant's move."""
         size = max(1, _ENTRIES // len(self._model) ** 2) if self.is_batched else 1
         size = size if self.system is None else 1 + _ENTRIES // len(self._model)
-        found = [self._batch(thetas[span]) for span in chunks(len(thetas), size)]
+        # A thread to a matrix wastes less than sharing each does. A batch borrows its kernel.
+        apart = self.system is None and not self.is_batched and self._model.targets.is_cpu
+        jobs = [thetas[span] for span in chunks(len(thetas), size)]
+        found = list(run(self._batch, jobs, parallel=apart))
         return ranks.agreed(torch.cat(found, dim=1)).cpu().numpy()

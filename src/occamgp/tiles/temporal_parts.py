@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -140,8 +139,9 @@ class _Intercepts(Part):
         return inputs * _APART
 
     def block(self, a: Vector, b: Vector) -> Vector:
-        same = (a[:, :, None, column] == b[:, None, :, column] for column in range(self.width))
-        return np.asarray(reduce(np.logical_and, same) * self._variance)
+        out = np.empty((len(a), a.shape[1], b.shape[1]))
+        blocks.equal_blocks(*map(np.ascontiguousarray, (a, b.mT)), self._variance, out)
+        return out
 
     def gradients(self, a: Vector, b: Vector, weights: Vector) -> dict[str, Vector]:
         return {"variance": _row_sums(weights, self.block(a, b))}

@@ -292,6 +292,19 @@ def group_blocks(kind: int, caps: Any, a: Any, b: Any, variance: float, out: Any
 
 
 @compiled
+def equal_blocks(a: Any, across: Any, variance: float, out: Any) -> None:
+    """out (G, A, B) = variance where a row of a (G, A, D) equals a column of across (G, D, B)."""
+    for group in range(a.shape[0]):
+        for i in range(a.shape[1]):
+            line = out[group, i]
+            line[:] = variance
+            for d in range(a.shape[2]):
+                own, others = a[group, i, d], across[group, d]
+                for j in range(line.size):
+                    line[j] *= own == others[j]
+
+
+@compiled
 def row_gradients(kind: int, caps: Any, a: Any, b: Any, weights: Any, out: Any) -> None:
     """out (G, A, D + 1) += what each row of each group adds to `gradient`."""
     dims, numeric = a.shape[2], a.shape[2] - caps.size
