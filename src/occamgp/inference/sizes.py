@@ -41,8 +41,12 @@ def most_held(model: FiniteGP, policy: Policy) -> float:
 
 
 def suits_supernodes(model: FiniteGP, count: int, policy: Policy) -> bool:
-    """Where fewer neighbours will do, or products are quick, a row's own nearest do better."""
-    many = count >= policy.cheap_neighbours and len(model) > policy.infer_exactly_up_to
+    """Where fewer neighbours will do, or products are quick, a row's own nearest do better.
+
+    On a long table they also repay their cost for as long as they are enough, in CG's steps.
+    """
+    fewest = policy.cheap_neighbours + (len(model) > policy.long_table)
+    many = count >= fewest and len(model) > policy.infer_exactly_up_to
     fits = count <= memory.largest_supernode(model.data)
     return many and fits and model.tiles.has_trees and model.products.is_exact
 

@@ -107,7 +107,7 @@ class Vecchia(Iterative):
         """More neighbours than a sample's likelihood could afford also save CG steps."""
         policy = self.policy
         if self.size == policy.cheap_neighbours and self._last is None:
-            supernodal = self._is_supernodal(model, self.size)
+            supernodal = self._is_supernodal(model, self.size + 1)
             most = policy.steering_neighbours if supernodal else policy.most_neighbours
             self.size = max(self.size, sizes.neighbour_count(model, self.run, most))
 
@@ -139,7 +139,7 @@ class Vecchia(Iterative):
         if len(data) > self.policy.dense_up_to and self._reach(model) < self.policy.nearly_screened:
             self.cut_short = found is None or not found.converged
             return
-        if self._is_supernodal(model, self.size):
+        if self._is_supernodal(model, self.size + 1):
             self._grow(model)
             blocks = sizes.factor_cost(model, self.size, self.policy)
         if self.budget.allows(12 * product + 2 * blocks):
@@ -216,7 +216,7 @@ class Vecchia(Iterative):
 
     def _most(self, model: FiniteGP) -> float:
         policy = self.policy
-        if self._is_supernodal(model, self.size):
+        if self._is_supernodal(model, self.size + 1):
             return min(policy.largest_supernode, memory.largest_supernode(model.data))
         return min(policy.most_neighbours, sizes.most_held(model, policy), len(model) - 1)
 
