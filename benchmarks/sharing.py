@@ -64,14 +64,16 @@ def _on_each_rank(data: str) -> None:
         for name, step in _steps(data).items():
             before = together.exchanged if together else 0
             seconds = fastest(step, 2)
-            found[name] = seconds, (together.exchanged - before) / 3 if together else 0
+            sent = (together.exchanged - before) / 3 if together else 0
+            found[name] = {"seconds": seconds, "sent": f"{sent / 1e6:.2g}"}
     for method, table in _FITS.items():
         X, y = split(data, table)[:2]
         gp = GPRegressor(kernel="auto" if method == "auto" else "matern32", method=method)
         gp.fit(X[:300], y[:300], distributed=True)
         start = time.perf_counter()
         gp.fit(X, y, distributed=True)
-        found[f"a whole fit: `{method}` on {table}"] = time.perf_counter() - start, 0
+        seconds, lower = time.perf_counter() - start, f"{gp.evidence_.lower / len(y):.3f}"
+        found[f"a whole fit: `{method}` on {table}"] = {"seconds": seconds, "lower": lower}
     if together is None or together.rank == 0:
         print(json.dumps(found))
     ranks.disband()
@@ -88,15 +90,16 @@ def launch(data: str, size: int) -> Result:
 def report(bench: Bench) -> None:
     one, two = (bench.measure("sharing.launch", data=bench.data, size=n)["steps"] for n in (1, 2))
     print_table(
-        ["", "seconds: one / two", "speed", "MB exchanged"],
+        ["", "seconds: one / two", "speed", "MB exchanged", "lower bound per row: one / two"],
         (
             [
                 name,
-                f"{one[name][0]:.2f} / {seconds:.2f}",
-                f"{one[name][0] / seconds:.2f}x",
-                f"{exchanged / 1e6:.3g}" if exchanged else "",
+                f"{one[name]['seconds']:.2f} / {run['seconds']:.2f}",
+                f"{one[name]['seconds'] / run['seconds']:.2f}x",
+                run.get("sent", ""),
+                f"{one[name]['lower']} / {run['lower']}" if "lower" in run else "",
             ]
-            for name, (seconds, exchanged) in two.items()
+            for name, run in two.items()
         ),
     )
 
